@@ -1,0 +1,58 @@
+"""torch's compiled flex_attention. docs/findings.md has the known bugs."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...verify import kernel
+
+
+@functools.cache
+def _compiled() -> Callable[..., Any]:
+    from torch.nn.attention.flex_attention import flex_attention  # slow to import
+
+    # Past its limit dynamo would quietly run the unfused fallback, and that is not the kernel under test.
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 10**6
+    return torch.compile(flex_attention, dynamic=True, fullgraph=True)
+
+
+def _capped(score: Tensor, *_: Tensor) -> Tensor:
+    return 5.0 * torch.tanh(score / 5.0)
+
+
+# Every head size, scale and cap is a compilation of its own, so each has few values.
+@kernel(
+    "attention",
+    devices=["cuda"],
+    layout="bhsd",
+    sizes={"head_dim": [64, 72, 128], "value_dim": [64, 72, 128]},
+    options={"scale": [None, None, 1.0], "softcap": [None, None, 5.0]},
+    deterministic=True,
+)
+def flex_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool,
+    window: tuple[int, int] | None,
+    mask: Tensor | None,
+    softcap: float | None,
+) -> tuple[Tensor, Tensor]:
+    """torch's flex_attention, compiled, with a block mask"""
+    from torch.nn.attention.flex_attention import AuxRequest, create_block_mask
+
+    (batch, heads, q_len, _), kv_len, block_mask = q.shape, k.shape[2], None
+    if causal or window or mask is not None:
+        left, right = (q_len + kv_len if n < 0 else n for n in window or (-1, -1))
+        visible = torch.ones(batch, heads, q_len, kv_len, dtype=torch.bool, device=q.device)
+        visible = visible.tril(kv_len - q_len + (0 if causal else right)).triu(kv_len - q_len - left)
+        visible = visible if mask is None else visible & mask
+        block_mask = create_block_mask(lambda b, h, i, j: visible[b, h, i, j], batch, heads, q_len, kv_len, q.device)
+    options = {"scale": scale, "enable_gqa": heads != k.shape[1], "return_aux": AuxRequest(lse=True)}
+    out, aux = _compiled()(q, k, v, _capped if softcap else None, block_mask, **options)
+    return out, aux.lse

@@ -1,0 +1,240 @@
+"""Attention over a batch of equally long sequences, a block of query rows at a time."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .band import Band
+from .estimate import Estimate
+from .rounding import SHARED, RoundedSum, Rounding, drift, estimate, lookalikes
+from .softmax import Scores, Softmax
+
+# Scores held at once: what stays in a CPU's cache, or keeps a GPU busy.
+BLOCK_ELEMENTS = {"cpu": 2**17, "cuda": 2**25}
+_MIN_ROWS = 32
+_ALL = slice(None)
+
+
+@torch.no_grad()
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    grad_out: Tensor | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    window: tuple[int, int] | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    softcap: float | None = None,
+    causal_align: str = "bottom_right",
+    lse_includes_sink: bool = True,
+    rounds: Iterable[str] = (),
+    ranks: int = 1,
+) -> dict[str, Estimate]:
+    """Attention of `q [B,Sq,Hq,D]` over `k [B,Sk,Hkv,D]` and `v [B,Sk,Hkv,Dv]`.
+
+    Returns `out [B,Sq,Hq,Dv]` and `lse [B,Hq,Sq]`; given `grad_out`, also `dq`, `dk`, `dv`, `dbias` and `dsinks`.
+    `mask` (True = visible) and `bias` are 4-D and broadcast to `[B,Hq,Sq,Sk]`; `sinks` is `[Hq]`. A row that sees no
+    key has a zero output and no gradient. The noise is that of a flash-style kernel in `q`'s dtype which also rounds
+    in the places that `rounds` names, split over `ranks`.
+    """
+    _validate(q, k, v, grad_out, mask, bias, sinks, softcap)
+    batch, q_len, heads, head_dim = q.shape
+    kv_len, kv_heads = k.shape[1:3]
+    problem = _Problem(
+        band=Band.of(q_len, kv_len, causal, window, causal_align),
+        scale=head_dim**-0.5 if scale is None else scale,
+        softcap=softcap,
+        lse_includes_sink=lse_includes_sink,
+        rounding=Rounding(q.dtype, rounds, ranks),
+    )
+
+    def grouped(x: Tensor) -> Tensor:
+        """`[B,H,...]` as `[B,Hkv,G,...]`, keeping an axis of one that broadcasts."""
+        return x.unflatten(1, (min(kv_heads, x.shape[1]), -1)) if x.numel() else x.new_empty(0)
+
+    shapes = {"out": (batch, q_len, heads, v.shape[-1]), "lse": (batch, q_len, heads, 1)}
+    given = {"q": q, "k": k, "v": v}
+    if grad_out is not None:
+        shapes |= {"dq": q.shape, "dk": k.shape, "dv": v.shape}
+        given["grad_out"] = grad_out
+    totals = {name: q.new_zeros(2, *shape, dtype=torch.float64) for name, shape in shapes.items()}
+    totals["lse"][0] = sinks.view(-1, 1) if sinks is not None and lse_includes_sink else -math.inf
+    whole = {name: grouped(x.transpose(1, 2)) for name, x in given.items()}
+    whole |= {name: grouped(x) for name, x in (("mask", mask), ("bias", bias)) if x is not None}
+    if sinks is not None:
+        whole["sinks"] = grouped(sinks.view(1, -1, 1, 1))
+    targets = {name: [grouped(x.transpose(1, 2)) for x in pair] for name, pair in totals.items()}
+    for name, x in (("bias", bias), ("sinks", sinks)):
+        if x is not None and grad_out is not None:
+            totals[f"d{name}"] = q.new_zeros(2, *x.shape, dtype=torch.float64)
+            targets[f"d{name}"] = [total.view(whole[name].shape) for total in totals[f"d{name}"]]
+
+    if q.numel() and k.numel():
+        budget = BLOCK_ELEMENTS.get(q.device.type, BLOCK_ELEMENTS["cpu"])
+        per_row = heads // kv_heads * kv_len
+        for part in _parts(batch, kv_heads, budget // (per_row * q_len)):
+            problem.solve(
+                {name: _cut(x, *part) for name, x in whole.items()},
+                {name: [_cut(x, *part) for x in pair] for name, pair in targets.items()},
+                rows_at_once=max(_MIN_ROWS, budget // per_row),
+            )
+
+    for name in totals.keys() & {"dbias", "dsinks"}:
+        value, variance = totals[name]
+        variance += (1 + SHARED) * problem.rounding.operand * value * value + problem.rounding.underflow
+    results = {name: estimate(value, variance) for name, (value, variance) in totals.items()}
+    results["lse"] = results["lse"].map(lambda x: x.squeeze(-1).transpose(1, 2))
+    return results
+
+
+def _parts(batch: int, kv_heads: int, at_once: int) -> Iterator[tuple[slice, slice]]:
+    """Batch entries and KV heads, about `at_once` pairs at a time."""
+    entries, heads = max(1, at_once // kv_heads), max(1, at_once)
+    for b, h in itertools.product(range(0, batch, entries), range(0, kv_heads, heads)):
+        yield slice(b, b + entries), slice(h, h + heads)
+
+
+def _cut(x: Tensor, *index: slice) -> Tensor:
+    """Slices the leading axes, except those that broadcast."""
+    return x[tuple(_ALL if size == 1 else part for size, part in zip(x.shape, index))]
+
+
+def _block(x: Tensor, rows: slice, keys: slice) -> Tensor:
+    return _cut(x, _ALL, _ALL, _ALL, rows, keys)
+
+
+@dataclass(frozen=True)
+class _Problem:
+    band: Band
+    scale: float
+    softcap: float | None
+    lse_includes_sink: bool
+    rounding: Rounding
+
+    def solve(self, x: dict[str, Tensor], into: dict[str, list[Tensor]], rows_at_once: int) -> None:
+        """Writes values and variances for inputs laid out `[B,Hkv,G,S,D]`."""
+        r, q_len, kv_len = self.rounding, self.band.q_len, self.band.kv_len
+        q, k, v = (x[name].double().contiguous() for name in "qkv")
+        sink = x["sinks"].double() if "sinks" in x else None
+        key_copies = lookalikes(k, v)
+        blocks = [slice(i, min(i + rows_at_once, q_len)) for i in range(0, q_len, rows_at_once)]
+        spans = [(rows, keys) for rows in blocks if (keys := self.band.keys(rows)).stop > keys.start]
+        if backward := "grad_out" in x:
+            grad = x["grad_out"].double().contiguous()
+            query_copies, grad_copies = lookalikes(q, grad), lookalikes(grad)
+            seen_by = q.new_zeros(*k.shape[:-1], 1)
+            for rows, keys in spans:
+                visible = self._visible(x, rows, keys).expand(*q.shape[:3], -1, -1)
+                seen_by[..., keys, :] += visible.sum((2, 3))[:, :, None, :, None]
+            steps = r.narrow_steps(seen_by, q_len, heads=q.shape[2])
+            dk, dv = (RoundedSum((*q.shape[:3], *y.shape[3:]), seen_by, steps, r, over_heads=True) for y in (k, v))
+
+        for rows, keys in spans:
+            q_rows, k_seen, v_seen, copies = q[..., rows, :], k[..., keys, :], v[..., keys, :], key_copies[..., keys, :]
+            bias = _block(x["bias"], rows, keys).double() if "bias" in x else None
+            scores = Scores(q_rows, k_seen, self.scale, self.softcap, bias, r)
+            visible = self._visible(x, rows, keys)
+            soft = Softmax(scores, visible, sink, r.steps(visible.sum(-1, keepdim=True).double(), kv_len), r)
+            out = self._over_keys(soft, soft.p, soft.var_p, v_seen, copies, common=0.0)
+            lse = (soft.lse, soft.var_lse) if self.lse_includes_sink else (soft.lse_of_keys, soft.var_lse_of_keys)
+            _store(into["out"], rows, out)
+            _store(into["lse"], rows, lse)
+            if not backward:
+                continue
+
+            grad_rows = grad[..., rows, :]
+            ds, var_ds, delta, var_delta = soft.backward(v_seen, grad_rows, *out)
+            if bias is not None:
+                lined_up = grad_copies[..., rows, :] if bias.shape[-2] == 1 or bias.shape[2] == 1 else 1.0
+                lined_up = lined_up * (soft.terms if bias.shape[-1] == 1 else 1.0)
+                self._add([_block(total, rows, keys) for total in into["dbias"]], ds, var_ds * lined_up)
+            if sink is not None:
+                variance = soft.p_sink**2 * (var_delta * (1 + soft.relative_sink) + delta**2 * soft.relative_sink)
+                variance += r.underflow * (1 + delta**2 + var_delta)
+                self._add(into["dsinks"], -soft.p_sink * delta, variance * grad_copies[..., rows, :])
+            if scores.slope is not None:
+                var_ds = var_ds * (scores.slope**2 + scores.var_slope) + ds * ds * scores.var_slope
+                ds = ds * scores.slope
+            ds = ds * self.scale
+            var_ds = (var_ds * self.scale**2).add_(soft.visible, alpha=r.underflow * max(1, self.scale**2))
+            _store(into["dq"], rows, self._over_keys(soft, ds, var_ds, k_seen, copies, soft.common))
+            if "scaled_q" in r and self.scale:
+                var_ds += ds * ds * (r.storage + r.underflow / (self.scale * q_rows).square().mean(-1, True).add(1e-60))
+            tilt = None if soft.tilt is None else soft.tilt.mT
+            dk.add(keys, ds.mT, var_ds.mT, q_rows, query_copies[..., rows, :], tilt)
+            dv.add(keys, soft.p.mT, soft.var_p.mT, grad_rows, query_copies[..., rows, :], tilt)
+        if backward:
+            _store(into["dk"], _ALL, dk.total(common=r.operand))
+            _store(into["dv"], _ALL, dv.total())
+
+    def _visible(self, x: dict[str, Tensor], rows: slice, keys: slice) -> Tensor:
+        visible = self.band.visible(rows, keys, x["q"].device)
+        if "mask" in x:
+            visible = visible & _block(x["mask"], rows, keys)
+        if "bias" in x:
+            visible = visible & (_block(x["bias"], rows, keys) != -math.inf)
+        return visible
+
+    def _over_keys(
+        self, soft: Softmax, a: Tensor, variance: Tensor, b: Tensor, copies: Tensor, common: Tensor | float
+    ) -> tuple[Tensor, Tensor]:
+        steps = self.rounding.narrow_steps(soft.terms, self.band.kv_len)
+        total = RoundedSum((*a.shape[:-1], b.shape[-1]), soft.terms, steps, self.rounding, over_heads=False)
+        total.add(_ALL, a, variance, b, copies, soft.tilt)
+        return total.total(common)
+
+    def _add(self, into: list[Tensor], terms: Tensor, variance: Tensor) -> None:
+        """Adds to the gradient of an input that broadcasts."""
+        r, (total, total_variance) = self.rounding, into
+        count = terms.numel() // total.numel() * (self.band.q_len // terms.shape[-2] if total.shape[-2] == 1 else 1)
+        narrow = drift(-(-count // _MIN_ROWS) + r.ranks) if "running" in r else 0
+        part = terms.sum_to_size(total.shape)
+        total += part
+        total_variance += (variance + (r.accumulator * count + r.storage * narrow) * terms**2).sum_to_size(total.shape)
+        total_variance += (r.accumulator * drift(count) + r.storage * narrow) * part * part
+
+
+def _store(into: list[Tensor], rows: slice, result: tuple[Tensor, Tensor]) -> None:
+    for total, part in zip(into, result):
+        total[..., rows, :] = part
+
+
+def _validate(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    grad_out: Tensor | None,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    sinks: Tensor | None,
+    softcap: float | None,
+) -> None:
+    shapes = f"q {list(q.shape)}, k {list(k.shape)}, v {list(v.shape)}"
+    if not q.dim() == k.dim() == v.dim() == 4:
+        raise ValueError(f"q, k and v must be [batch, tokens, heads, channels]; got {shapes}")
+    if not q.is_floating_point():
+        raise ValueError(f"q must be floating point; got {q.dtype}")
+    if k.shape[:3] != v.shape[:3] or q.shape[0] != k.shape[0] or q.shape[3] != k.shape[3]:
+        raise ValueError(f"k must have q's batch and head size, and v's tokens and heads; got {shapes}")
+    if k.shape[2] == 0 or q.shape[2] % k.shape[2]:
+        raise ValueError(f"{q.shape[2]} query heads do not divide among {k.shape[2]} KV heads")
+    if grad_out is not None and grad_out.shape != (expected := (*q.shape[:3], v.shape[3])):
+        raise ValueError(f"grad_out must have the output's shape {list(expected)}; got {list(grad_out.shape)}")
+    full = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
+    for name, x in (("mask", mask), ("bias", bias)):
+        if x is not None and (x.dim() != 4 or any(size not in (1, whole) for size, whole in zip(x.shape, full))):
+            raise ValueError(f"{name} must be 4-D and broadcast to {list(full)}; got {list(x.shape)}")
+    if mask is not None and mask.dtype != torch.bool:
+        raise ValueError(f"mask must be boolean (True = visible); got {mask.dtype}. Pass additive masks as bias")
+    if sinks is not None and sinks.shape != q.shape[2:3]:
+        raise ValueError(f"sinks must have one entry for each of {q.shape[2]} query heads; got {list(sinks.shape)}")
+    if softcap is not None and not softcap > 0:
+        raise ValueError(f"softcap={softcap} must be positive, or None for no cap")

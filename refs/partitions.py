@@ -1,0 +1,73 @@
+"""Which tokens each context-parallel rank holds, and the padding that makes documents divide.
+
+Offsets are cumulative document lengths with a leading 0. A partition returns int64 positions, in the rank's order.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+Offsets = Tensor | Sequence[int]
+
+
+def checked_offsets(cu_seqlens: Offsets, name: str = "cu_seqlens", rows: int | None = None) -> list[int]:
+    offsets = cu_seqlens.tolist() if isinstance(cu_seqlens, Tensor) else list(cu_seqlens)
+    if not offsets or offsets[0] != 0:
+        raise ValueError(f"{name}={offsets} must start at 0; put a 0 before a list of document ends")
+    if any(end < start for start, end in itertools.pairwise(offsets)):
+        raise ValueError(f"{name}={offsets} must not decrease; it holds offsets, not lengths")
+    if rows is not None and offsets[-1] > rows:
+        raise ValueError(f"{name} ends at {offsets[-1]}, past the {rows} rows that there are")
+    return offsets
+
+
+def pad_offsets(cu_seqlens: Offsets, multiple: int, *, last_only: bool = False) -> list[int]:
+    """Offsets after padding each document's end to `multiple`; with `last_only`, the whole pack's end instead."""
+    if multiple < 1:
+        raise ValueError(f"multiple={multiple} must be at least 1")
+    offsets = checked_offsets(cu_seqlens)
+    if last_only:
+        return [*offsets[:-1], offsets[-1] + -offsets[-1] % multiple]
+    lengths = (end - start for start, end in itertools.pairwise(offsets))
+    return [0, *itertools.accumulate(length + -length % multiple for length in lengths)]
+
+
+def real_positions(cu_seqlens: Offsets, padded: Offsets) -> Tensor:
+    """Where each real token sits in the padded pack."""
+    real, starts = torch.tensor(checked_offsets(cu_seqlens)), torch.tensor(checked_offsets(padded, "padded"))
+    if len(real) != len(starts) or (starts.diff() < real.diff()).any():
+        raise ValueError(f"padded={starts.tolist()} has no room for the documents of cu_seqlens={real.tolist()}")
+    return torch.arange(int(real[-1])) + (starts - real)[:-1].repeat_interleave(real.diff())
+
+
+def contiguous(cu_seqlens: Offsets, ranks: int, rank: int) -> Tensor:
+    """Part `rank` of `ranks` equal parts of the whole pack."""
+    (tokens,) = _documents([0, checked_offsets(cu_seqlens)[-1]], ranks, rank, ranks, "ranks", "equal parts")
+    return tokens.view(ranks, len(tokens) // ranks)[rank]
+
+
+def striped(cu_seqlens: Offsets, ranks: int, rank: int) -> Tensor:
+    """Every `ranks`-th token of each document."""
+    return torch.cat([tokens[rank::ranks] for tokens in _documents(cu_seqlens, ranks, rank, ranks, "ranks", "stripes")])
+
+
+def zigzag(cu_seqlens: Offsets, ranks: int, rank: int) -> Tensor:
+    """Of each document's 2 x ranks chunks, number `rank` from the front and from the back: equal causal work."""
+    chunks = 2 * ranks
+    documents = _documents(cu_seqlens, ranks, rank, chunks, "2 * ranks", "zigzag chunks")
+    return torch.cat([x.view(chunks, len(x) // chunks)[[rank, chunks - 1 - rank]].flatten() for x in documents])
+
+
+def _documents(cu_seqlens: Offsets, ranks: int, rank: int, multiple: int, formula: str, pieces: str) -> list[Tensor]:
+    if not 0 <= rank < ranks:
+        raise ValueError(f"rank={rank} must lie in 0..{ranks - 1}: it is the rank within the group of {ranks}")
+    spans = list(itertools.pairwise(checked_offsets(cu_seqlens))) or [(0, 0)]
+    for start, end in spans:
+        if spare := (end - start) % multiple:
+            raise ValueError(
+                f"length {end - start} does not split into {formula} = {multiple} {pieces}; "
+                f"pad it to {end - start - spare + multiple}"
+            )
+    return [torch.arange(start, end) for start, end in spans]

@@ -1,0 +1,21 @@
+"""Declare a kernel with `kernel` and verify it with `check`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import KernelFault, Unsupported, UsageError
+
+if TYPE_CHECKING:
+    from .api import check
+    from .declaration import kernel
+
+__all__ = ["KernelFault", "Unsupported", "UsageError", "check", "kernel"]
+
+# The pytest plugin and `--help` import this package, and must not pay for torch.
+_LAZY = {"check": ".api", "kernel": ".declaration"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name], __name__), name)

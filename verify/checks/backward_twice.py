@@ -1,0 +1,24 @@
+"""A second backward through one forward, as with `retain_graph=True`, must be right too."""
+
+from ...fixtures import Case
+from ..stage import Call, Packed, Setup, Stage
+from ..trial import Check, Finding, Trial
+
+
+def twice(stage: Stage, case: Case, setup: Setup) -> Packed:
+    with stage.context():
+        call = Call(stage, case, setup).forward().backward(retain=True).backward()
+    return stage.pack(case, call.results())
+
+
+def run(trial: Trial) -> Finding | None:
+    cause = "only the second backward is wrong: the first changes or keeps something that the second relies on"
+    results = trial.whole(trial.ask(twice, setup=trial.plain))
+    return trial.judge("backward_twice", results, when="in a second backward, ", cause=cause)
+
+
+def idle(trial: Trial) -> str | None:
+    return None if trial.declaration.backward else "backward=False is declared"
+
+
+CHECK = Check("backward_twice", "a second backward through the same forward", run, idle, takes_turns=True)

@@ -1,0 +1,51 @@
+"""Results that are declared deterministic must repeat bit for bit."""
+
+from ...fixtures import Case
+from ...fixtures.strides import bits
+from ..places import place
+from ..ranks.crew import LARGE
+from ..stage import Call, Packed, Setup, Stage
+from ..trial import Check, Finding, Trial
+
+_REPEATS = {"cpu": 2, "cuda": 3}
+_REPEATS_ON_A_FULL_GPU = 20
+
+
+def repeat(stage: Stage, case: Case, setup: Setup, times: int) -> list[Packed]:
+    """Only what differs from the first call travels, and only from the first repeat in which something does."""
+    repeats: list[Packed] = []
+    for _ in range(times):
+        with stage.context():
+            results = Call(stage, case, setup).forward().backward().results(copy=False)
+        promised = {name: x for name, x in results.items() if name in stage.declaration.deterministic}
+        differed = any(x is not None for earlier in repeats for x in earlier.values())
+        repeats.append(dict.fromkeys(promised) if differed else stage.pack(case, promised))
+    return repeats
+
+
+def run(trial: Trial) -> Finding | None:
+    device = trial.crew.device.partition(":")[0]
+    times = _REPEATS_ON_A_FULL_GPU if device == "cuda" and trial.op.work(trial.case) > LARGE else _REPEATS[device]
+    first = trial.first().results
+    by_rank = trial.ask(repeat, setup=trial.plain, times=times)
+    trial.repeats = times
+    for number, packed in enumerate(zip(*by_rank), 1):
+        for name, x in trial.whole(packed).items():
+            if (differs := bits(x) != bits(first[name])).any():
+                largest = (x.double() - first[name].double())[differs].abs().max().item()
+                message = (
+                    f"{name} is declared deterministic, but repeat {number} of {times} differs from the first call in "
+                    f"{int(differs.sum())} of {x.numel()} elements, by up to {largest:.3g}, on "
+                    f"{place(trial.oracle.sharding, name, differs)}"
+                )
+                rounding_only = not trial.judge("determinism", {name: x})
+                cause = "the terms of a sum are added in an order that varies" if rounding_only else "a race"
+                return Finding("determinism", trial.case, message, output=name, cause=f"{name} is not deterministic: {cause}")
+    return None
+
+
+def idle(trial: Trial) -> str | None:
+    return None if trial.declaration.deterministic else "deterministic is not declared"
+
+
+CHECK = Check("determinism", "declared results repeat bit for bit", run, idle)

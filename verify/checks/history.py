@@ -1,0 +1,115 @@
+"""Results must not depend on earlier calls: those with the same shapes are the ones that a cache confuses."""
+
+import random
+from collections.abc import Callable
+
+from ...fixtures import Case
+from ..errors import Breakdown, BrokenContract
+from ..oracle import Oracle
+from ..stage import Call, Packed, Setup, Stage
+from ..trial import Check, Finding, Trial
+from . import values
+
+Observed = list[tuple[Case, Packed]]
+Scenario = Callable[[Stage, Case, Case, Setup], Observed]
+
+
+def in_turn(stage: Stage, case: Case, other: Case, setup: Setup) -> Observed:
+    """B, then A again. B's results are read last, in case A writes over them."""
+    calls = []
+    for which in (other, case):
+        with stage.context():
+            calls.append(Call(stage, which, setup).forward().backward())
+    return [(call.case, stage.pack(call.case, call.results())) for call in calls]
+
+
+def interleaved(stage: Stage, case: Case, other: Case, setup: Setup) -> Observed:
+    with stage.context():
+        calls = [Call(stage, which, setup).forward() for which in (case, other)]
+        for call in calls:
+            call.backward()
+    return [(call.case, stage.pack(call.case, call.results())) for call in calls]
+
+
+def in_place(stage: Stage, case: Case, other: Case, setup: Setup) -> Observed:
+    with stage.context():
+        call = Call(stage, case, setup).forward().backward()
+        call.refill(other)
+        return [(other, stage.pack(other, call.forward().backward().results()))]
+
+
+# When a scenario goes wrong, and what that says of the kernel.
+_STORIES: dict[Scenario, tuple[str, str]] = {
+    in_turn: (
+        "in calls A, B, A with the same shapes, ",
+        "only a second call is wrong: a cached value or a reused buffer carries over from one call to the next",
+    ),
+    interleaved: (
+        "with two forwards before their backwards, ",
+        "the backward relies on state outside its own forward, which the second forward replaced",
+    ),
+    in_place: (
+        "after the inputs were changed in place, ",
+        "something is cached by a tensor's identity or address, and goes stale when the tensor is changed in place",
+    ),
+}
+
+
+def _siblings(trial: Trial) -> list[Oracle]:
+    """One that differs in its contents alone, then some with another dtype or option."""
+    case, declaration = trial.case, trial.declaration
+    usable = [
+        other
+        for other in trial.op.siblings(trial.space, case)
+        if trial.op.admits(trial.space, other) and not any(known.applies(other) for known in declaration.known)
+    ]
+    alike = [other for other in usable if (other.dtype, other.options) == (case.dtype, case.options)]
+    unlike = [other for other in usable if other not in alike]
+    oracles = (Oracle(declaration, other, trial.crew.device) for other in alike)
+    try:
+        same = next((x for x in oracles if x.sharding.share_sizes == trial.oracle.sharding.share_sizes), None)
+    except BrokenContract:  # the partition's fault, which a case of its own will show
+        return []
+    chosen = random.Random(case.seed).sample(unlike, min(1 + trial.thorough, len(unlike)))
+    return [same, *(Oracle(declaration, other, trial.crew.device) for other in chosen)] if same else []
+
+
+def run(trial: Trial) -> Finding | None:
+    siblings = _siblings(trial)
+    for other in siblings:
+        for scenario in _STORIES if other is siblings[0] else (in_turn,):
+            if scenario is interleaved and not trial.declaration.backward:
+                continue
+            if finding := _play(trial, scenario, other):
+                return _on_its_own(trial, other.case) or finding
+    return None
+
+
+def _play(trial: Trial, scenario: Scenario, other: Oracle) -> Finding | None:
+    when, cause = _STORIES[scenario]
+    changes = [name for name, value in other.case.options.items() if value != trial.case.options[name]]
+    changes += ["dtype"] * (other.case.dtype != trial.case.dtype)
+    when += f"where B has another {changes[0]}, " if changes else ""
+    cause += f", though {changes[0]} has changed" if changes else ""
+    try:
+        by_rank = trial.ask(scenario, other=other.case, setup=trial.plain, may_compile=bool(changes))
+    except Breakdown as error:
+        return Finding("history", trial.case, when + str(error), error.kind, error.output, cause, stack=error.stack)
+    for observed in zip(*by_rank):
+        oracle = other if observed[0][0] == other.case else trial.oracle
+        results = trial.whole([packed for _, packed in observed], oracle)
+        if finding := trial.judge("history", results, oracle, when, cause=cause):
+            return finding
+    return None
+
+
+def _on_its_own(trial: Trial, case: Case) -> Finding | None:
+    """A sibling that also fails as a process's first call has found a plain bug, not one of history."""
+    trial.crew.restart()
+    try:
+        return values.run(Trial(trial.crew, trial.precision, case))
+    except Breakdown as error:
+        return Finding("values", case, str(error), error.kind, error.output, stack=error.stack)
+
+
+CHECK = Check("history", "calls A, B, A; two forwards before their backwards; inputs changed in place", run, takes_turns=True)

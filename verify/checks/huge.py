@@ -1,0 +1,123 @@
+"""The `values` check for cases past 2^31 elements.
+
+The inputs repeat a small case. The rank returns each result's lowest and highest value over the repeats, and both are
+judged against the small case's reference: that covers every element at the price of a small one.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+import os
+import resource
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ...fixtures import Case
+from .. import edge
+from ..errors import Unsupported
+from ..op import GRAD_OUT, Op, Tensors
+from ..stage import Call, Setup, Stage
+from ..trial import Finding, Trial
+
+
+def _repeating_axis(op: Op, case: Case, name: str, x: Tensor) -> int | None:
+    """`x` belongs to one period, and is in the reference's layout."""
+    small = case.one_period()
+    grown = (axis for axis, size in enumerate(op.slot(name).axes) if case.sizes[size] > small.sizes[size] == x.shape[axis])
+    return next(grown, None)
+
+
+def extremes(stage: Stage, case: Case) -> tuple[Tensors, Tensors]:
+    declaration, op, small = stage.declaration, stage.declaration.op, case.one_period()
+    repeats = max(case.sizes[name] // size for name, size in small.sizes.items())
+    period = op.build(small, declaration.space())
+    axes = {name: _repeating_axis(op, case, name, x) for name, x in period.items()}
+    # An input that all repeats share would get the sum of their gradients, so only the last repeat sends one.
+    shared = any(axes[name] is None for name in op.gradients.values() if name in period)
+    copies = {name: 1 + bool(declaration.backward and op.slot(name).differentiable) for name in period}
+    needed = sum(x.nbytes * copies[name] * (1 if axes[name] is None else repeats) for name, x in period.items())
+
+    with _within_memory(stage.device, needed):
+        inputs = {}
+        for name, x in period.items():
+            if (size := op.slot(name).offsets_of) is not None:
+                x = torch.tensor([0, *itertools.accumulate(case.documents[size])], dtype=x.dtype)
+            inputs[name] = _repeated(stage, name, x, axes[name], repeats, last_only=shared and name == GRAD_OUT)
+        call = Call(stage, case, Setup(), inputs, copy=False)
+        with stage.context():
+            results = call.forward().backward().results(copy=False)
+
+        lowest, highest = {}, {}
+        for name, x in results.items():
+            axis = next((a for a, size in enumerate(op.slot(name).axes) if x.shape[a] > small.sizes[size]), None)
+            if axis is None:
+                lowest[name] = highest[name] = x
+                continue
+            x = x.unflatten(axis, (repeats, -1))
+            last: Tensor | int = 0
+            if shared and name in op.gradients:  # the other repeats must be zero
+                x, last = x.narrow(axis, 0, repeats - 1), x.select(axis, -1)
+            lowest[name], highest[name] = last + x.amin(axis), last + x.amax(axis)
+    return lowest, highest
+
+
+def _repeated(stage: Stage, name: str, x: Tensor, axis: int | None, repeats: int, last_only: bool) -> Tensor:
+    """Contiguous in the kernel's layout."""
+    declaration, x = stage.declaration, x.to(stage.device)
+    if axis is None:
+        return edge.to_kernel(declaration, name, x).contiguous()
+    shape = (*x.shape[:axis], x.shape[axis] * repeats, *x.shape[axis + 1 :])
+    whole = x.new_zeros(edge.to_kernel(declaration, name, torch.empty(shape, device="meta")).shape)
+    periods = edge.from_kernel(declaration, name, whole).unflatten(axis, (repeats, -1))
+    (periods.narrow(axis, -1, 1) if last_only else periods).copy_(x.unsqueeze(axis))
+    return whole
+
+
+@contextlib.contextmanager
+def _within_memory(device: torch.device, needed: int) -> Iterator[None]:
+    """Running out of memory on such a case is a refusal. A limit makes it an exception, not the kernel's OOM killer."""
+    limits = resource.getrlimit(resource.RLIMIT_DATA)
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info(device)[0]
+    else:
+        free = _free_host_memory()
+        if limits[1] == resource.RLIM_INFINITY:
+            resource.setrlimit(resource.RLIMIT_DATA, (int(0.9 * free), limits[1]))
+    try:
+        if 1.3 * needed > free:
+            raise Unsupported(f"a huge case needs over {math.ceil(1.3 * needed / 2**30)} GiB; {free / 2**30:.0f} are free")
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
+            raise
+        raise Unsupported("a huge case ran out of memory") from error
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, limits)
+
+
+def _free_host_memory() -> int:
+    with contextlib.suppress(OSError, StopIteration), open("/proc/meminfo") as lines:
+        return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("MemAvailable"))
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+
+
+def run(trial: Trial) -> Finding | None:
+    try:
+        ((lowest, highest),) = trial.ask(extremes, may_compile=True)
+    finally:
+        trial.crew.restart()  # gives the memory back
+    when = f"in some repeat of {trial.oracle.case}, "
+    finding = trial.judge("values", lowest, when=when) or trial.judge("values", highest, when=when)
+    if finding and not run_small(trial):
+        cause = "the same values are right in a small tensor, so an index or an offset probably overflows 32 bits"
+        return dataclasses.replace(finding, cause=cause)
+    return finding
+
+
+def run_small(trial: Trial) -> Finding | None:
+    small = Trial(trial.crew, trial.precision, trial.oracle.case)
+    return small.judge("values", small.first().results)

@@ -1,0 +1,73 @@
+"""Peak memory, beyond inputs and results, against the declared budget."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from ...fixtures import Case
+from ..errors import UsageError
+from ..op import Tensors
+from ..stage import Call, Setup, Stage
+from ..trial import Check, Finding, Trial
+
+
+@dataclass
+class _Usage:
+    peak: int = 0
+    kept: int = 0
+
+
+@contextlib.contextmanager
+def _measured(device: torch.device) -> Iterator[_Usage]:
+    """Bytes asked of torch's allocator, counted from the start."""
+    usage = _Usage()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_stats(device)["requested_bytes.all.current"]
+        yield usage
+        stats = torch.cuda.memory_stats(device)
+        usage.peak, usage.kept = (stats[f"requested_bytes.all.{name}"] - before for name in ("peak", "current"))
+        return
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        yield usage
+    events = (event for event in profile.kineto_results.events() if event.name() == "[memory]")  # type: ignore[union-attr]
+    levels = [0, *itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))]
+    usage.peak, usage.kept = max(levels), levels[-1]
+
+
+def scratch(stage: Stage, case: Case) -> dict[str, int]:
+    call = Call(stage, case, Setup())
+    with stage.context():
+        with _measured(stage.device) as forward:
+            call.forward()
+        with _measured(stage.device) as backward:
+            call.backward()
+    outputs, gradients = _bytes(call.outputs), _bytes(call.gradients)
+    return {"forward": forward.peak - outputs, "backward": forward.kept + backward.peak - outputs - gradients}
+
+
+def _bytes(tensors: Tensors) -> int:
+    return sum(x.nbytes for x in tensors.values())
+
+
+def run(trial: Trial) -> Finding | None:
+    budget = trial.declaration.memory(trial.case) if trial.declaration.memory else None
+    if not isinstance(budget, int | float) or not budget >= 0:
+        raise UsageError(f"the declaration's memory returned {budget!r}; it must be a number of bytes")
+    used, phase, rank = max((n, phase, rank) for rank, phases in enumerate(trial.ask(scratch)) for phase, n in phases.items())
+    if used <= budget:
+        return None
+    who = f"on rank {rank}, " * (trial.case.ranks > 1)
+    message = f"{who}the {phase} holds {used:,} bytes beyond its inputs and results; the declared budget is {budget:,.0f}"
+    cause = f"the {phase}'s scratch memory is {used / max(budget, 1):.2f}x its budget"
+    return Finding("memory", trial.case, message, cause=cause)
+
+
+def idle(trial: Trial) -> str | None:
+    return None if trial.declaration.memory else "no memory budget is declared"
+
+
+CHECK = Check("memory", "peak memory stays within the declared budget", run, idle)

@@ -1,0 +1,61 @@
+"""One NaN in an input must reach what depends on it, and leave other heads and batch entries alone."""
+
+import dataclasses
+import math
+import random
+
+import torch
+from torch import Tensor
+
+from ..op import GRAD_OUT
+from ..places import describe, place
+from ..precision import ALL, NONE
+from ..trial import Check, Finding, Trial
+
+_DEPENDS = 30  # sigmas by which a result moves when the element does
+
+
+def run(trial: Trial) -> Finding | None:
+    op, oracle, rng = trial.op, trial.oracle, random.Random(trial.case.seed)
+    names = [name for name, slot in op.inputs.items() if slot.differentiable and not slot.keyword]
+    source = rng.choice(names + [GRAD_OUT] * bool(trial.declaration.backward))
+    index = tuple(rng.randrange(size) for size in oracle.inputs[source].shape)
+    moved, spoilt = oracle.inputs[source].clone(), oracle.inputs[source].clone()
+    moved[index], spoilt[index] = 2 * moved[index].abs() + 1, math.nan
+    expected, after_move = oracle.expected(NONE), oracle.compute(NONE, **{source: moved})
+    when = f"with one NaN at {source}{list(index)}, "
+
+    for name, got in trial.run_on({**oracle.inputs, source: spoilt}).items():
+        shift = (after_move[name].value - expected[name].value).abs()
+        swallowed = (shift > _DEPENDS * (expected[name].sigma + after_move[name].sigma)).cpu() & got.isfinite()
+        if swallowed.any():
+            message = f"{when}{name} is finite on {place(oracle.sharding, name, swallowed)}, which depend on it"
+            cause = "the kernel swallows NaN, so a diverged run would go unnoticed"
+            return Finding("nan", trial.case, message, output=name, cause=cause)
+        near = _related(trial, source, index, name, got.shape).to(shift.device)
+        loose = oracle.expected(ALL)[name]
+        elsewhere = dataclasses.replace(loose, sigma=loose.sigma.masked_fill(near, math.inf))
+        if trial.comparable and (mismatch := op.compare(name, got, elsewhere)):
+            cause = "NaN spreads to a head or a batch entry that does not depend on it"
+            return Finding("nan", trial.case, when + describe(oracle.sharding, mismatch), "nonfinite", name, cause)
+    return None
+
+
+def _related(trial: Trial, source: str, index: tuple[int, ...], name: str, shape: torch.Size) -> Tensor:
+    """The elements of a result that share a head and a batch entry with the NaN. Honest kernels spread it there."""
+    related, sizes = torch.ones(shape, dtype=torch.bool), trial.case.sizes
+    for axes in trial.op.independent_axes:
+        groups = min(sizes[size] for size in axes)
+        (group,) = (index[axis] * groups // sizes[size] for axis, size in enumerate(trial.op.slot(source).axes) if size in axes)
+        for axis, size in enumerate(trial.op.slot(name).axes):
+            if size in axes and shape[axis] == sizes[size]:
+                same = torch.arange(shape[axis]) * groups // shape[axis] == group
+                related &= same.view([-1 if other == axis else 1 for other in range(len(shape))])
+    return related
+
+
+def idle(trial: Trial) -> str | None:
+    return None if trial.space.unusual else "NaN inputs are unusual, so only `fuzz` tries them"
+
+
+CHECK = Check("nan", "one NaN reaches what depends on it, and no other head (fuzz only)", run, idle, takes_turns=True)

@@ -1,0 +1,35 @@
+"""Results must not depend on which other inputs want gradients."""
+
+import dataclasses
+import itertools
+import random
+
+from ..errors import Breakdown
+from ..trial import Check, Finding, Trial
+
+
+def run(trial: Trial) -> Finding | None:
+    names = [name for name in trial.op.gradients.values() if name in trial.oracle.inputs]
+    subsets = [subset for size in range(len(names)) for subset in itertools.combinations(names, size)]
+    if trial.thorough:  # none, each alone, and all but each
+        subsets = [subset for subset in subsets if len(subset) in (0, 1, len(names) - 1)]
+    else:
+        subsets = random.Random(trial.case.seed).sample(subsets, min(2, len(subsets)))
+    for subset in subsets:
+        wanting = f"only {' and '.join(subset)} require{'s' * (len(subset) == 1)}" if subset else "no input requires"
+        when = f"when {wanting} grad, "
+        cause = f"it is right when every input requires grad, and fails when {wanting} it"
+        try:
+            results = trial.run(dataclasses.replace(trial.plain, needs_grad=subset), may_compile=True).results
+        except Breakdown as error:
+            return Finding("requires_grad", trial.case, when + str(error), error.kind, error.output, cause, stack=error.stack)
+        if finding := trial.judge("requires_grad", results, when=when, cause=cause):
+            return finding
+    return None
+
+
+def idle(trial: Trial) -> str | None:
+    return None if trial.declaration.backward is True else "the backward does not go through autograd"
+
+
+CHECK = Check("requires_grad", "subsets of the inputs require gradients", run, idle, takes_turns=True)

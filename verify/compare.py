@@ -1,0 +1,97 @@
+"""The pass rule: errors are measured in units of honest rounding (z), element by element."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..fixtures.strides import bits
+from ..refs import Estimate
+
+_LOG_ODDS = -math.log(1e-9)  # the nominal false-alarm rate of each of the two tests, per tensor
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """`wrong` marks the elements past the limit. It is None when only their mean is."""
+
+    output: str
+    excess: float  # the statistic over its limit
+    sigmas: float  # the largest z, or the root mean square
+    index: tuple[int, ...]  # of the worst element
+    got: float
+    expected: float
+    sigma: float
+    wrong: Tensor | None
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.got)
+
+
+def z_limit(elements: int) -> float:
+    return math.sqrt(2 * (_LOG_ODDS + math.log(2 * max(elements, 1))))
+
+
+def z_scores(got: Tensor, expected: Estimate) -> Tensor:
+    """Signed errors in sigmas; infinite where the result is NaN or infinite and may not be."""
+    largest = torch.finfo(got.dtype).max
+    got = got.to(expected.value.device).double()
+    z = (got - expected.value) / expected.sigma
+    if z.isfinite().all():
+        return z
+    overflows = expected.value * got.sign() + z_limit(z.numel()) * expected.sigma > largest
+    if expected.or_infinite is not None:
+        overflows |= expected.or_infinite
+    excused = (got == expected.value) | expected.sigma.isinf() | (got.isinf() & overflows)
+    return torch.where(excused, 0, z.nan_to_num(math.inf, math.inf, -math.inf))
+
+
+def excess(z: Tensor) -> tuple[float, float]:
+    """The largest |z| and the root mean square of z, each over its limit. Above 1 is rejected."""
+    if not z.numel():
+        return 0.0, 0.0
+    largest = z.abs().max().item()
+    if largest == 0 or largest == math.inf:
+        return largest, 0.0
+    unit = (z / largest).reshape(-1, z.shape[-1] if z.dim() > 2 else 1)
+    mean_square = (unit * unit).mean().item() * largest**2
+    freedom = _degrees_of_freedom(unit) if mean_square > 0.5 else 1.0
+    mean_limit = 1 + 2 * math.sqrt(_LOG_ODDS / freedom) + 2 * _LOG_ODDS / freedom
+    return largest / z_limit(z.numel()), math.sqrt(mean_square / mean_limit)
+
+
+def _degrees_of_freedom(errors: Tensor) -> float:
+    """The square of the effective rank: 1 if all rows share one error, their number if none do."""
+    errors = errors if errors.shape[0] >= errors.shape[1] else errors.T
+    errors = errors[:, :: -(-errors.shape[1] // 512)]
+    return ((errors * errors).sum() ** 2 / ((errors.T @ errors) ** 2).sum().clamp(min=1e-300)).item() ** 2 or 1.0
+
+
+def compare_values(output: str, got: Tensor, expected: Estimate) -> Mismatch | None:
+    z = z_scores(got, expected)
+    by_largest, by_mean = excess(z)
+    if max(by_largest, by_mean) <= 1:
+        return None
+    size = z.abs()
+    index = tuple(int(i) for i in torch.unravel_index(size.argmax(), size.shape))
+    return Mismatch(
+        output=output,
+        excess=max(by_largest, by_mean),
+        sigmas=(size[index] if by_largest > 1 else size.square().mean().sqrt()).item(),
+        index=index,
+        got=got[index].item(),
+        expected=expected.value[index].item(),
+        sigma=expected.sigma[index].item(),
+        wrong=(size > z_limit(z.numel())).cpu() if by_largest > 1 else None,
+    )
+
+
+def tells_from_zero(expected: Estimate) -> bool:
+    """Whether a result of all zeros would be rejected."""
+    return bool((expected.value.abs() > z_limit(expected.value.numel()) * expected.sigma).any())
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and a.dtype == b.dtype and torch.equal(bits(a), bits(b))

@@ -1,0 +1,123 @@
+"""Stories that would make a wrong result right: a usual mix-up, a constant factor, an option a little off.
+
+Each returns a sentence and the declaration that would fix it, if there is one.
+"""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ...refs import Estimate
+from ..compare import tells_from_zero
+from ..op import MixUp
+from ..precision import ALL
+from ..trial import Finding, Trial
+
+Evidence = Sequence[tuple[Trial, Finding]]
+Story = tuple[str, str]
+
+
+def _terms(trial: Trial, finding: Finding) -> frozenset[str]:
+    """As loose as can be while the true reference still rejects every wrong result."""
+    rejected = trial.oracle.mismatches(finding.results, trial.oracle.expected(ALL))
+    return ALL if len(rejected) >= len(finding.mismatches) else trial.precision.needed
+
+
+def _mended(trial: Trial, finding: Finding, expected: dict[str, Estimate]) -> tuple[set[str], bool]:
+    """The wrong results that `expected` accounts for, and whether it accounts for all results."""
+    rejected = {found.output for found in trial.oracle.mismatches(finding.results, expected)}
+    wrong = {found.output for found in finding.mismatches}
+    return {name for name in wrong - rejected if not rejected or tells_from_zero(expected[name])}, not rejected
+
+
+def _try(trial: Trial, finding: Finding, candidate: MixUp) -> tuple[set[str], bool]:
+    expected = trial.oracle.compute(_terms(trial, finding), **candidate.arguments)
+    return _mended(trial, finding, candidate.convert(expected) if candidate.convert else expected)
+
+
+def mix_up(evidence: Evidence, whole: bool) -> Story | None:
+    """With `whole`, one that explains every result; otherwise one that explains some."""
+    tables = [{x.sentence: x for x in trial.op.mix_ups(trial.declaration, trial.case, trial.oracle.inputs)} for trial, _ in evidence]
+    for sentence, candidate in tables[0].items():
+        explained = {found.output for found in evidence[0][1].mismatches}
+        for (trial, finding), table in zip(evidence, tables):
+            mended, complete = _try(trial, finding, table[sentence]) if sentence in table else (set(), False)
+            if whole and not complete:
+                break
+            if not whole and not (explained := explained & mended):
+                break
+        else:
+            if whole:
+                return sentence, candidate.declaration or ""
+            in_backward = all(found.output in evidence[0][0].op.gradients for found in evidence[0][1].mismatches)
+            return f"{'in the backward, ' * in_backward}{sentence} (that explains {', '.join(sorted(explained))})", ""
+    return None
+
+
+def constant_factor(evidence: Evidence) -> Story | None:
+    name = evidence[0][1].output or ""
+    descriptions = []
+    for trial, finding in evidence:
+        expected = trial.oracle.expected(_terms(trial, finding))
+        factor = _slope(finding.results[name].double().cpu(), expected[name], expected[name].value)
+        if not math.isfinite(factor) or abs(factor) < 1e-6:
+            return None
+        meanings = [(value, meaning) for value, meaning in _factors(trial) if abs(value - 1) > 1e-3]
+        guesses = [(x, meaning) for value, meaning in meanings for x in (value, 1 / value) if abs(factor / x - 1) < 0.02]
+        guesses += [(x, "") for x in (round(factor), 1 / (round(1 / factor) or 1)) if x and abs(factor / x - 1) < 0.02]
+        fitting = [
+            guess
+            for guess in (*guesses, (factor, None))
+            if not trial.op.compare(name, finding.results[name].double() / guess[0], _widened(expected[name], guess[0]))
+        ]
+        if not fitting:
+            return None
+        descriptions.append(fitting)
+    shared = set.intersection(*({meaning for _, meaning in fitting} for fitting in descriptions))
+    factor, meaning = next(guess for guess in descriptions[0] if guess[1] in shared or guess is descriptions[0][-1])
+    if factor == -1:
+        return f"{name} has the wrong sign", ""
+    size = f"{factor:.4g}x too large" if abs(factor) > 1 else f"{1 / factor:.4g}x too small"
+    return f"{name} is {'about' if meaning is None else 'exactly'} {size}{f': {meaning}' if meaning else ''}", ""
+
+
+def _widened(expected: Estimate, factor: float) -> Estimate:
+    """A result that is too small was rounded more coarsely in proportion, if it came near underflow."""
+    return Estimate(expected.value, expected.sigma * max(1, min(2, 1 / abs(factor))), expected.or_infinite)
+
+
+def _factors(trial: Trial) -> list[tuple[float, str]]:
+    sizes, options = trial.case.sizes, trial.case.options
+    factors: list[tuple[float, str]] = [(sizes["ranks"], "the number of ranks")]
+    for axes in (axes for axes in trial.op.independent_axes if len(axes) == 2):
+        factors.append((sizes[axes[0]] / sizes[axes[1]], f"{axes[0]} / {axes[1]}"))
+    factors += [(value, f"the value of {name}") for name, value in options.items() if type(value) is float and value]
+    return [*factors, (math.log(2), "a mix-up of base 2 and base e")]
+
+
+def _slope(observed: Tensor, expected: Estimate, direction: Tensor) -> float:
+    """Weighted least squares for `observed` = slope * `direction`, over the elements that are finite."""
+    x, y = direction.cpu() / expected.sigma.cpu(), observed / expected.sigma.cpu()
+    usable = x.isfinite() & y.isfinite()
+    return float((x * y)[usable].sum() / (x * x)[usable].sum())
+
+
+def fitted_option(evidence: Evidence) -> Story | None:
+    """Fits a numeric option to the case that has the most to say, by Newton's method."""
+    trial, finding = evidence[-1]
+    name, terms = finding.output or "", _terms(trial, finding)
+    for option, asked in trial.case.options.items():
+        if type(asked) is not float or not asked or not evidence[0][0].case.options[option]:
+            continue
+        ratio = 1.0
+        for _ in range(3):
+            here, beside = (trial.oracle.compute(terms, **{option: asked * ratio * x})[name] for x in (1, 1.001))
+            residual = finding.results[name].double() - here.value.cpu()
+            ratio *= 1 + 0.001 * _slope(residual, here, beside.value - here.value)
+            if not 0.25 < ratio < 4:
+                break
+        else:
+            if all(_try(t, x, MixUp("", {option: t.case.options[option] * ratio}))[1] for t, x in evidence):
+                return f"the kernel uses a {option} that is {ratio:.4g}x the one it was given", ""
+    return None

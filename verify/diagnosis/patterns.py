@@ -1,0 +1,84 @@
+"""What a failure's shape gives away: where it is, when it shows and what it needs."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+
+from ...fixtures import Case
+from ...fixtures.sizes import TILES
+from ..errors import Breakdown, Unsupported
+from ..op import Op
+from ..oracle import Oracle
+from ..places import along, ranks_of, spans, token_axis
+from ..shrink import Shrinker
+from ..trial import Finding, Trial
+
+
+def call_order(shrinker: Shrinker, finding: Finding) -> Finding:
+    """A strided call comes after a contiguous one. See whether it needs to."""
+    if finding.check != "strides" or finding.setup is None or not finding.mismatches:
+        return finding
+    shrinker.crew.restart()
+    trial = Trial(shrinker.crew, shrinker.precision, finding.case)
+    with contextlib.suppress(Breakdown, Unsupported):
+        if not trial.judge("strides", trial.first(finding.setup).results):
+            cause = (
+                "only the second call is wrong, and only on strided inputs: the same strides are right in a process's "
+                "first call, so the kernel handles them only when it misses a cache"
+            )
+            return dataclasses.replace(finding, cause=cause)
+    return finding
+
+
+def all_zero(finding: Finding) -> str:
+    first = finding.mismatches[0]
+    if first.wrong is None or finding.results[first.output][first.wrong].any():
+        return ""
+    return f"the wrong elements of {first.output} are all exactly zero: they are never written"
+
+
+def patterns(shrinker: Shrinker, findings: Sequence[Finding]) -> list[str]:
+    """Such as "only the last tile of 32 keys". Shrinking erases some, so each kind is taken from the first finding with it."""
+    found: dict[str, str] = {}
+    for finding in findings:
+        if not finding.mismatches or finding.mismatches[0].wrong is None or finding.check == "history":
+            continue
+        oracle = Oracle(shrinker.crew.declaration, finding.case.one_period(), "cpu")
+        suffix = "" if finding is findings[0] else " (before shrinking)"
+        for kind, pattern in _patterns(oracle, finding).items():
+            found.setdefault(kind, pattern + suffix)
+    return list(found.values())
+
+
+def _patterns(oracle: Oracle, finding: Finding) -> dict[str, str]:
+    op, name, wrong, found = oracle.op, finding.mismatches[0].output, finding.mismatches[0].wrong, {}
+    if wrong is None:
+        return {}
+    if tokens := token_axis(oracle.sharding, name, wrong):
+        size, marked = tokens
+        lengths = oracle.case.documents.get(size, (len(marked),))
+        hit = [document for document in marked[: sum(lengths)].split(list(lengths)) if document.any()]
+        for tile in TILES if hit else ():
+            if all(0 < (len(x) - 1) // tile * tile <= int(x.nonzero()[0]) for x in hit):
+                found["tile"] = f"only the last tile of {tile} {op.axis_words[size][1]}"
+                break
+    if (ranks := ranks_of(oracle.sharding, name, wrong)) is not None and ranks.sum() == 1:
+        found["rank"] = f"only one rank, {spans(ranks, ('rank', 'ranks'))} of {len(ranks)}"
+    for axis, size in enumerate(op.slot(name).axes):
+        marked = along(wrong, axis)
+        if any(size in axes for axes in op.independent_axes) and len(marked) > 1 and marked.sum() == 1 and wrong.sum() > 4:
+            words = op.axis_words[size]
+            found[size] = f"only one {words[0]}, {spans(marked, words)} of {len(marked)}"
+    return found
+
+
+def needs(op: Op, case: Case) -> list[str]:
+    """What sets a case apart from the plainest one. Of a shrunk case, what the failure needs."""
+    return [
+        *(trait.name for trait in op.traits if trait.holds(case)),
+        *(f"{kind} values" for kind in case.values),
+        *(f"a strided {name}" for name in case.strides),
+        *["several ranks"] * (case.ranks > 1),
+        *["a subgroup that leaves out rank 0"] * case.subgroup,
+        *op.unusual(case),
+    ]

@@ -1,0 +1,106 @@
+"""From findings to distinct failures: each reproduced, shrunk, diagnosed and saved once."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from ..fixtures import Case
+from .diagnosis import diagnose
+from .diagnosis.patterns import needs, patterns
+from .report import Failure, KernelReport
+from .saved import save
+from .shrink import Shrinker, signature
+from .trial import Finding
+
+_NAN_INPUT = "NaN in an input"
+
+
+class Failures:
+    def __init__(self, shrinker: Shrinker, report: KernelReport, announce: Callable[[Failure], None]) -> None:
+        self.shrinker, self.report, self.announce = shrinker, report, announce
+        self.crew, self.op, self.start = shrinker.crew, shrinker.op, time.monotonic()
+        self.investigations = 0
+        self.cases: dict[int, list[Case]] = {}  # by id of the failure
+        # A later finding with this signature, whose case has all that this one needed, is taken for the same bug.
+        self._seen: list[tuple[tuple[str, ...], set[str], Failure]] = []
+
+    def add(self, finding: Finding, earlier: Sequence[Case]) -> None:
+        """`earlier` are the cases that ran before, in case the failure depends on them."""
+        if duplicate := self._duplicate(finding):
+            return self._count(duplicate, finding)
+        seconds = time.monotonic() - self.start
+        self.investigations += 1
+        try:
+            smallest, failure = self._investigate(finding, earlier, seconds)
+        except KeyboardInterrupt:
+            self._file(self.describe(finding, seconds=seconds), finding)
+            raise
+        duplicate = self._duplicate(smallest) or self._same_cause(failure)
+        needed = set(needs(self.op, smallest.case)) & set(needs(self.op, finding.case))
+        self._seen += [(signature(x), needed, duplicate or failure) for x in (finding, smallest)]
+        return self._count(duplicate, finding) if duplicate else self._file(failure, finding)
+
+    def add_replayed(self, finding: Finding) -> None:
+        failure = self.describe(diagnose(self.shrinker, finding, finding), patterns=patterns(self.shrinker, [finding]))
+        self.report.failures.append(failure)
+        self.announce(failure)
+
+    def _file(self, failure: Failure, finding: Finding) -> None:
+        self.report.failures.append(failure)
+        self.cases[id(failure)] = [finding.case]
+        self.save(failure)
+        self.announce(failure)
+
+    def add_known(self, finding: Finding, reason: str, shrink: bool) -> None:
+        if failure := next((x for x in self.report.known if (x.known, x.check) == (reason, finding.check)), None):
+            failure.count += 1
+            return
+        seconds = time.monotonic() - self.start
+        smallest = self.shrinker.shrink(finding) if shrink else finding
+        failure = self.describe(smallest, shrunk=shrink, known=reason, seconds=seconds, first_case=finding.case)
+        self.report.known.append(failure)
+        if shrink:
+            self.save(failure)
+            self.announce(failure)
+
+    def describe(self, finding: Finding, shrunk: bool = False, **details: object) -> Failure:
+        unusual = [*self.op.unusual(finding.case), *[_NAN_INPUT] * (finding.check == "nan")]
+        failure = Failure(finding.check, finding.kind, finding.output, finding.message, finding.case, unusual=unusual)
+        failure.cause, failure.declaration, failure.stack = finding.cause, finding.declaration, finding.stack
+        failure.needs = self._needs(finding.case) if shrunk else []
+        vars(failure).update(details)
+        return failure
+
+    def save(self, failure: Failure) -> None:
+        try:
+            save(failure, self.crew.target, self.crew.device, self.crew.settings.failures_folder)
+        except OSError as error:
+            self.report.notes.append(f"A failure could not be saved in {self.crew.settings.failures_folder}: {error.strerror}.")
+
+    def _needs(self, case: Case) -> list[str]:
+        """Leaves out what the declaration forces on every case."""
+        declaration = self.crew.declaration
+        forced = {name for name, values in declaration.options.items() if all(values)}
+        forced |= {"several ranks"} if 1 not in self.shrinker.space.ranks else set()
+        return [need for need in needs(self.op, case) if need not in forced]
+
+    def _investigate(self, finding: Finding, earlier: Sequence[Case], seconds: float) -> tuple[Finding, Failure]:
+        again = self.shrinker.reproduce(finding, earlier)
+        if again.after or not again.steady:
+            check = "history" if again.after else finding.check
+            return again.finding, self.describe(again.finding, check=check, after=list(again.after), steady=again.steady, seconds=seconds)
+        smallest = self.shrinker.shrink(again.finding)
+        smallest = diagnose(self.shrinker, smallest, again.finding)
+        found = patterns(self.shrinker, [smallest, again.finding])
+        shrunk = not smallest.case.period
+        return smallest, self.describe(smallest, shrunk, patterns=found, first_case=finding.case, seconds=seconds)
+
+    def _duplicate(self, finding: Finding) -> Failure | None:
+        key, has = signature(finding), set(needs(self.op, finding.case))
+        return next((failure for seen, needed, failure in self._seen if seen == key and needed <= has), None)
+
+    def _same_cause(self, failure: Failure) -> Failure | None:
+        return next((x for x in self.report.failures if failure.cause and (x.check, x.cause) == (failure.check, failure.cause)), None)
+
+    def _count(self, failure: Failure, finding: Finding) -> None:
+        failure.count += 1
+        self.cases[id(failure)].append(finding.case)

@@ -1,0 +1,115 @@
+"""Which keys each query really attends to.
+
+With all scores zero and one token per channel, a result is a slice of the attention matrix itself. A pair that the
+kernel leaves out is exactly zero there, so the answer does not depend on any rounding budget.
+"""
+
+import time
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ...fixtures.attention_inputs import bands
+from ..compare import Mismatch
+from ..op import GRAD_OUT, Tensors
+from ..places import along, spans
+
+if TYPE_CHECKING:
+    from ..trial import Trial
+
+_SECONDS = 15.0
+_MOST_SCORES = 2**27
+# For each result: the input that carries the code, and whether channels then stand for keys or for queries.
+_CODED = {"out": ("v", "keys"), "dq": ("k", "keys"), "dk": ("q", "queries"), "dv": (GRAD_OUT, "queries")}
+
+
+def probe(trial: "Trial", mismatch: Mismatch) -> tuple[str, str] | None:
+    case, name = trial.case, mismatch.output
+    if name not in _CODED or case.q_len * case.kv_len > _MOST_SCORES or (name in ("dq", "dk") and not case.scale):
+        return None
+    packed = bool(case.documents)
+    batch, head = 0 if packed else mismatch.index[0], mismatch.index[-2]
+    group = case.heads // case.kv_heads
+    heads = range(head * group, (head + 1) * group) if name in ("dk", "dv") else [head]
+
+    if name == "out" and mismatch.wrong is not None:
+        rows = along(mismatch.wrong[None] if packed else mismatch.wrong[batch, None], 1)
+        rows &= (mismatch.wrong if packed else mismatch.wrong[batch])[:, head].any(-1)
+        if not _visible(trial, batch, head)[rows].any():
+            result = "is not 0" if mismatch.finite else "is NaN (0 / 0)"
+            return f"a row that sees no key must give 0, but its output {result}", "empty_rows=False"
+    deadline = time.monotonic() + _SECONDS
+    for query_head in heads:
+        if sentence := _compare(trial, name, batch, query_head, deadline):
+            return ("" if name == "out" else f"in the backward ({name}), ") + sentence, ""
+    return None
+
+
+def _visible(trial: "Trial", batch: int, head: int) -> Tensor:
+    case, inputs = trial.case, trial.oracle.inputs
+    blocks = [band.visible(slice(0, band.q_len), slice(0, band.kv_len)) for band in bands(case, trial.space)]
+    visible = torch.block_diag(*(block.view(torch.uint8) for block in blocks)).bool()
+    visible = torch.nn.functional.pad(visible, (0, case.kv_len - visible.shape[1], 0, case.q_len - visible.shape[0]))
+    return visible & inputs["mask"].expand(case.batch, case.heads, -1, -1)[batch, head] if "mask" in inputs else visible
+
+
+def _compare(trial: "Trial", name: str, batch: int, head: int, deadline: float) -> str | None:
+    case, visible = trial.case, _visible(trial, batch, head)
+    carrier, coded = _CODED[name]
+    signs = 1.0 - 2 * (torch.arange(case.kv_len) % 2)
+    expected = visible / visible.sum(1, keepdim=True).clamp(min=1)
+    if name in ("dq", "dk"):  # the gradient of the scores, when channel 0 of the values alternates in sign
+        expected = expected * (signs - (expected * signs).sum(1, keepdim=True)) * case.scale
+    observed = expected.clone()
+    length, width = case.kv_len if coded == "keys" else case.q_len, trial.oracle.inputs[carrier].shape[-1]
+
+    for start in range(0, length, width):
+        if time.monotonic() > deadline:
+            break
+        count, inputs = min(width, length - start), _blank(trial.oracle.inputs)
+        _one_head(trial, inputs, carrier, batch, head)[start : start + count, :count] = torch.eye(count)
+        if name in ("dq", "dk"):
+            _one_head(trial, inputs, "v", batch, head)[:, 0] = signs
+            _one_head(trial, inputs, GRAD_OUT, batch, head)[:, 0] = 1
+        matrix = _one_head(trial, trial.run_on(inputs), name, batch, head)[:, :count].float()
+        if not matrix.isfinite().all():
+            return None
+        (observed if coded == "keys" else observed.T)[:, start : start + count] = matrix
+
+    faint = expected.abs() < 1e-6  # might round to zero
+    ratio = (observed / expected).masked_fill(faint, torch.nan)
+    typical = ratio.nanmedian(1, keepdim=True).values
+    for pairs, verb in (
+        ((observed != 0) & ~visible, "also sees"),
+        ((observed == 0) & ~faint, "does not see"),
+        (((ratio / typical - 2).abs() < 0.05) & (name == "out"), "counts twice"),
+    ):
+        if pairs.any():
+            return _sentence(pairs, verb)
+    if name == "out" and (diluted := (typical[:, 0] < 0.98) & ((ratio / typical - 1).abs().nan_to_num() < 0.02).all(1)).any():
+        query = int(diluted.nonzero()[0])
+        extra = int(visible[query].sum()) * (1 / float(typical[query]) - 1)
+        return f"query {query} also gives weight to about {extra:.0f} keys that do not exist, such as a tile's padding"
+    return None
+
+
+def _blank(inputs: Tensors) -> Tensors:
+    blank = {name: torch.zeros_like(x) if x.is_floating_point() else x for name, x in inputs.items()}
+    return blank | ({"sinks": blank["sinks"] - 50} if "sinks" in blank else {})
+
+
+def _one_head(trial: "Trial", tensors: Tensors, name: str, batch: int, head: int) -> Tensor:
+    """A `[tokens, channels]` view, of the KV head that serves `head` where that is what the tensor has."""
+    x = tensors[name] if trial.case.documents else tensors[name][batch]
+    return x[:, head * x.shape[1] // trial.case.heads]
+
+
+def _sentence(pairs: Tensor, verb: str) -> str:
+    queries = pairs.any(1)
+    query = int(queries.nonzero()[0])
+    keys = spans(torch.nn.functional.pad(pairs[query], (0, 1)), ("key", "keys"))
+    sentence = f"query {query} counts {keys} twice" if verb == "counts twice" else f"query {query} {verb} {keys}"
+    if queries.sum() == 1:
+        return sentence
+    return f"{sentence}, and likewise for {spans(queries, ('query', 'queries'))}"

@@ -1,0 +1,59 @@
+"""Which cases a run gets, and in what order."""
+
+import itertools
+import time
+from collections.abc import Iterator
+
+from ..fixtures import Case, Space
+from ..fixtures.sampling import examples
+from .op import Op
+from .settings import Settings
+
+_MOST_REJECTIONS = 2000  # in a row
+
+
+class Plan:
+    """Named cases, then directed ones, then drawn ones, then huge ones. `notes` says what had to be left out."""
+
+    def __init__(self, op: Op, space: Space, device: str, settings: Settings) -> None:
+        self.op, self.space, self.settings = op, space, settings
+        self.notes: list[str] = []
+        named = op.named(space)
+        self.named = [case for case in named if op.admits(space, case)]
+        if outside := len(named) - len(self.named):
+            self.notes.append(f"{outside} of {len(named)} named cases were skipped: they lie outside the declaration or --ranks.")
+        self.directed = op.directed(space, device) if settings.draws != 0 else []
+        self.huge = [case for case in op.huge(space) if op.admits(space, case)] if settings.huge and not space.padding else []
+        if settings.huge and not self.huge:
+            reason = "context-parallel kernels have none" if space.padding else "the declaration admits none"
+            self.notes.append(f"No huge case was run: {reason}.")
+
+    @property
+    def total(self) -> int | None:
+        draws = None if self.settings.seconds else self.settings.draws
+        return None if draws is None else len(self.named) + len(self.directed) + draws + len(self.huge)
+
+    def __iter__(self) -> Iterator[Case]:
+        yield from self.named
+        endless = self.settings.draws is None and self.settings.seconds is None
+        yield from self.huge if endless else ()
+        start, seconds = time.monotonic(), self.settings.seconds or float("inf")
+        drawn = itertools.islice(self._drawn(), self.settings.draws)
+        for case in itertools.chain(self.directed, drawn):
+            yield case
+            if time.monotonic() - start > seconds:
+                break
+        yield from () if endless else self.huge
+
+    def _drawn(self) -> Iterator[Case]:
+        rejections = 0
+        for case in examples(self.op.strategy(self.space), self.settings.seed):
+            if self.op.admits(self.space, case):
+                rejections = 0
+                yield case
+            elif (rejections := rejections + 1) == _MOST_REJECTIONS:
+                self.notes.append(
+                    f"Drawing stopped: the declaration rejected {rejections} cases in a row. State what you can in "
+                    "`sizes` and `options`, which steer the drawing; `where` only filters it."
+                )
+                return

@@ -1,0 +1,94 @@
+"""The pytest plugin: every `@kernel` function in a test file becomes a test.
+
+It loads in every pytest run of an environment, so it imports torch only when a kernel is run.
+"""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from .errors import KernelFault, UsageError
+from .marker import is_kernel
+
+_FLAGS: dict[str, dict[str, Any]] = {
+    "cases": {"type": int, "help": "cases to draw per kernel"},
+    "seconds": {"type": float, "help": "draw for this long per kernel instead"},
+    "timeout": {"type": float, "help": "seconds that a check of one case may take"},
+    "compile_timeout": {"type": float, "help": "the same for the first call at a new size"},
+    "seed": {"type": int, "help": "the same seed gives the same cases"},
+    "ranks": {"help": "rank counts for context-parallel kernels, such as 2,4"},
+    "device": {"help": "cpu, cuda or cuda:N"},
+    "huge": {"action": "store_true", "help": "add cases past 2^31 and 2^32 elements"},
+    "strict": {"action": "store_true", "help": "count imprecise as a failure"},
+}
+_PROPERTY = "kernvet"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("kernvet")
+    for name, details in _FLAGS.items():
+        group.addoption(f"--kernvet-{name.replace('_', '-')}", **details)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "kernvet(**flags): a declared kernel; flags such as cases=50 go to its check")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: Any) -> "KernelItem | None":
+    if not is_kernel(obj):
+        return None
+    item = KernelItem.from_parent(collector, name=name, kernel=obj)
+    item.add_marker("kernvet")
+    for mark in getattr(obj, "pytestmark", ()):
+        item.add_marker(pytest.MarkDecorator(mark, _ispytest=True))
+    return item
+
+
+class KernelItem(pytest.Item):
+    def __init__(self, *, kernel: Any, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.kernel = kernel
+
+    def runtest(self) -> None:
+        from .api import check
+        from .display import remarks
+        from .targets import Target
+
+        flags: dict[str, Any] = {}
+        for mark in reversed(list(self.iter_markers("kernvet"))):
+            flags |= mark.kwargs
+        given = {name: self.config.getoption(f"kernvet_{name}") for name in _FLAGS}
+        flags |= {name: value for name, value in given.items() if value is not None and value is not False}
+        module = getattr(self.getparent(pytest.Module), "obj", None)
+        target = Target(self.name, self.kernel, module) if getattr(module, self.name, None) is self.kernel else Target.of(self.kernel)
+        report = check(target, raises=False, **flags)
+        self.user_properties.append((_PROPERTY, "\n".join(remarks(report))))
+        if report.failed:
+            raise KernelFault(str(report), report)
+        if report.skipped and report.device:
+            raise UsageError(str(report))
+        if report.skipped:
+            pytest.skip(f"{self.name}: {report.skipped}")
+
+    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
+        if isinstance(excinfo.value, KernelFault | UsageError):
+            return str(excinfo.value)
+        return super().repr_failure(excinfo, style)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        code = getattr(inspect.unwrap(self.kernel), "__code__", None)
+        here = code is not None and Path(code.co_filename) == self.path
+        return self.path, code.co_firstlineno - 1 if code and here else 0, f"kernel {self.name}"
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    """What a green dot would hide: imprecise kernels, known bugs, skipped checks and refusals."""
+    passed = (report for report in terminalreporter.stats.get("passed", ()) if report.when == "call")
+    texts = [text for report in passed for name, text in report.user_properties if name == _PROPERTY and text]
+    if texts:
+        terminalreporter.section("kernvet")
+        for text in texts:
+            terminalreporter.line(text)

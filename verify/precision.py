@@ -1,0 +1,74 @@
+"""Between right and wrong: errors that only undeclared rounding explains."""
+
+import torch
+from torch import Tensor
+
+from ..refs import ROUNDING_TERMS
+from .compare import z_limit, z_scores
+from .op import Tensors
+from .oracle import Oracle
+from .places import token_axis
+
+NONE: frozenset[str] = frozenset()
+ALL = frozenset(ROUNDING_TERMS)
+_FEWEST_PEERS = 24
+_STANDS_OUT = 5  # times the upper quartile of its peers
+
+
+class Precision:
+    """What a run has learnt of one kernel's rounding."""
+
+    def __init__(self) -> None:
+        self.needed = NONE
+        self._witnesses: list[tuple[Oracle, Tensors]] = []  # the results that made `needed` grow
+
+    def explanation(self, oracle: Oracle, results: Tensors) -> frozenset[str] | None:
+        """Some terms that explain the results, the known ones if they do; None if no rounding does."""
+        tried = (self.needed, ALL) if self.needed else (ALL,)
+        return next((terms for terms in tried if _explains(terms, oracle, results)), None)
+
+    def learn(self, oracle: Oracle, results: Tensors) -> None:
+        """Finds the fewest terms that explain these results and the earlier ones, trying the mildest first."""
+        self._witnesses.insert(0, (oracle, results))
+        spare = [term for term in ROUNDING_TERMS if term not in oracle.declaration.rounds]
+
+        def enough(terms: frozenset[str]) -> bool:
+            return bool(terms) and all(_explains(terms, *witness) for witness in self._witnesses)
+
+        alone = [frozenset([term]) for term in spare if term not in self.needed]
+        if single := next(filter(enough, alone), None):
+            self.needed = single
+            return
+        terms = next(filter(enough, (self.needed | term for term in alone if self.needed)), frozenset(spare))
+        for term in reversed(spare):
+            if term in terms and enough(terms - {term}):
+                terms -= {term}
+        self.needed = terms
+
+
+def _explains(terms: frozenset[str], oracle: Oracle, results: Tensors) -> bool:
+    return not oracle.mismatches(results, oracle.expected(terms))
+
+
+def standing_out(oracle: Oracle, results: Tensors, terms: frozenset[str]) -> dict[str, Tensor]:
+    """By result, the tokens that need `terms` to pass while their peers show no sign of such rounding.
+
+    Rounding shows all over a tensor, a fault in a few rows. Peers are rows that `terms` loosen about as much.
+    """
+    found = {}
+    for name, got in results.items():
+        base, loose = oracle.expected(NONE)[name], oracle.expected(terms)[name]
+        z, loosening = z_scores(got, base).abs(), (loose.sigma / base.sigma).nan_to_num(1.0)
+        if not z.numel() or z.max() <= z_limit(z.numel()):
+            continue
+        wrong = z > z_limit(z.numel())
+        worst_loosening = loosening.flatten()[z.argmax()]
+        if oracle.op.slot(name).axes[-1] not in oracle.op.token_axes:
+            z, loosening = z.amax(-1), loosening.amax(-1)
+        peers = z[loosening >= 1 + (worst_loosening - 1) / 3]
+        if len(peers) < _FEWEST_PEERS:
+            continue
+        quartile = torch.kthvalue(peers, 3 * len(peers) // 4).values
+        if z.max() > _STANDS_OUT * quartile and (tokens := token_axis(oracle.sharding, name, wrong.cpu())):
+            found[name] = tokens[1]
+    return found

@@ -1,0 +1,1 @@
+"""The processes in which kernels run. Nothing here may import torch at package level: the server starts first."""

@@ -1,0 +1,99 @@
+"""Where a kernel's calls run: in pools of workers, or, on request or of necessity, in this process."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...fixtures import Case
+from ..errors import Breakdown, UsageError
+from ..settings import Settings, cores
+from ..stage import Stage
+from ..targets import Target
+from .pool import Pool
+from .requests import Reply, Request, perform
+from .shipping import Shipment, Unshippable
+
+LARGE = 2**28  # work from which a case gets every core, and more time
+
+
+class Crew:
+    def __init__(self, target: Target, device: str, settings: Settings) -> None:
+        self.target, self.declaration, self.device, self.settings = target, target.declaration, device, settings
+        self.notes: list[str] = []
+        self.kernel_seconds = 0.0  # processor time on the CPU, added over ranks
+        self.slowest = 0.0
+        self.impatience: float | None = None  # a shorter time limit, while shrinking a hang
+        self._pools: dict[tuple[int, bool], Pool] = {}
+        self._guard_fronts = True
+        self._here: Stage | None = None
+        self._shipment: Shipment | None = None
+        self._import_name = target.import_name
+        if not settings.isolate:
+            self._stay_here("isolate=False was given")
+
+    def __enter__(self) -> "Crew":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        """The next request goes to new processes, which remember no earlier call."""
+        while self._pools:
+            self._pools.popitem()[1].close()
+
+    def ask(self, procedure: Callable[..., Any], case: Case, may_compile: bool = False, **arguments: Any) -> list[Any]:
+        """What `procedure(stage, case, **arguments)` returns on each rank."""
+        work = self.declaration.op.work(case)
+        request = Request(procedure, case, arguments, threads=max(1, cores() // case.ranks) if work > LARGE else 1)
+        try:
+            replies = self._replies(request, may_compile, max(1, min(10, work / LARGE)))
+        except Breakdown as error:
+            if "not resizable" not in str(error) or not self._guard_fronts:
+                raise
+            self._guard_fronts = False
+            self.notes.append("The kernel resizes its own buffers, so those have a guard band only after their end.")
+            self.restart()
+            if self._here:
+                self._here.guard_fronts = False
+            return self.ask(procedure, case, may_compile, **arguments)
+        self.kernel_seconds += sum(reply.seconds for reply in replies)
+        return [reply.value for reply in replies]
+
+    def _replies(self, request: Request, may_compile: bool, allowance: float) -> list[Reply]:
+        case = request.case
+        if isinstance(pool := self._pool(case), Stage):
+            if (reply := perform(pool, request)).kind != "done":
+                raise reply.error()
+            return [reply]
+        size = case.replace(seed=0, values=(), strides={})
+        timeout = self.settings.timeout if size in pool.compiled and not may_compile else self.settings.first_call_timeout
+        pool.compiled.add(size)
+        start = time.monotonic()
+        replies = pool.ask(request, self.impatience or timeout * allowance)
+        self.slowest = max(self.slowest, time.monotonic() - start)
+        return replies
+
+    def _pool(self, case: Case) -> Pool | Stage:
+        key = case.ranks, case.subgroup
+        while self._here is None and (key not in self._pools or self._pools[key].closed):
+            try:
+                self._shipment = self._shipment or Shipment.of(self.target, self._import_name)
+                self._pools[key] = Pool(self.declaration, self._shipment, self.device, *key, self._guard_fronts)
+            except Unshippable as error:
+                if self._import_name is None:
+                    self._stay_here(f"it could not be sent to a worker ({error})")
+                self._shipment = self._import_name = None
+        return self._here or self._pools[key]
+
+    def _stay_here(self, reason: str) -> None:
+        if self.declaration.partition is not None:
+            raise UsageError(
+                f"{self.target.name} needs a process for each rank, but {reason}. Define it at the top level of a "
+                "file that can be imported, and leave isolate on"
+            )
+        self.notes.append(f"Ran in the calling process, because {reason}. A crash or a hang would have ended the run.")
+        device = torch.empty(0, device=self.device).device
+        self._here = Stage(self.declaration, device)

@@ -1,0 +1,88 @@
+"""Getting a kernel into a worker: by its name where it has one, otherwise by value."""
+
+import importlib.abc
+import importlib.util
+import os
+import pickle
+import sys
+import sysconfig
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+import cloudpickle
+
+from ..declaration import Declaration
+from ..marker import MARKER
+from ..targets import Target, import_quietly
+
+
+class Unshippable(Exception):
+    """The kernel cannot be rebuilt in another process."""
+
+
+@dataclass(frozen=True)
+class Shipment:
+    by_name: tuple[str, str] | None
+    by_value: bytes | None
+    files: Mapping[str, str]  # of modules that a plain import might not find, such as pytest's
+    path: list[str]
+    folder: str
+    environment: Mapping[str, str]
+
+    @classmethod
+    def of(cls, target: Target, by_name: tuple[str, str] | None) -> "Shipment":
+        try:
+            by_value = None if by_name else cloudpickle.dumps(target.function)
+        except Exception as error:
+            raise Unshippable(f"{type(error).__name__}: {error}") from error
+        installed = tuple(sysconfig.get_paths()[part] for part in ("stdlib", "purelib", "platlib"))
+        files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+        local = {name: file for name, file in files.items() if isinstance(file, str) and not file.startswith(installed)}
+        return cls(by_name, by_value, local, list(sys.path), os.getcwd(), dict(os.environ))
+
+    def unpack(self) -> Declaration:
+        """Makes this process look like the driver's, then loads the kernel."""
+        os.chdir(self.folder)
+        kept = {name: value for name, value in os.environ.items() if name in ("GLOO_SOCKET_IFNAME", "KINETO_LOG_LEVEL")}
+        os.environ.clear()
+        os.environ.update({**self.environment, **kept})
+        sys.path[:] = self.path
+        sys.meta_path.insert(0, _KnownFiles(self.files))
+        if self.by_name:
+            function = getattr(import_quietly(self.by_name[0]), self.by_name[1])
+        else:
+            function = pickle.loads(self.by_value or b"")
+        return getattr(function, MARKER)
+
+
+@dataclass(frozen=True)
+class Assignment:
+    shipment: Shipment
+    device: str
+    folder: str  # shared by the ranks of one pool
+    world_rank: int
+    world_size: int
+    members: list[int]  # the world ranks that run the kernel
+    distributed: bool
+    mesh_shape: dict[str, int] | None
+    guard_fronts: bool
+
+
+def stack_file(folder: str, world_rank: int) -> str:
+    return os.path.join(folder, f"stack-{world_rank}")
+
+
+class _KnownFiles(importlib.abc.MetaPathFinder):
+    def __init__(self, files: Mapping[str, str]) -> None:
+        self.files = {name: file for name, file in files.items() if file.endswith(".py") and os.path.isabs(file)}
+        self.parents = {name.rsplit(".", depth)[0] for name in self.files for depth in range(1, name.count(".") + 1)}
+        self.parents -= {name.partition(".")[0] for name in self.parents if name in sys.modules}
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name in self.files:
+            return importlib.util.spec_from_file_location(name, self.files[name])
+        if name in self.parents and not any(finder.find_spec(name, path) for finder in sys.meta_path if finder is not self):
+            return ModuleSpec(name, None, is_package=True)  # a package that pytest made up
+        return None

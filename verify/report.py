@@ -1,0 +1,171 @@
+"""What a run found, as objects and as JSON."""
+
+import json
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .errors import UsageError
+
+if TYPE_CHECKING:
+    from ..fixtures import Case
+
+FORMAT = 1
+
+
+@dataclass
+class Failure:
+    """One distinct failure, on the smallest case that was found for it."""
+
+    check: str
+    kind: str  # wrong, nonfinite, exception, contract, crash or hang
+    output: str | None
+    symptom: str
+    case: "Case"
+    cause: str = ""
+    declaration: str = ""  # that would make it go away
+    patterns: list[str] = field(default_factory=list)
+    needs: list[str] = field(default_factory=list)
+    unusual: list[str] = field(default_factory=list)
+    stack: str = ""
+    first_case: "Case | None" = None  # before shrinking
+    after: "list[Case]" = field(default_factory=list)  # must run first, in the same process
+    steady: bool = True
+    known: str | None = None  # the reason, if the declaration knows of it
+    count: int = 1  # cases that failed in this way
+    seconds: float = 0.0  # into the run, when it was first seen
+    replay: str | None = None  # the saved file
+    replay_command: str | None = None
+
+    @property
+    def message(self) -> str:
+        """All that is known, in a few sentences."""
+        sentences = [self.symptom, *(f"{label}: {text}" for label, text in self.explanations())]
+        return ". ".join(sentence.rstrip(".") for sentence in sentences) + "."
+
+    def explanations(self) -> list[tuple[str, str]]:
+        unsteady = "" if self.steady else "it did not show again in new processes: a race, or state from earlier calls"
+        lines = {
+            "Cause": self.cause,
+            "Pattern": "; ".join(filter(None, [*self.patterns, unsteady])),
+            "Needs": ", ".join(need for need in self.needs if need not in self.unusual),
+            "Unusual input": ", ".join(self.unusual),
+            "If that is intended, declare": self.declaration,
+        }
+        return [(label, text) for label, text in lines.items() if text]
+
+    def to_json(self) -> dict[str, Any]:
+        plain = {name: value for name, value in vars(self).items() if name not in ("case", "first_case", "after")}
+        return plain | {
+            "message": self.message,
+            "seconds": round(self.seconds, 3),
+            "case": self.case.to_json(),
+            "first_case": self.first_case and self.first_case.to_json(),
+            "after": [case.to_json() for case in self.after],
+        }
+
+
+@dataclass
+class KernelReport:
+    """`verdict` is pass, imprecise, fail or skipped. `cases` counts those that were judged and could have failed."""
+
+    name: str
+    op: str
+    seed: int = 0
+    strict: bool = False
+    device: str | None = None
+    skipped: str | None = None  # why nothing was checked
+    cases: int = 0
+    failed_cases: int = 0
+    uninformative: int = 0  # all zeros would have passed
+    refused: Counter[str] = field(default_factory=Counter)
+    dtypes: Counter[str] = field(default_factory=Counter)
+    ranks: Counter[int] = field(default_factory=Counter)
+    checks: Counter[str] = field(default_factory=Counter)  # cases by check
+    not_run: dict[str, str] = field(default_factory=dict)  # checks, with the reason
+    skipped_checks: dict[str, str] = field(default_factory=dict)  # by the declaration
+    repeats: int = 0  # calls compared bit for bit with a first one
+    most_repeats: int = 0  # of one case
+    rounds: list[str] = field(default_factory=list)  # undeclared, and needed
+    imprecision: Failure | None = None  # the first case that needed them
+    failures: list[Failure] = field(default_factory=list)
+    known: list[Failure] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    interrupted: bool = False
+    seconds: float = 0.0
+    kernel_seconds: float = 0.0
+
+    @property
+    def verdict(self) -> str:
+        if self.failures:
+            return "fail"
+        return "skipped" if self.skipped else "imprecise" if self.rounds else "pass"
+
+    @property
+    def failed(self) -> bool:
+        return self.verdict == "fail" or (self.strict and self.verdict == "imprecise")
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "op": self.op,
+            "verdict": self.verdict,
+            **vars(self),
+            "ranks": {str(count): cases for count, cases in sorted(self.ranks.items())},
+            "imprecision": self.imprecision and self.imprecision.to_json(),
+            "failures": [failure.to_json() for failure in self.failures],
+            "known": [failure.to_json() for failure in self.known],
+            "seconds": round(self.seconds, 3),
+            "kernel_seconds": round(self.kernel_seconds, 3),
+        }
+
+    def __str__(self) -> str:
+        from .display import plain_text
+
+        return plain_text(self)
+
+
+def exit_status(reports: Sequence[KernelReport]) -> int:
+    """A kernel that is meant for another device may be skipped beside others; one that could run must be checked."""
+    if any(report.failed for report in reports):
+        return 1
+    unchecked = [report for report in reports if report.verdict == "skipped"]
+    return 2 if len(unchecked) == len(reports) or any(report.device for report in unchecked) else 0
+
+
+def write_report(path: str | os.PathLike[str], reports: Sequence[KernelReport]) -> None:
+    write_json(path, {"format": FORMAT, "kernels": [report.to_json() for report in reports]})
+
+
+def ensure_writable(path: str | os.PathLike[str]) -> None:
+    """Called before a run, so that a mistyped path does not cost its results."""
+    file = Path(path)
+    try:
+        if file.is_dir():
+            raise IsADirectoryError(21, "it is a folder")
+        if file.suffix == ".py":
+            raise UsageError(f"refusing to write a report over {file}; give the report's own path, such as report.json")
+        if not file.exists() or file.is_file():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=file.parent).close()
+    except OSError as error:
+        raise UsageError(f"cannot write {file}: {error.strerror}") from error
+
+
+def write_json(path: str | os.PathLike[str], data: Any) -> None:
+    """Whole or not at all, also when two processes write the same file."""
+    file, text = Path(path), json.dumps(data, indent=1, ensure_ascii=False) + "\n"
+    if file.is_symlink() or (file.exists() and not file.is_file()):  # such as /dev/stdout
+        file.write_text(text, encoding="utf-8", errors="backslashreplace")
+        return
+    file.parent.mkdir(parents=True, exist_ok=True)
+    draft = file.with_name(f".{file.name}.{os.getpid()}")
+    try:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,230 @@
+"""Verifying one kernel: the loop over its cases."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from ..fixtures import Case
+from ..refs import ROUNDING_TERMS
+from .checks import CHECKS
+from .declaration import Declaration, Known
+from .diagnosis.exclusions import excluding_declaration
+from .errors import UsageError
+from .examine import Outcome, examine
+from .failures import Failures
+from .places import describe
+from .plan import Plan
+from .precision import NONE, Precision
+from .ranks.crew import Crew
+from .report import Failure, KernelReport
+from .settings import Settings
+from .shrink import Shrinker
+from .targets import Target
+from .trial import Finding, Trial
+
+WORK = {"cpu": 2**24, "cuda": 2**27}
+# `check` leaves a kernel once its failures add up to this many points: more of them would add only time.
+_PATIENCE = 100
+_POINTS = {"exception": 1, "contract": 5, "crash": 15, "hang": 50}
+_POINTS_FOR_A_WRONG_RESULT = 5
+_MOST_INVESTIGATIONS = 5
+_ENOUGH_FOR_LARGE_CASES = 3  # runs of a check, after which cases that are slow on the CPU are spared it
+_CHEAP = ("inputs_intact", "determinism", "memory")
+
+
+class Observer:
+    """Is told how a run goes."""
+
+    def started(self, report: KernelReport, total: int | None) -> None: ...
+
+    def advanced(self, report: KernelReport, doing: str = "") -> None: ...
+
+    def failed(self, report: KernelReport, failure: Failure) -> None: ...
+
+    def finished(self, report: KernelReport) -> None: ...
+
+
+def choose_device(declaration: Declaration, asked: str | None) -> str | None:
+    """None if the kernel cannot run on the device asked for, or on any of this machine's."""
+    present = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
+    if asked and asked != "cpu" and int(asked.partition(":")[2] or 0) >= torch.cuda.device_count():
+        raise UsageError(f"device {asked} was asked for, but torch finds {torch.cuda.device_count()} CUDA devices here")
+    candidates = [asked] if asked else present
+    return next((x for x in candidates if declaration.devices is None or x.partition(":")[0] in declaration.devices), None)
+
+
+def verify(target: Target, settings: Settings, observer: Observer, replayed: Sequence[Case] = ()) -> KernelReport:
+    """Runs the kernel's plan; or, given `replayed` cases, all checks on the last after a call of each of the others."""
+    declaration = target.declaration
+    device = choose_device(declaration, settings.device)
+    report = KernelReport(target.name, declaration.op.name, settings.seed, settings.strict, device)
+    report.skipped_checks = dict(declaration.skip)
+    if device is None:
+        here = f"{settings.device} was asked for" if settings.device else "this machine has no such device"
+        report.skipped = f"it runs on {' or '.join(declaration.devices or ())}, and {here}"
+    elif not declaration.space(settings.ranks).ranks:
+        report.skipped = f"its declaration allows none of the rank counts {list(settings.ranks or ())}"
+    else:
+        with Crew(target, device, settings) as crew:
+            _Run(crew, report, observer).go(replayed)
+    observer.finished(report)
+    return report
+
+
+class _Run:
+    def __init__(self, crew: Crew, report: KernelReport, observer: Observer) -> None:
+        self.crew, self.report, self.observer, self.settings = crew, report, observer, crew.settings
+        self.declaration, self.op, self.precision = crew.declaration, crew.declaration.op, Precision()
+        work = WORK[crew.device.partition(":")[0]]
+        self.space = self.declaration.space(self.settings.ranks, unusual=self.settings.fuzz, work=work)
+        self.failures = Failures(Shrinker(crew, self.precision, self.space), report, lambda x: observer.failed(report, x))
+        self.history: list[Case] = []
+        self.worked: list[Case] = []  # gave results, right or wrong
+        self.exposures: Counter[Known] = Counter()  # cases on which a known bug could have shown
+        self.options_seen: set[str] = set()
+        self.points = 0
+
+    def go(self, replayed: Sequence[Case]) -> None:
+        start = time.monotonic()
+        try:
+            if replayed:
+                self._replay(replayed)
+            else:
+                plan = Plan(self.op, self.space, self.crew.device, self.settings)
+                self.observer.started(self.report, plan.total)
+                try:
+                    self._follow(plan, plan.named)
+                finally:
+                    self.report.notes += plan.notes
+        except KeyboardInterrupt:
+            self.report.interrupted = True
+        self._conclude()
+        self.report.seconds = time.monotonic() - start
+
+    def _replay(self, cases: Sequence[Case]) -> None:
+        self.observer.started(self.report, 1)
+        for case in cases[:-1]:
+            examine(Trial(self.crew, self.precision, case, thorough=False), ())
+        trial = Trial(self.crew, self.precision, cases[-1], learns=True)
+        outcome = examine(trial)
+        self._tally(trial, outcome)
+        if outcome.finding:
+            self.failures.add_replayed(outcome.finding)
+
+    def _follow(self, cases: Iterable[Case], named: Sequence[Case]) -> None:
+        for case in cases:
+            # The first case with each option gets every check, as the named ones do.
+            thorough = case in named or not self.options_seen >= {"", *case.active_options}
+            trial = Trial(self.crew, self.precision, case, thorough, learns=True)
+            outcome = examine(trial, self._checks_for(trial))
+            self._tally(trial, outcome)
+            if outcome.finding:
+                self.observer.advanced(self.report, "shrinking a failure")
+                self.failures.add(outcome.finding, self.history)
+                self.points += _POINTS.get(outcome.finding.kind, _POINTS_FOR_A_WRONG_RESULT)
+            elif not outcome.refusal:
+                self.options_seen |= {"", *case.active_options}
+            self.history = [*self.history[-255:], case]
+            self.observer.advanced(self.report)
+            if outcome.finding and self._has_failed_enough():
+                break
+
+    def _has_failed_enough(self) -> bool:
+        if self.settings.exitfirst:
+            return True
+        if self.settings.fuzz or (self.points < _PATIENCE and self.failures.investigations < _MOST_INVESTIGATIONS):
+            return False
+        self.report.notes.append(f"Stopped early, after {self.report.failed_cases} failing cases.")
+        return True
+
+    def _checks_for(self, trial: Trial) -> list[str]:
+        costly = [name for name, check in CHECKS.items() if check.takes_turns and not check.idle(trial)]
+        turn = costly[trial.case.seed % len(costly)]
+        names = [name for name in CHECKS if trial.thorough or name not in costly or name == turn]
+        if self.op.work(trial.case) > 4 * self.space.work:
+            spared = [name for name in CHECKS if name not in _CHEAP] if self.crew.device == "cpu" else ["history", "nan"]
+            return [x for x in names if x not in spared or self.report.checks[x] < _ENOUGH_FOR_LARGE_CASES]
+        return names
+
+    def _tally(self, trial: Trial, outcome: Outcome) -> None:
+        report, case = self.report, trial.case
+        report.not_run |= outcome.idle
+        if outcome.refusal:
+            report.refused[outcome.refusal] += 1
+            return
+        findings = [*filter(None, [outcome.finding]), *(finding for _, finding in outcome.known)]
+        if not any(x.check == "values" and not x.mismatches and x.case == case for x in findings):
+            self.worked.append(case)
+        if not findings and not trial.oracle.proves_something(trial.terms):
+            report.uninformative += 1
+            return
+        if not outcome.ran:
+            return
+        report.cases += 1
+        report.failed_cases += bool(outcome.finding)
+        report.dtypes[str(case.dtype)] += 1
+        report.ranks[case.ranks] += 1
+        report.checks.update(outcome.ran)
+        report.repeats += trial.repeats
+        report.most_repeats = max(report.most_repeats, trial.repeats)
+        self.exposures.update(x for x in self.declaration.known if x.check in outcome.ran and x.applies(case))
+        for known, finding in outcome.known:
+            self.failures.add_known(finding, known.reason, shrink=self.settings.fuzz)
+        if trial.rough and report.imprecision is None:
+            oracle, results = trial.rough
+            first = oracle.mismatches(results, oracle.expected(NONE))[0]
+            finding = Finding("values", oracle.case, describe(oracle.sharding, first), output=first.output)
+            report.imprecision = self.failures.describe(finding, kind="imprecise")
+
+    def _conclude(self) -> None:
+        report, declaration = self.report, self.declaration
+        report.kernel_seconds = self.crew.kernel_seconds
+        report.not_run = {name: why for name, why in report.not_run.items() if not report.checks[name]}
+        report.notes += self.crew.notes
+        self._conclude_precision()
+        raised = [x for x in report.failures if (x.kind, x.check) == ("exception", "values")]
+        cases = [case for failure in raised for case in self.failures.cases.get(id(failure), ())]
+        for failure in raised:
+            own = self.failures.cases.get(id(failure), ())
+            failure.declaration = excluding_declaration(declaration, [failure.case, *own], self.worked)
+        if len(raised) > 1 and (whole := excluding_declaration(declaration, cases, self.worked)):
+            report.notes.append(f"To leave out every class of cases on which it raised, declare {whole}.")
+        for known, count in self.exposures.items():
+            if not any(failure.known == known.reason for failure in report.known):
+                report.notes.append(f"A known bug no longer reproduces ({known.check} passed on {count} matching cases): {known.reason}")
+        if left_alone := declaration.parameters.left_alone:
+            report.notes.append(f"Left at their defaults, as kernvet does not know them: {', '.join(left_alone)}.")
+        if declaration.partition and self.crew.device != "cpu":
+            report.notes.append("Collectives were staged through the host, which hides races between CUDA streams.")
+        if report.interrupted:
+            report.notes.append("Interrupted.")
+        if not report.failures and not self._passed_somewhere():
+            report.skipped = f"nothing was checked: {self._why_nothing()}"
+
+    def _conclude_precision(self) -> None:
+        report = self.report
+        report.rounds = [term for term in ROUNDING_TERMS if term in self.precision.needed]
+        if not (example := report.imprecision):
+            return
+        terms = [term for term in ROUNDING_TERMS if term in self.declaration.rounds | self.precision.needed]
+        example.cause = "it is right, but rounds more than it needs to: " + "; ".join(ROUNDING_TERMS[x] for x in report.rounds)
+        example.declaration = f"rounds={terms}".replace("'", '"')
+        if self.settings.strict:
+            self.failures.save(example)
+
+    def _passed_somewhere(self) -> bool:
+        return self.report.cases > sum(x.count for x in self.report.known if x.check == "values")
+
+    def _why_nothing(self) -> str:
+        report = self.report
+        if report.interrupted:
+            return "the run was interrupted"
+        if report.known:
+            return "every case failed in a known way"
+        if report.refused:
+            return "the kernel refused every case"
+        if report.uninformative:
+            return "a result of all zeros would have passed every case"
+        return "every check is skipped" if self.worked else "no case lies within the declaration"

@@ -1,0 +1,94 @@
+"""Saved failures: small JSON files that name a kernel and a case. They hold no code and no tensors."""
+
+import hashlib
+import json
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..fixtures import Case
+from .checks import CHECKS
+from .errors import UsageError, unknown
+from .ops import OPS
+from .report import FORMAT, Failure, write_json
+from .targets import Target, resolve_one, shortest_path
+
+_LARGEST_FILE = 2**24
+
+
+@dataclass(frozen=True)
+class Saved:
+    target: str | None
+    device: str | None
+    check: str
+    case: Case
+    after: list[Case]
+
+
+def save(failure: Failure, target: Target, device: str, folder: str) -> None:
+    """Writes the file, and notes in `failure` where it is and how to replay it."""
+    identity = json.dumps([target.locator, failure.check, failure.case.to_json()], sort_keys=True)
+    stem = re.sub(r"[^\w.-]", "_", target.name)[:80]
+    path = Path(folder) / f"{stem}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}.json"
+    about = {"format": FORMAT, "kernel": target.name, "target": target.locator, "device": device}
+    details = {name: value for name, value in failure.to_json().items() if name in ("check", "output", "message", "case", "after")}
+    write_json(path, about | details)
+    failure.replay = shortest_path(path)
+    failure.replay_command = f"kernvet replay {shlex.quote(failure.replay)}" + ("" if target.locator else " FILE.py:NAME")
+
+
+def load(path: Path) -> Saved:
+    try:
+        if path.is_file() and path.stat().st_size > _LARGEST_FILE:
+            raise UsageError(f"{path} is not a saved failure: it is larger than {_LARGEST_FILE >> 20} MiB")
+        data = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not a saved failure: it is not valid JSON ({error})") from error
+    if not isinstance(data, dict) or "case" not in data:
+        is_report = isinstance(data, dict) and "kernels" in data
+        hint = 'it is a report; replay the file that one of its failures names under "replay"' if is_report else "it has no case"
+        raise UsageError(f"{path} is not a saved failure: {hint}")
+    if data.get("format") != FORMAT:
+        raise UsageError(f"{path} has format {data.get('format')!r}, and this kernvet reads format {FORMAT}; a newer one may read it")
+    try:
+        for name in ("target", "device"):
+            if not isinstance(data.get(name), str | None):
+                raise ValueError(f"its {name} cannot be {data[name]!r}")
+        if not isinstance(check := data.get("check"), str) or check not in CHECKS:
+            raise unknown("check", check, CHECKS)
+        if not isinstance(after := data.get("after", []), list):
+            raise ValueError(f"its after cannot be {after!r}")
+        return Saved(data.get("target"), data.get("device"), check, _case(data["case"]), [*map(_case, after)])
+    except ValueError as error:
+        raise UsageError(f"{path} is damaged: {error}") from error
+
+
+def _case(data: object) -> Case:
+    case = Case.from_json(data)
+    if case.op not in OPS:
+        raise unknown("op", case.op, OPS)
+    if problem := OPS[case.op].malformed(case):
+        raise ValueError(f"the case is not valid: {problem}")
+    return case
+
+
+def replay_plan(path: Path, saved: Saved, asked: str | None) -> tuple[Target, str | None]:
+    """The kernel to replay on, and the saved device if both this machine and the kernel have it."""
+    if not (text := asked or saved.target):
+        raise UsageError(f"{path} is of a kernel that no file holds by name; name one: kernvet replay {path} FILE.py:NAME")
+    # A relative TARGET was written from the folder that holds .kernvet.
+    beside = path.resolve().parent.parent / text
+    if not asked and not Path(text.rpartition(":")[0]).is_file() and Path(str(beside).rpartition(":")[0]).is_file():
+        text = str(beside)
+    target = resolve_one(text)
+    declaration = target.declaration
+    if declaration.op.name != saved.case.op:
+        raise UsageError(f"{path} holds a case of {saved.case.op}, but {target.name} is a kernel for {declaration.op.name}")
+    for case in (saved.case, *saved.after):
+        if not declaration.op.admits(declaration.space([case.ranks]), case):
+            raise UsageError(f"nothing was checked: the declaration of {target.name} excludes the case {case}")
+    on_cpu = saved.device == "cpu" and "cpu" in (declaration.devices or ["cpu"])
+    return target, "cpu" if on_cpu else None

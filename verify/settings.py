@@ -1,0 +1,70 @@
+"""The flags of a run."""
+
+import math
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from .errors import UsageError
+
+DEFAULT_CASES = 150
+DEFAULT_TIMEOUT = 60.0
+COMPILE_FACTOR = 5
+MOST_RANKS = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    cases: int | None = None
+    seconds: float | None = None
+    timeout: float = DEFAULT_TIMEOUT
+    compile_timeout: float | None = None
+    seed: int = 0
+    ranks: tuple[int, ...] | None = None
+    device: str | None = None
+    huge: bool = False
+    strict: bool = False
+    exitfirst: bool = False
+    isolate: bool = True
+    fuzz: bool = False
+    failures_folder: str = ".kernvet"
+
+    def __post_init__(self) -> None:
+        for name in ("cases", "seed"):
+            value = getattr(self, name)
+            if not ((value is None and name == "cases") or (type(value) is int and value >= 0)):
+                raise UsageError(f"{name}={value!r} must be a whole number, 0 or more")
+        for name in ("seconds", "timeout", "compile_timeout"):
+            value = getattr(self, name)
+            if not ((value is None and name != "timeout") or (isinstance(value, int | float) and 0 < value < math.inf)):
+                raise UsageError(f"{name}={value!r} must be a positive number of seconds")
+        if self.device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", self.device):
+            raise UsageError(f"device={self.device!r} must be cpu, cuda or cuda:N")
+
+    @property
+    def first_call_timeout(self) -> float:
+        return self.compile_timeout or COMPILE_FACTOR * self.timeout
+
+    @property
+    def draws(self) -> int | None:
+        """How many cases to draw; None for as many as time, or the user's patience, allows."""
+        return DEFAULT_CASES if self.cases is None and self.seconds is None and not self.fuzz else self.cases
+
+
+def rank_counts(ranks: Any) -> tuple[int, ...] | None:
+    """From "2,4", 4 or [2, 4]."""
+    if ranks is None:
+        return None
+    words = ranks.replace(",", " ").split() if isinstance(ranks, str) else ranks if isinstance(ranks, Iterable) else [ranks]
+    counts = [int(word) if re.fullmatch(r"[0-9]{1,9}", str(word)) else 0 for word in words]
+    if not counts or not all(1 <= n <= MOST_RANKS for n in counts):
+        raise UsageError(f"ranks={ranks!r} must be one or more counts from 1 to {MOST_RANKS}, such as 2,4")
+    return tuple(sorted(set(counts)))
+
+
+def cores() -> int:
+    """This process's fair share, which under `pytest -n` is less than the machine's."""
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(16, usable // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))))

@@ -1,0 +1,136 @@
+"""The driver's side of one case: it has the kernel run, and judges what comes back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..fixtures import Case
+from .arena import ZERO
+from .compare import Mismatch
+from .op import Tensors
+from .oracle import Oracle
+from .places import describe
+from .precision import ALL, NONE, Precision, standing_out
+from .ranks.crew import Crew
+from .stage import Evidence, Packed, Setup, run_once
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A failed check. `kind` is wrong, nonfinite, exception, contract, crash or hang."""
+
+    check: str
+    case: Case
+    message: str
+    kind: str = "wrong"
+    output: str | None = None
+    cause: str = ""
+    declaration: str = ""  # that would make the failure go away
+    stack: str = ""
+    mismatches: Sequence[Mismatch] = ()
+    results: Tensors = field(default_factory=dict)
+    setup: Setup | None = None  # of the one call that shows it
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    summary: str
+    run: Callable[["Trial"], Finding | None]
+    idle: Callable[["Trial"], str | None] = lambda trial: None  # why it has nothing to do on a case
+    takes_turns: bool = False  # costly, so most cases get only one such check
+
+
+@dataclass(frozen=True)
+class Run:
+    results: Tensors  # whole; without those that repeat the first call's bits
+    evidence: list[Evidence]  # by rank
+
+
+class Trial:
+    def __init__(self, crew: Crew, precision: Precision, case: Case, thorough: bool = True, learns: bool = False) -> None:
+        self.crew, self.precision, self.case = crew, precision, case
+        self.declaration, self.op = crew.declaration, crew.declaration.op
+        self.thorough, self.learns = thorough, learns
+        self.space = self.declaration.space([case.ranks], unusual=crew.settings.fuzz)
+        self.oracle = Oracle(self.declaration, case.one_period(), crew.device)
+        self.terms = NONE  # the undeclared rounding that this case's results needed
+        self.rough: tuple[Oracle, Tensors] | None = None  # results that needed it
+        self.repeats = 0
+        self.comparable = True  # False where a skipped `values` check would have failed
+        self._runs: dict[Setup, Run] = {}
+        self._first: list[Packed] = []
+
+        excused = {*self.declaration.skip, *(known.check for known in self.declaration.known)} & {"poison", "guards"}
+        # The first call finds zeros in new memory and round its inputs, so that `values` fails for reasons of its own.
+        self.calm = Setup(fresh=None if {"poison", "guards"} <= set(self.declaration.skip) else ZERO)
+        self.plain = self.calm if excused else Setup()
+
+    def ask(self, procedure: Callable[..., Any], **arguments: Any) -> list[Any]:
+        return self.crew.ask(procedure, self.case, **arguments)
+
+    def first(self, setup: Setup | None = None) -> Run:
+        """The case's first call, which later ones are compared with."""
+        if not self._first:
+            self.oracle.sharding.validate()
+            evidence = self.ask(run_once, setup=setup or self.calm, first=True, inspect=True)
+            self._first = [x.results for x in evidence]
+            self._first_run = Run(self.whole(self._first), evidence)
+        return self._first_run
+
+    def run(self, setup: Setup, may_compile: bool = False, inspect: bool = False) -> Run:
+        if setup not in self._runs:
+            evidence = self.ask(run_once, setup=setup, may_compile=may_compile, inspect=inspect)
+            self._runs[setup] = Run(self.whole([x.results for x in evidence]), evidence)
+        return self._runs[setup]
+
+    def run_on(self, inputs: Tensors) -> Tensors:
+        """The results for other contents of the same shapes."""
+        return self.whole([x.results for x in self.ask(run_once, setup=self.calm, inputs=inputs)])
+
+    def whole(self, packed: Sequence[Packed], oracle: Oracle | None = None) -> Tensors:
+        """Puts the ranks' results together, leaving out those that every rank repeated bit for bit."""
+        changed = {name for share in packed for name, x in share.items() if x is not None}
+        shares: list[Any] = [
+            {name: self._first[rank][name] if x is None else x for name, x in share.items() if name in changed}
+            for rank, share in enumerate(packed)
+        ]
+        return (oracle or self.oracle).sharding.assemble(shares)
+
+    def judge(self, check: str, results: Tensors, oracle: Oracle | None = None, when: str = "", **details: Any) -> Finding | None:
+        """Applies the pass rule. `when` starts the message; `details` go into the finding."""
+        oracle = oracle or self.oracle
+        if not results or not self.comparable or not (mismatches := self._unexplained(results, oracle)):
+            return None
+        first, *others = mismatches
+        message = when + describe(oracle.sharding, first)
+        message += f"; also wrong: {', '.join(other.output for other in others)}" if others else ""
+        kind = "wrong" if first.finite else "nonfinite"
+        return Finding(check, self.case, message, kind, first.output, mismatches=mismatches, results=results, **details)
+
+    def _unexplained(self, results: Tensors, oracle: Oracle) -> list[Mismatch]:
+        if not (mismatches := oracle.mismatches(results, oracle.expected(NONE))):
+            return []
+        if (terms := self.precision.explanation(oracle, results)) is None:
+            hopeless = {found.output for found in oracle.mismatches(results, oracle.expected(ALL))}
+            known = oracle.mismatches(results, oracle.expected(self.precision.needed))
+            return [found for found in known if found.output in hopeless]
+        if oracle is self.oracle and (faulty := self._stays_in_place(results, terms)):
+            return [found for found in mismatches if found.output in faulty]
+        if self.learns and terms != self.precision.needed:
+            self.precision.learn(oracle, results)
+        self.terms = self.precision.needed if self.learns else terms
+        self.rough = oracle, results
+        return []
+
+    def _stays_in_place(self, results: Tensors, terms: frozenset[str]) -> list[str]:
+        """The results in which a few tokens stand out, and do so again on other values: bad luck would move."""
+        if self.case.period or not (suspects := standing_out(self.oracle, results, terms)):
+            return []
+        for step, values in enumerate(self.op.plain_values, 1):
+            oracle = Oracle(self.declaration, self.case.replace(values=values, seed=self.case.seed + step), self.crew.device)
+            again = self.run_on(oracle.inputs)
+            recurring = standing_out(oracle, {name: again[name] for name in suspects if name in again}, terms)
+            if faulty := [name for name, tokens in recurring.items() if (tokens & suspects[name]).any()]:
+                return faulty
+        return []
