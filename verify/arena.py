@@ -1,6 +1,7 @@
 """Memory under the harness's control: guard bands round tensors, and poison in whatever a kernel allocates."""
 
 import contextlib
+import functools
 import math
 import sys
 import warnings
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -18,7 +20,8 @@ FINITE = 0x47474747
 SUBNORMAL = 0x00010001  # an atomic add of zero flushes it, and changes no other value
 
 _PAGE = 4096
-_GUARDED_PER_PHASE = 96  # buffers that matter come first; a kernel written in PyTorch allocates thousands more
+_WIDEST_BAND = 2**19
+_GUARDED_PER_PHASE = 64  # buffers that matter come first; a kernel written in PyTorch allocates thousands more
 _GUARDED_BYTES = 2**30
 
 
@@ -52,7 +55,7 @@ class Arena:
         self._busy = True
         try:
             label = f"a {_title(like)} tensor from empty()"
-            raw, start, _ = self._raw(like.nbytes, _band(like.nbytes, 2**20), NAN if self.fresh is None else self.fresh)
+            raw, start, _ = self._raw(like.nbytes, _band(like.nbytes), NAN if self.fresh is None else self.fresh)
             tensor = torch.empty(0, dtype=dtype, device=self.device).set_(raw.untyped_storage()[start:], 0, like.shape)
             self._guarded.append(_Guarded(label, tensor, like.shape, raw, start, start + like.nbytes))
             return tensor
@@ -61,7 +64,7 @@ class Arena:
 
     def _strided(self, label: str, shape: torch.Size, dtype: torch.dtype, strides: Sequence[int], offset: int) -> Tensor:
         span = offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides)) if math.prod(shape) else 0
-        raw, start, stop = self._raw(span * dtype.itemsize, _band(2 * span * dtype.itemsize, 2**20), None)
+        raw, start, stop = self._raw(span * dtype.itemsize, _band(2 * span * dtype.itemsize), None)
         tensor = torch.empty(0, dtype=dtype, device=self.device)
         tensor.set_(raw.untyped_storage(), start // dtype.itemsize + offset, shape, strides)
         self._guarded.append(_Guarded(label, tensor, shape, raw, start, stop))
@@ -72,7 +75,7 @@ class Arena:
         words = torch.empty((start + nbytes + band + 3) // 4, dtype=torch.int32, device=self.device).fill_(self.bands)
         raw = words.view(torch.uint8)
         if fill is not None and fill != self.bands:
-            raw[start : start + nbytes] = fill & 0xFF
+            raw.narrow(0, start, nbytes).fill_(fill & 0xFF)
         return raw, start, start + nbytes
 
     @contextlib.contextmanager
@@ -96,9 +99,11 @@ class Arena:
 
     def _override(self, original: Any) -> Callable[..., Tensor]:
         def allocate(keys: Any, *args: Any, **kwargs: Any) -> Tensor:
+            if self._busy:
+                return original.call_boxed(keys, *args, **kwargs)
             with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
                 tensor = original.call_boxed(keys, *args, **kwargs)
-                if not self._busy and not kwargs.get("pin_memory") and tensor.device == self.device:
+                if not kwargs.get("pin_memory") and tensor.device == self.device:
                     self._busy = True
                     try:
                         self._adopt(tensor)
@@ -117,7 +122,7 @@ class Arena:
                 storage.fill_(fresh & 0xFF)
             return
         self._room = [self._room[0] - 1, self._room[1] - nbytes]
-        raw, start, stop = self._raw(nbytes, _band(nbytes, 2**18), fresh, self.guard_fronts)
+        raw, start, stop = self._raw(nbytes, _band(nbytes), fresh, self.guard_fronts)
         # The data must start its storage: autograd's formulas take a new tensor's offset to be zero.
         tensor.set_(raw.untyped_storage()[start:] if start else raw.untyped_storage(), 0, tensor.shape, tensor.stride())
         label = f"a {_title(tensor)} tensor allocated in the {self._phase}"
@@ -126,16 +131,17 @@ class Arena:
     def stray_writes(self, results: dict[str, Tensor]) -> list[str]:
         """Where the bands have changed, such as "512 bytes past the end of dq"."""
         names = {x.data_ptr(): name for name, x in results.items() if x.numel()}
-        watched = [g for g in self._guarded if g.tensor.shape == g.shape and g.raw.untyped_storage().nbytes() == len(g.raw)]
-        longest = max((max(g.start, len(g.raw) - g.stop) for g in watched), default=0)
-        pattern = torch.full((longest // 4 + 2,), self.bands, dtype=torch.int32, device=self.device).view(torch.uint8)
         found = []
-        for g in watched:
-            for side, first, band in (("before the start", 0, g.raw[: g.start]), ("past the end", g.stop, g.raw[g.stop :])):
-                intact = pattern[first % 4 : first % 4 + len(band)]
-                if not _equal_bytes(band, intact):
-                    changed = (band != intact).nonzero()
-                    reach = int(changed[-1]) + 1 if first else len(band) - int(changed[0])
+        for g in self._guarded:
+            if g.tensor.shape != g.shape or g.raw.untyped_storage().nbytes() != g.raw.shape[0]:
+                continue  # resized, so it may use the band
+            data = g.raw if g.raw.is_cuda else g.raw.numpy()
+            for side, first, band in (("before the start", 0, data[: g.start]), ("past the end", g.stop, data[g.stop :])):
+                got = (band.cpu().numpy() if isinstance(band, Tensor) else band).tobytes()
+                if not _pattern(self.bands).startswith(got, first % 4):
+                    intact = _pattern(self.bands)[first % 4 :][: len(got)]
+                    changed = numpy.flatnonzero(numpy.frombuffer(got, "u1") != numpy.frombuffer(intact, "u1"))
+                    reach = int(changed[-1]) + 1 if first else len(got) - int(changed[0])
                     reach += -reach % g.tensor.element_size()
                     label = g.label if " " not in g.label else names.get(g.tensor.data_ptr(), g.label)
                     found.append(f"up to {reach} bytes {side} of {label}")
@@ -149,12 +155,13 @@ def overwrite(target: Tensor, source: Tensor) -> None:
         target[distinct].copy_(source[distinct])
 
 
-def _equal_bytes(a: Tensor, b: Tensor) -> bool:
-    return torch.equal(a, b) if a.is_cuda else a.numpy().tobytes() == b.numpy().tobytes()  # memcmp is far faster
+@functools.cache
+def _pattern(word: int) -> bytes:
+    return word.to_bytes(4, sys.byteorder, signed=True) * (_WIDEST_BAND // 4 + 2)
 
 
-def _band(nbytes: int, widest: int) -> int:
-    return min(widest, max(4 * _PAGE, nbytes + -nbytes % _PAGE))
+def _band(nbytes: int) -> int:
+    return min(_WIDEST_BAND, max(2 * _PAGE, nbytes + -nbytes % _PAGE))
 
 
 def _title(x: Tensor) -> str:

@@ -28,6 +28,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+_QUICK_RANKS, _QUICK_CASES = "1,2,4", 100
 _TARGET = "file.py, file.py:name, module:name or a built-in kernel's name."
 Cases = Annotated[int | None, typer.Option(help=f"Cases to draw per kernel, after the fixed ones. check draws {DEFAULT_CASES}.")]
 Seconds = Annotated[float | None, typer.Option(help="Draw for this long per kernel instead.")]
@@ -60,6 +61,8 @@ def check(
     json: Json = None,
 ) -> None:
     """Verify kernels on the named cases, then on drawn ones. With no TARGET, a quick set of built-in kernels."""
+    if not targets and not everything:
+        ranks, cases = ranks or _QUICK_RANKS, _QUICK_CASES if cases is None and seconds is None else cases
     limits = {"cases": cases, "seconds": seconds, "timeout": timeout, "compile_timeout": compile_timeout}
     settings = _settings(json, ranks, seed=seed, device=device, huge=huge, strict=strict, exitfirst=exitfirst, **limits)
     chosen = [target for text in targets or () for target in resolve(text)]

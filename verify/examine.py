@@ -26,6 +26,8 @@ class Outcome:
 def examine(trial: Trial, checks: Collection[str] = CHECKS) -> Outcome:
     """Runs `values` and those of `checks` that apply, up to the first failure."""
     outcome, declaration = Outcome(), trial.declaration
+    if "poison" not in checks and "guards" not in checks:
+        trial.opening = trial.calm
     with _threads(cores() if trial.op.work(trial.oracle.case) > LARGE else 1):
         for name, check in CHECKS.items():
             if name != "values" and (name not in checks or name in declaration.skip or trial.case.period):

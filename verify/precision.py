@@ -12,7 +12,8 @@ from .places import token_axis
 NONE: frozenset[str] = frozenset()
 ALL = frozenset(ROUNDING_TERMS)
 _FEWEST_PEERS = 24
-_STANDS_OUT = 5  # times the upper quartile of its peers
+_QUIET = 3  # sigmas that nine in ten peers stay below
+_STANDS_OUT = 4  # times that level
 
 
 class Precision:
@@ -68,7 +69,7 @@ def standing_out(oracle: Oracle, results: Tensors, terms: frozenset[str]) -> dic
         peers = z[loosening >= 1 + (worst_loosening - 1) / 3]
         if len(peers) < _FEWEST_PEERS:
             continue
-        quartile = torch.kthvalue(peers, 3 * len(peers) // 4).values
-        if z.max() > _STANDS_OUT * quartile and (tokens := token_axis(oracle.sharding, name, wrong.cpu())):
+        usual = torch.kthvalue(peers, 9 * len(peers) // 10).values
+        if usual < _QUIET and z.max() > _STANDS_OUT * usual and (tokens := token_axis(oracle.sharding, name, wrong.cpu())):
             found[name] = tokens[1]
     return found

@@ -83,7 +83,7 @@ class _Run:
         self.history: list[Case] = []
         self.worked: list[Case] = []  # gave results, right or wrong
         self.exposures: Counter[Known] = Counter()  # cases on which a known bug could have shown
-        self.options_seen: set[str] = set()
+        self.features_seen: set[str | int] = set()
         self.points = 0
 
     def go(self, replayed: Sequence[Case]) -> None:
@@ -95,7 +95,7 @@ class _Run:
                 plan = Plan(self.op, self.space, self.crew.device, self.settings)
                 self.observer.started(self.report, plan.total)
                 try:
-                    self._follow(plan, plan.named)
+                    self._follow(plan)
                 finally:
                     self.report.notes += plan.notes
         except KeyboardInterrupt:
@@ -113,10 +113,11 @@ class _Run:
         if outcome.finding:
             self.failures.add_replayed(outcome.finding)
 
-    def _follow(self, cases: Iterable[Case], named: Sequence[Case]) -> None:
+    def _follow(self, cases: Iterable[Case]) -> None:
         for case in cases:
-            # The first case with each option gets every check, as the named ones do.
-            thorough = case in named or not self.options_seen >= {"", *case.active_options}
+            # The first case gets every check in full, and so does the first with each option and each rank count.
+            features = {case.ranks, *case.active_options}
+            thorough = not self.features_seen >= features
             trial = Trial(self.crew, self.precision, case, thorough, learns=True)
             outcome = examine(trial, self._checks_for(trial))
             self._tally(trial, outcome)
@@ -125,15 +126,15 @@ class _Run:
                 self.failures.add(outcome.finding, self.history)
                 self.points += _POINTS.get(outcome.finding.kind, _POINTS_FOR_A_WRONG_RESULT)
             elif not outcome.refusal:
-                self.options_seen |= {"", *case.active_options}
+                self.features_seen |= features
             self.history = [*self.history[-255:], case]
             self.observer.advanced(self.report)
-            if outcome.finding and self._has_failed_enough():
+            if self._has_failed_enough(outcome):
                 break
 
-    def _has_failed_enough(self) -> bool:
+    def _has_failed_enough(self, outcome: Outcome) -> bool:
         if self.settings.exitfirst:
-            return True
+            return bool(outcome.finding or (self.settings.strict and self.precision.needed))
         if self.settings.fuzz or (self.points < _PATIENCE and self.failures.investigations < _MOST_INVESTIGATIONS):
             return False
         self.report.notes.append(f"Stopped early, after {self.report.failed_cases} failing cases.")
@@ -176,7 +177,7 @@ class _Run:
             oracle, results = trial.rough
             first = oracle.mismatches(results, oracle.expected(NONE))[0]
             finding = Finding("values", oracle.case, describe(oracle.sharding, first), output=first.output)
-            report.imprecision = self.failures.describe(finding, kind="imprecise")
+            report.imprecision = self.failures.describe(finding, kind="imprecise", seconds=time.monotonic() - self.failures.start)
 
     def _conclude(self) -> None:
         report, declaration = self.report, self.declaration

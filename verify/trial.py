@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..fixtures import Case
-from .arena import ZERO
+from .arena import FINITE, NAN, SUBNORMAL, ZERO
 from .compare import Mismatch
 from .op import Tensors
 from .oracle import Oracle
@@ -61,22 +61,31 @@ class Trial:
         self._runs: dict[Setup, Run] = {}
         self._first: list[Packed] = []
 
-        excused = {*self.declaration.skip, *(known.check for known in self.declaration.known)} & {"poison", "guards"}
-        # The first call finds zeros in new memory and round its inputs, so that `values` fails for reasons of its own.
-        self.calm = Setup(fresh=None if {"poison", "guards"} <= set(self.declaration.skip) else ZERO)
-        self.plain = self.calm if excused else Setup()
+        skipped = self.declaration.skip
+        # Zeros in new memory and round the inputs: the kindest state, in which `values` fails for reasons of its own.
+        self.calm = Setup(fresh=None if "poison" in skipped and "guards" in skipped else ZERO)
+        # Two patterns: a maximum or a select hides NaN, and a product with zero hides anything else.
+        self.hostile = [
+            Setup(bands=ZERO if "guards" in skipped else bands, fresh=self.calm.fresh if "poison" in skipped else fresh)
+            for bands, fresh in ((NAN, NAN), (SUBNORMAL, FINITE))
+        ]
+        excused = {*skipped, *(known.check for known in self.declaration.known if known.applies(case))}
+        self.plain = self.calm if excused & {"poison", "guards"} else Setup()
+        self.opening = self.hostile[0]  # one call serves three checks, as long as all goes well
 
     def ask(self, procedure: Callable[..., Any], **arguments: Any) -> list[Any]:
         return self.crew.ask(procedure, self.case, **arguments)
 
-    def first(self, setup: Setup | None = None) -> Run:
-        """The case's first call, which later ones are compared with."""
-        if not self._first:
-            self.oracle.sharding.validate()
-            evidence = self.ask(run_once, setup=setup or self.calm, first=True, inspect=True)
-            self._first = [x.results for x in evidence]
-            self._first_run = Run(self.whole(self._first), evidence)
-        return self._first_run
+    def open(self, setup: Setup) -> Run:
+        """Makes the call that later ones are compared with, and keeps it as `first`."""
+        self.oracle.sharding.validate()
+        if self._first:
+            self._runs[self.opening] = self.first  # no longer the standard, so it must be judged in full
+        evidence = self.ask(run_once, setup=setup, first=True, inspect=True)
+        self.opening, self._first = setup, [x.results for x in evidence]
+        self.first: Run = Run(self.whole(self._first), evidence)
+        self._runs[setup] = Run({}, evidence)
+        return self.first
 
     def run(self, setup: Setup, may_compile: bool = False, inspect: bool = False) -> Run:
         if setup not in self._runs:

@@ -7,7 +7,7 @@ from ..ranks.crew import LARGE
 from ..stage import Call, Packed, Setup, Stage
 from ..trial import Check, Finding, Trial
 
-_REPEATS = {"cpu": 2, "cuda": 3}
+_REPEATS = 3
 _REPEATS_ON_A_FULL_GPU = 20
 
 
@@ -24,9 +24,11 @@ def repeat(stage: Stage, case: Case, setup: Setup, times: int) -> list[Packed]:
 
 
 def run(trial: Trial) -> Finding | None:
-    device = trial.crew.device.partition(":")[0]
-    times = _REPEATS_ON_A_FULL_GPU if device == "cuda" and trial.op.work(trial.case) > LARGE else _REPEATS[device]
-    first = trial.first().results
+    if trial.crew.device == "cpu":
+        times = _REPEATS if trial.thorough else 1
+    else:
+        times = _REPEATS_ON_A_FULL_GPU if trial.op.work(trial.case) > LARGE else _REPEATS
+    first = trial.first.results
     by_rank = trial.ask(repeat, setup=trial.plain, times=times)
     trial.repeats = times
     for number, packed in enumerate(zip(*by_rank), 1):

@@ -55,8 +55,8 @@ _STORIES: dict[Scenario, tuple[str, str]] = {
 }
 
 
-def _siblings(trial: Trial) -> list[Oracle]:
-    """One that differs in its contents alone, then some with another dtype or option."""
+def _plays(trial: Trial) -> list[tuple[Scenario, Oracle]]:
+    """Every scenario with a sibling that differs in its contents, and A, B, A with those that differ in more."""
     case, declaration = trial.case, trial.declaration
     usable = [
         other
@@ -70,18 +70,20 @@ def _siblings(trial: Trial) -> list[Oracle]:
         same = next((x for x in oracles if x.sharding.share_sizes == trial.oracle.sharding.share_sizes), None)
     except BrokenContract:  # the partition's fault, which a case of its own will show
         return []
-    chosen = random.Random(case.seed).sample(unlike, min(1 + trial.thorough, len(unlike)))
-    return [same, *(Oracle(declaration, other, trial.crew.device) for other in chosen)] if same else []
+    if same is None:
+        return []
+    scenarios = [scenario for scenario in _STORIES if declaration.backward or scenario is not interleaved]
+    rng = random.Random(case.seed)
+    if not trial.thorough:
+        scenarios, unlike = ([], [rng.choice(unlike)]) if unlike and rng.random() < 0.4 else ([rng.choice(scenarios)], [])
+    changed = [Oracle(declaration, other, trial.crew.device) for other in unlike]
+    return [*((scenario, same) for scenario in scenarios), *((in_turn, other) for other in changed)]
 
 
 def run(trial: Trial) -> Finding | None:
-    siblings = _siblings(trial)
-    for other in siblings:
-        for scenario in _STORIES if other is siblings[0] else (in_turn,):
-            if scenario is interleaved and not trial.declaration.backward:
-                continue
-            if finding := _play(trial, scenario, other):
-                return _on_its_own(trial, other.case) or finding
+    for scenario, other in _plays(trial):
+        if finding := _play(trial, scenario, other):
+            return _on_its_own(trial, other.case) or finding
     return None
 
 

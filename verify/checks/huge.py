@@ -120,4 +120,4 @@ def run(trial: Trial) -> Finding | None:
 
 def run_small(trial: Trial) -> Finding | None:
     small = Trial(trial.crew, trial.precision, trial.oracle.case)
-    return small.judge("values", small.first().results)
+    return small.judge("values", small.open(small.calm).results)

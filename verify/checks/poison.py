@@ -1,6 +1,6 @@
 """Memory that the kernel has no business with: what it allocated and never wrote, and what lies round its tensors.
 
-Two calls serve both checks. Only if one goes wrong does a third tell which kind of memory was to blame.
+The same calls serve both checks. Only if one goes wrong does another tell which kind of memory was to blame.
 """
 
 import dataclasses
@@ -13,12 +13,7 @@ _WORDS = {NAN: "NaN", FINITE: "large numbers", SUBNORMAL: "subnormal numbers"}
 
 
 def _hostile(trial: Trial) -> list[Setup]:
-    """Two patterns: a maximum or a select hides NaN, and a product with zero hides anything else."""
-    skipped = trial.declaration.skip
-    return [
-        Setup(bands=ZERO if "guards" in skipped else bands, fresh=ZERO if "poison" in skipped else fresh)
-        for bands, fresh in ((NAN, NAN), (SUBNORMAL, FINITE))
-    ]
+    return trial.hostile if trial.thorough or trial.case.seed % 2 else trial.hostile[:1]
 
 
 def poison(trial: Trial) -> Finding | None:
@@ -30,7 +25,7 @@ def poison(trial: Trial) -> Finding | None:
                 cause = f"{finding.output} depends on uninitialised memory: part of a buffer is never written, or read first"
                 return dataclasses.replace(finding, cause=cause)
             if "guards" in trial.declaration.skip:
-                return _unsteady(trial, "poison", setup)
+                return _unsteady(trial, setup)
     return None
 
 
@@ -48,13 +43,13 @@ def guards(trial: Trial) -> Finding | None:
             if finding := trial.judge("guards", alone.results, when=when, cause="the kernel reads out of bounds"):
                 return finding
             if not trial.declaration.known_bug(trial.case, "poison"):
-                return _unsteady(trial, "guards", setup)
+                return _unsteady(trial, setup)
     return None
 
 
-def _unsteady(trial: Trial, check: str, setup: Setup) -> Finding | None:
+def _unsteady(trial: Trial, setup: Setup) -> Finding | None:
     """Wrong once, but neither kind of memory does it alone."""
-    return trial.judge(check, trial.run(setup).results, when="in one of several calls on the same inputs, ")
+    return trial.judge("values", trial.run(setup).results, when="in one of several calls on the same inputs, ")
 
 
 POISON = Check("poison", "results do not depend on what new allocations hold", poison)

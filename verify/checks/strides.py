@@ -20,7 +20,7 @@ def run(trial: Trial) -> Finding | None:
     except Breakdown as error:
         return Finding("strides", trial.case, when + str(error), error.kind, error.output, cause, declaration, error.stack, setup=setup)
     finding = trial.judge("strides", strided.results, when=when, cause=cause, declaration=declaration, setup=setup)
-    if finding or "inputs_intact" in trial.declaration.skip or overwritten(trial, trial.first()):
+    if finding or "inputs_intact" in trial.declaration.skip or overwritten(trial, trial.first):
         return finding
     return overwritten(trial, strided, "strides", when)
 

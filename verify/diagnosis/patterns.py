@@ -21,7 +21,7 @@ def call_order(shrinker: Shrinker, finding: Finding) -> Finding:
     shrinker.crew.restart()
     trial = Trial(shrinker.crew, shrinker.precision, finding.case)
     with contextlib.suppress(Breakdown, Unsupported):
-        if not trial.judge("strides", trial.first(finding.setup).results):
+        if not trial.judge("strides", trial.open(finding.setup).results):
             cause = (
                 "only the second call is wrong, and only on strided inputs: the same strides are right in a process's "
                 "first call, so the kernel handles them only when it misses a cache"

@@ -17,6 +17,9 @@ import threading
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 
+# glibc would hand every freed tensor back to the system, and each call would fault its pages in again.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
+
 
 class Server:
     """The driver's handle. The server ends its workers and removes `folder` when the driver goes, however it goes."""
@@ -32,7 +35,7 @@ class Server:
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "KINETO_LOG_LEVEL": "6"},
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "KINETO_LOG_LEVEL": "6", **_KEEP_FREED_MEMORY},
                 start_new_session=True,  # Ctrl-C is for the driver, which still has a report to write
             )
         self._connection = Connection(ours.detach())

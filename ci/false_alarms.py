@@ -1,0 +1,120 @@
+"""Counts false alarms: honest kernels, in many rounding styles, judged by the pass rule on freshly drawn cases.
+
+Every second case of a kernel is judged with its `rounds` undeclared. Then it may be imprecise, but must never fail.
+
+    python ci/false_alarms.py --cases 20000
+"""
+
+import argparse
+import dataclasses
+import itertools
+import multiprocessing
+import secrets
+import sys
+import types
+from collections import Counter
+from dataclasses import dataclass, field
+
+import torch
+
+from kernvet.fixtures.sampling import examples
+from kernvet.kernels import planted
+from kernvet.verify.compare import excess, z_scores
+from kernvet.verify.examine import examine
+from kernvet.verify.marker import MARKER
+from kernvet.verify.precision import NONE, Precision
+from kernvet.verify.ranks.crew import Crew
+from kernvet.verify.run import WORK, choose_device
+from kernvet.verify.settings import Settings, cores
+from kernvet.verify.targets import Target, built_in
+from kernvet.verify.trial import Trial
+
+_CHUNK = 250
+
+
+@dataclass
+class Tally:
+    counts: Counter[str] = field(default_factory=Counter)
+    closest: float = 0.0  # the largest statistic over its limit, with `rounds` declared
+    alarms: list[str] = field(default_factory=list)
+
+
+def honest_kernels(device: str) -> dict[str, Target]:
+    """On a GPU, torch's own; the CPU has the rounding styles too."""
+    everything = [Target(name, kernel, planted) for name, kernel in planted.HONEST.items()]
+    targets = everything if device == "cpu" else built_in(quick=True)
+    return {target.name: target for target in targets if choose_device(target.declaration, device)}
+
+
+def without_rounds(target: Target) -> Target:
+    twin = types.FunctionType(target.function.__code__, target.function.__globals__, closure=target.function.__closure__)
+    setattr(twin, MARKER, dataclasses.replace(target.declaration, rounds=frozenset()))
+    return Target(target.name, twin, None)
+
+
+def judge(name: str, count: int, seed: int, device: str) -> tuple[str, Tally]:
+    torch.set_num_threads(1)
+    target, tally = honest_kernels(device)[name], Tally()
+    declaration, op = target.declaration, target.declaration.op
+    space = declaration.space((2, 3, 4), work=WORK[device])
+    drawn = (case for case in examples(op.strategy(space), seed) if op.admits(space, case))
+    cases = (case for case in drawn if not declaration.known_bug(case, "values"))
+    settings = Settings(isolate=declaration.partition is not None)
+    with Crew(target, device, settings) as declared, Crew(without_rounds(target), device, settings) as undeclared:
+        for case, crew in zip(cases, itertools.cycle((declared, undeclared))):
+            trial = Trial(crew, Precision(), case)
+            outcome = examine(trial, ())
+            if outcome.refusal or not (outcome.finding or trial.oracle.proves_something(trial.terms)):
+                tally.counts["not counted"] += 1
+                continue
+            tally.counts.update(["cases", str(case.dtype)])
+            if outcome.finding:
+                tally.counts["false fail"] += 1
+                tally.alarms.append(f"FAIL {name}: {outcome.finding.message} | {case}")
+            elif crew is declared:
+                expected = trial.oracle.expected(NONE)
+                closest, output = max((max(excess(z_scores(x, expected[key]))), key) for key, x in trial.first.results.items())
+                tally.closest = max(tally.closest, closest)
+                if trial.terms:
+                    tally.counts["false imprecise"] += 1
+                    tally.alarms.append(f"IMPRECISE {name}: {output} at {closest:.2f}x its limit | {case}")
+            if tally.counts["cases"] == count:
+                break
+    return name, tally
+
+
+def _judge(job: tuple[str, int, int, str]) -> tuple[str, Tally]:
+    return judge(*job)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--cases", type=int, default=20_000, help="in all, shared evenly among the kernels")
+    parser.add_argument("--seed", type=int, default=secrets.randbelow(10**9), help="by default a fresh one")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--jobs", type=int, default=cores())
+    parser.add_argument("kernels", nargs="*", help="by default all")
+    arguments = parser.parse_args()
+    names = arguments.kernels or list(honest_kernels(arguments.device))
+    each = -(-arguments.cases // len(names))
+    shares = [(name, min(_CHUNK, each - done)) for done in range(0, each, _CHUNK) for name in names]
+    jobs = [(name, count, arguments.seed + index, arguments.device) for index, (name, count) in enumerate(shares)]
+
+    print(f"--seed {arguments.seed}", flush=True)
+    totals = {name: Tally() for name in names}
+    with multiprocessing.get_context("spawn").Pool(arguments.jobs) as pool:
+        for name, tally in pool.imap_unordered(_judge, jobs):
+            totals[name].counts += tally.counts
+            totals[name].closest = max(totals[name].closest, tally.closest)
+            for alarm in tally.alarms:
+                print(alarm, flush=True)
+    columns = ("cases", "float32", "bfloat16", "float16", "not counted", "false imprecise", "false fail")
+    totals["all"] = Tally(sum((x.counts for x in totals.values()), Counter()), max(x.closest for x in totals.values()))
+    print(f"{'kernel':28}", *columns, "closest", sep="  ")
+    for name, tally in totals.items():
+        print(f"{name:28}", *(f"{tally.counts[column]:{len(column)}}" for column in columns), f"{tally.closest:7.2f}", sep="  ")
+    return 1 if totals["all"].counts["false fail"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
