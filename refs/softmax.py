@@ -32,7 +32,7 @@ class Scores:
         narrow = rounding.storage if "scores" in rounding else 0.0
         s, variance, squares = _dot(q * scale, k, rounding)
         if "scaled_q" in rounding:
-            variance += rounding.storage * (squares + SHARED * s * s) + rounding.underflow * _rows(k * k).mT
+            variance += rounding.storage * squares + rounding.underflow * _rows(k * k).mT
         if narrow:
             variance += narrow * s * s
         self.slope: Tensor | None = None

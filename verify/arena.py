@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import sys
 import warnings
@@ -21,7 +22,10 @@ SUBNORMAL = 0x00010001  # an atomic add of zero flushes it, and changes no other
 
 _PAGE = 4096
 _WIDEST_BAND = 2**19
-_GUARDED_PER_PHASE = 64  # buffers that matter come first; a kernel written in PyTorch allocates thousands more
+# A kernel written in PyTorch allocates thousands of tensors. All are poisoned; the first ones are guarded, and so,
+# up to a larger count, are those as large as a result.
+_GUARDED_FIRST = 48
+_GUARDED_IN_ALL = 256
 _GUARDED_BYTES = 2**30
 
 
@@ -33,6 +37,7 @@ class _Guarded:
     raw: Tensor  # bytes: band, data, band
     start: int
     stop: int
+    word: int  # that fills the bands
 
 
 class Arena:
@@ -41,12 +46,16 @@ class Arena:
     def __init__(self, device: torch.device, bands: int, fresh: int | None, guard_fronts: bool = True) -> None:
         self.device, self.bands, self.fresh, self.guard_fronts = device, bands, fresh, guard_fronts
         self._guarded: list[_Guarded] = []
+        # Another word round allocations, or a copy from an input's band into an output's would not show.
+        self._allocation_bands = bands and bands ^ 0x00240024
         self._busy = False
+        self._result_sizes: set[int] = set()
 
     def place(self, label: str, source: Tensor, strides: Sequence[int], offset: int = 0) -> Tensor:
         """A copy of `source` with these strides, between guard bands."""
         placed = self._strided(label, source.shape, source.dtype, strides, offset)
         overwrite(placed, source)
+        self._result_sizes |= {source.numel(), math.prod(source.shape[:-1])}
         return placed
 
     def empty(self, shape: Sequence[int] | int, dtype: torch.dtype) -> Tensor:
@@ -55,26 +64,26 @@ class Arena:
         self._busy = True
         try:
             label = f"a {_title(like)} tensor from empty()"
-            raw, start, _ = self._raw(like.nbytes, _band(like.nbytes), NAN if self.fresh is None else self.fresh)
+            raw, start, _ = self._raw(like.nbytes, _band(like.nbytes), self._allocation_bands, NAN if self.fresh is None else self.fresh)
             tensor = torch.empty(0, dtype=dtype, device=self.device).set_(raw.untyped_storage()[start:], 0, like.shape)
-            self._guarded.append(_Guarded(label, tensor, like.shape, raw, start, start + like.nbytes))
+            self._guarded.append(_Guarded(label, tensor, like.shape, raw, start, start + like.nbytes, self._allocation_bands))
             return tensor
         finally:
             self._busy = False
 
     def _strided(self, label: str, shape: torch.Size, dtype: torch.dtype, strides: Sequence[int], offset: int) -> Tensor:
         span = offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides)) if math.prod(shape) else 0
-        raw, start, stop = self._raw(span * dtype.itemsize, _band(2 * span * dtype.itemsize), None)
+        raw, start, stop = self._raw(span * dtype.itemsize, _band(2 * span * dtype.itemsize), self.bands, None)
         tensor = torch.empty(0, dtype=dtype, device=self.device)
         tensor.set_(raw.untyped_storage(), start // dtype.itemsize + offset, shape, strides)
-        self._guarded.append(_Guarded(label, tensor, shape, raw, start, stop))
+        self._guarded.append(_Guarded(label, tensor, shape, raw, start, stop, self.bands))
         return tensor
 
-    def _raw(self, nbytes: int, band: int, fill: int | None, front: bool = True) -> tuple[Tensor, int, int]:
+    def _raw(self, nbytes: int, band: int, word: int, fill: int | None, front: bool = True) -> tuple[Tensor, int, int]:
         start = band * front
-        words = torch.empty((start + nbytes + band + 3) // 4, dtype=torch.int32, device=self.device).fill_(self.bands)
+        words = torch.empty((start + nbytes + band + 3) // 4, dtype=torch.int32, device=self.device).fill_(word)
         raw = words.view(torch.uint8)
-        if fill is not None and fill != self.bands:
+        if fill is not None and fill != word:
             raw.narrow(0, start, nbytes).fill_(fill & 0xFF)
         return raw, start, start + nbytes
 
@@ -86,7 +95,7 @@ class Arena:
             return
         if self.device.type == "cuda":
             _soak_cuda_cache(self.device, self.fresh)
-        self._phase, self._room = phase, [_GUARDED_PER_PHASE, _GUARDED_BYTES]
+        self._phase, self._count, self._room = phase, 0, _GUARDED_BYTES
         library, key = torch.library.Library("aten", "IMPL"), self.device.type.upper()
         try:
             with warnings.catch_warnings():
@@ -117,35 +126,48 @@ class Arena:
         storage = tensor.untyped_storage()
         nbytes, fresh = storage.nbytes(), self.fresh or ZERO
         # Operators make an empty or one-element result and resize it, which guarded storage cannot do.
-        if tensor.numel() <= 1 or self._room[0] == 0 or nbytes > self._room[1]:
+        most = _GUARDED_IN_ALL if tensor.numel() in self._result_sizes else _GUARDED_FIRST
+        if tensor.numel() <= 1 or self._count >= most or nbytes > self._room:
             if nbytes:
                 storage.fill_(fresh & 0xFF)
             return
-        self._room = [self._room[0] - 1, self._room[1] - nbytes]
-        raw, start, stop = self._raw(nbytes, _band(nbytes), fresh, self.guard_fronts)
+        self._count, self._room = self._count + 1, self._room - nbytes
+        raw, start, stop = self._raw(nbytes, _band(nbytes), self._allocation_bands, fresh, self.guard_fronts)
         # The data must start its storage: autograd's formulas take a new tensor's offset to be zero.
         tensor.set_(raw.untyped_storage()[start:] if start else raw.untyped_storage(), 0, tensor.shape, tensor.stride())
         label = f"a {_title(tensor)} tensor allocated in the {self._phase}"
-        self._guarded.append(_Guarded(label, tensor, tensor.shape, raw, start, stop))
+        self._guarded.append(_Guarded(label, tensor, tensor.shape, raw, start, stop, self._allocation_bands))
 
     def stray_writes(self, results: dict[str, Tensor]) -> list[str]:
         """Where the bands have changed, such as "512 bytes past the end of dq"."""
         names = {x.data_ptr(): name for name, x in results.items() if x.numel()}
         found = []
-        for g in self._guarded:
-            if g.tensor.shape != g.shape or g.raw.untyped_storage().nbytes() != g.raw.shape[0]:
-                continue  # resized, so it may use the band
-            data = g.raw if g.raw.is_cuda else g.raw.numpy()
-            for side, first, band in (("before the start", 0, data[: g.start]), ("past the end", g.stop, data[g.stop :])):
-                got = (band.cpu().numpy() if isinstance(band, Tensor) else band).tobytes()
-                if not _pattern(self.bands).startswith(got, first % 4):
-                    intact = _pattern(self.bands)[first % 4 :][: len(got)]
+        for g in self._suspects():
+            for side, first, last in (("before the start", 0, g.start), ("past the end", g.stop, None)):
+                got = (g.raw[first:last].cpu().numpy() if g.raw.is_cuda else g.raw.numpy()[first:last]).tobytes()
+                if not _pattern(g.word).startswith(got, first % 4):
+                    intact = _pattern(g.word)[first % 4 :][: len(got)]
                     changed = numpy.flatnonzero(numpy.frombuffer(got, "u1") != numpy.frombuffer(intact, "u1"))
                     reach = int(changed[-1]) + 1 if first else len(got) - int(changed[0])
                     reach += -reach % g.tensor.element_size()
                     label = g.label if " " not in g.label else names.get(g.tensor.data_ptr(), g.label)
                     found.append(f"up to {reach} bytes {side} of {label}")
         return found
+
+    def _suspects(self) -> list[_Guarded]:
+        # A tensor that was resized may use its band.
+        kept = [g for g in self._guarded if g.tensor.shape == g.shape and g.raw.untyped_storage().nbytes() == g.raw.shape[0]]
+        if self.device.type == "cpu" or not kept:
+            return kept
+        patterns = {
+            word: torch.full((_WIDEST_BAND // 4 + 2,), word, dtype=torch.int32, device=self.device).view(torch.uint8)
+            for word in (self.bands, self._allocation_bands)
+        }
+        changed = []
+        for g in kept:
+            front, back, pattern = g.raw[: g.start], g.raw[g.stop :], patterns[g.word]
+            changed.append((front != pattern[: g.start]).any() | (back != pattern[g.stop % 4 :][: len(back)]).any())
+        return list(itertools.compress(kept, torch.stack(changed).tolist()))  # one wait for the device, not hundreds
 
 
 def overwrite(target: Tensor, source: Tensor) -> None:

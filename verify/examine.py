@@ -28,7 +28,7 @@ def examine(trial: Trial, checks: Collection[str] = CHECKS) -> Outcome:
     outcome, declaration = Outcome(), trial.declaration
     if "poison" not in checks and "guards" not in checks:
         trial.opening = trial.calm
-    with _threads(cores() if trial.op.work(trial.oracle.case) > LARGE else 1):
+    with _threads(cores() if trial.op.work(trial.oracle.case) > LARGE and trial.oracle.device == "cpu" else 1):
         for name, check in CHECKS.items():
             if name != "values" and (name not in checks or name in declaration.skip or trial.case.period):
                 continue

@@ -35,7 +35,7 @@ class Failures:
             self._file(self.describe(finding, seconds=seconds), finding)
             raise
         duplicate = self._duplicate(smallest) or self._same_cause(failure)
-        needed = set(needs(self.op, smallest.case)) & set(needs(self.op, finding.case))
+        needed = {*failure.needs, *failure.unusual} & set(needs(self.op, finding.case))
         self._seen += [(signature(x), needed, duplicate or failure) for x in (finding, smallest)]
         return self._count(duplicate, finding) if duplicate else self._file(failure, finding)
 
@@ -66,7 +66,9 @@ class Failures:
         unusual = [*self.op.unusual(finding.case), *[_NAN_INPUT] * (finding.check == "nan")]
         failure = Failure(finding.check, finding.kind, finding.output, finding.message, finding.case, unusual=unusual)
         failure.cause, failure.declaration, failure.stack = finding.cause, finding.declaration, finding.stack
-        failure.needs = self._needs(finding.case) if shrunk else []
+        if shrunk:
+            incidental = self.shrinker.incidental(finding)
+            failure.needs = [need for need in self._needs(finding.case) if need not in incidental]
         vars(failure).update(details)
         return failure
 

@@ -50,6 +50,7 @@ class Trait:
     name: str
     holds: Callable[[Case], object]
     excluded_by: tuple[str, str] | None = None
+    without: Callable[[Case], Case] | None = None  # for one that shrinking brings about: a larger case that lacks it
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,8 +38,11 @@ RULES: dict[str, Callable[[str, Tensor, Tensor, Tensor], bool]] = {
 }
 
 
-def rejections(crew: Crew) -> dict[str, bool]:
-    """Whether each rule rejects the kernel. An exception, a crash or a hang counts for all."""
+def rejections(crew: Crew, baselines: dict[Any, Any]) -> dict[str, bool]:
+    """Whether each rule rejects the kernel. An exception, a crash or a hang counts for all.
+
+    `baselines` keeps the reference and the eager results from one kernel to the next.
+    """
     declaration = crew.declaration
     space = declaration.space([2])
     lengths = (128, 128, 256) if declaration.op.name == "varlen_attention" else (512,)
@@ -50,7 +54,9 @@ def rejections(crew: Crew) -> dict[str, bool]:
         results = trial.open(Setup()).results
     except (Breakdown, BrokenContract, Unsupported) as error:
         return dict.fromkeys(RULES, not isinstance(error, Unsupported))
-    exact, eager = trial.oracle.expected(NONE), _eager(trial, case)
+    if (key := (case, declaration.causal_align, bool(declaration.backward))) not in baselines:
+        baselines[key] = trial.oracle.expected(NONE), _eager(trial, case)
+    exact, eager = baselines[key]
     names = [name for name in eager if name in results]
     return {
         title: not all(accepts(name, results[name].double(), exact[name].value.cpu(), eager[name]) for name in names)

@@ -31,6 +31,7 @@ _POINTS = {"exception": 1, "contract": 5, "crash": 15, "hang": 50}
 _POINTS_FOR_A_WRONG_RESULT = 5
 _MOST_INVESTIGATIONS = 5
 _ENOUGH_FOR_LARGE_CASES = 3  # runs of a check, after which cases that are slow on the CPU are spared it
+_ENOUGH_BREAKDOWNS = 1  # of a known bug that ends the process, after which its check is left out where it applies
 _CHEAP = ("inputs_intact", "determinism", "memory")
 
 
@@ -83,6 +84,7 @@ class _Run:
         self.history: list[Case] = []
         self.worked: list[Case] = []  # gave results, right or wrong
         self.exposures: Counter[Known] = Counter()  # cases on which a known bug could have shown
+        self.breakdowns: Counter[Known | None] = Counter()
         self.features_seen: set[str | int] = set()
         self.points = 0
 
@@ -134,7 +136,7 @@ class _Run:
 
     def _has_failed_enough(self, outcome: Outcome) -> bool:
         if self.settings.exitfirst:
-            return bool(outcome.finding or (self.settings.strict and self.precision.needed))
+            return outcome.finding is not None
         if self.settings.fuzz or (self.points < _PATIENCE and self.failures.investigations < _MOST_INVESTIGATIONS):
             return False
         self.report.notes.append(f"Stopped early, after {self.report.failed_cases} failing cases.")
@@ -144,6 +146,7 @@ class _Run:
         costly = [name for name, check in CHECKS.items() if check.takes_turns and not check.idle(trial)]
         turn = costly[trial.case.seed % len(costly)]
         names = [name for name in CHECKS if trial.thorough or name not in costly or name == turn]
+        names = [x for x in names if self.breakdowns[self.declaration.known_bug(trial.case, x)] < _ENOUGH_BREAKDOWNS]
         if self.op.work(trial.case) > 4 * self.space.work:
             spared = [name for name in CHECKS if name not in _CHEAP] if self.crew.device == "cpu" else ["history", "nan"]
             return [x for x in names if x not in spared or self.report.checks[x] < _ENOUGH_FOR_LARGE_CASES]
@@ -172,6 +175,7 @@ class _Run:
         report.most_repeats = max(report.most_repeats, trial.repeats)
         self.exposures.update(x for x in self.declaration.known if x.check in outcome.ran and x.applies(case))
         for known, finding in outcome.known:
+            self.breakdowns[known] += finding.kind in ("crash", "hang") or "CUDA error" in finding.message
             self.failures.add_known(finding, known.reason, shrink=self.settings.fuzz)
         if trial.rough and report.imprecision is None:
             oracle, results = trial.rough

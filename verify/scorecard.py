@@ -69,17 +69,18 @@ def run_scorecard(names: Sequence[str], sample: int | None, seed: int) -> Scorec
         faults, honest = (rng.sample(x, min(len(x), n)) for x, n in ((faults, sample), (honest, -(-sample // 4))))
 
     card, out = Scorecard(), console()
+    baselines: dict[Any, Any] = {}
     out.print(f"{len(faults)} planted faults and {len(honest)} honest kernels, on the CPU.\n")
     with tempfile.TemporaryDirectory() as folder:
         for name in (*faults, *honest):
-            score = _score(Target(name, getattr(planted, name), planted), planted.FAULTS.get(name), seed, folder)
+            score = _score(Target(name, getattr(planted, name), planted), planted.FAULTS.get(name), seed, folder, baselines)
             (card.honest if score.kind == "honest" else card.faults).append(score)
             _print_score(out, score)
     _print_totals(out, card)
     return card
 
 
-def _score(target: Target, fault: Any, seed: int, folder: str) -> Score:
+def _score(target: Target, fault: Any, seed: int, folder: str, baselines: dict[Any, Any]) -> Score:
     run = fault.needs if fault else "check"
     settings = Settings(
         seed=seed,
@@ -96,7 +97,7 @@ def _score(target: Target, fault: Any, seed: int, folder: str) -> Score:
     if report.interrupted:
         raise KeyboardInterrupt
     with Crew(target, "cpu", settings) as crew:
-        rejections = peers.rejections(crew)
+        rejections = peers.rejections(crew, baselines)
     first = _first_failure(report)
     finding = (first.cause or first.symptom) if first else report.skipped or ""
     flagged = report.failed or (fault is None and report.verdict == "skipped")

@@ -68,7 +68,7 @@ class Sharding:
         if not self.padding:
             return
         held, total = torch.cat(self._shares), self.offsets[-1]
-        about = f"the partition of offsets {self.offsets} among {self.case.ranks} ranks"
+        about = f"the partition of offsets {self.offsets} with ranks={self.case.ranks}"
         if len(outside := held[(held < 0) | (held >= total)]):
             raise BrokenContract(f"{about} returns position {int(outside[0])}, outside 0..{total - 1}")
         counts = torch.bincount(held, minlength=total)

@@ -83,7 +83,7 @@ class Shrinker:
         if smallest is finding or fresh:
             return smallest
         for attempt in range(_TRIES_FOR_A_RACE):
-            if confirmed := self._same_failure(finding, smallest.case, fresh=attempt == 0):
+            if confirmed := self.same_failure(finding, smallest.case, fresh=attempt == 0):
                 return confirmed
         return finding if finding.kind == "hang" else self._descend(finding, fresh=True)
 
@@ -92,21 +92,36 @@ class Shrinker:
         unchanged = 0  # groups in a row that gave nothing
         while unchanged < len(groups := list(self.op.simpler(self.space, finding.case))):
             for case in groups[group % len(groups)]:
-                if case in tried or not self.op.admits(self.space, case):
+                if case in tried or not self.op.admits(self.space, case) or self._adds_a_trait(finding.case, case):
                     continue
                 if time.monotonic() > deadline or len(tried) > _MOST_ATTEMPTS:
                     return finding
                 tried.add(case)
-                if smaller := self._same_failure(finding, case, fresh):
+                if smaller := self.same_failure(finding, case, fresh):
                     finding, unchanged = smaller, 0
                     break
             else:
                 group, unchanged = group + 1, unchanged + 1
         return finding
 
-    def _same_failure(self, finding: Finding, case: Case, fresh: bool) -> Finding | None:
+    def same_failure(self, finding: Finding, case: Case, fresh: bool = False) -> Finding | None:
         known = self.crew.declaration.known_bug
         if known(case, finding.check) != known(finding.case, finding.check):
             return None
         again = self.attempt(case, finding.check, fresh)
-        return again if again and again.case == case and signature(again) == signature(finding) else None
+        same = again and (again.case, again.output, signature(again)) == (case, finding.output, signature(finding))
+        return again if same else None
+
+    def incidental(self, finding: Finding) -> set[str]:
+        """The traits that a shrunk case has only because they make it smaller."""
+        traits = [(x.name, x.without(finding.case)) for x in self.op.traits if x.without and x.holds(finding.case)]
+        cases = {case for _, case in traits if self.op.admits(self.space, case)}
+        failing = [case for case in cases if finding.kind != "hang" and self.same_failure(finding, case)]
+        return {name for name, case in traits if case in failing}
+
+    def _adds_a_trait(self, before: Case, after: Case) -> bool:
+        """Such a case may well fail for another reason."""
+        strict = dataclasses.replace(self.space, empty_rows=False)
+        if self.op.admits(strict, before) and not self.op.admits(strict, after):
+            return True
+        return any(x.holds(after) and not x.holds(before) for x in self.op.traits if not x.without)

@@ -6,8 +6,8 @@ import dataclasses
 from ..errors import Breakdown, BrokenContract, Unsupported
 from ..shrink import Shrinker
 from ..trial import Finding, Trial
-from .mix_ups import constant_factor, fitted_option, mix_up
-from .patterns import all_zero, call_order
+from .mix_ups import Evidence, Story, constant_factor, fitted_option, mix_up
+from .patterns import all_zero, among_ranks, call_order
 
 
 def diagnose(shrinker: Shrinker, smallest: Finding, original: Finding) -> Finding:
@@ -15,15 +15,25 @@ def diagnose(shrinker: Shrinker, smallest: Finding, original: Finding) -> Findin
     if smallest.case.period:
         return smallest
     with contextlib.suppress(Breakdown, BrokenContract, Unsupported):  # a probe that fails says nothing
-        smallest = call_order(shrinker, smallest)
+        smallest = among_ranks(shrinker, call_order(shrinker, smallest))
         if smallest.cause or smallest.check != "values" or not smallest.mismatches:
             return smallest
         findings = [smallest] if original.case == smallest.case or not original.mismatches else [smallest, original]
         evidence = [(Trial(shrinker.crew, shrinker.precision, x.case), x) for x in findings]
-        trial = evidence[0][0]
-        if found := mix_up(evidence, whole=True) or constant_factor(evidence) or fitted_option(evidence):
-            return dataclasses.replace(smallest, cause=found[0], declaration=found[1])
-        if found := mix_up(evidence, whole=False) or (trial.op.probe and trial.op.probe(trial, smallest.mismatches[0])):
-            return dataclasses.replace(smallest, cause=found[0], declaration=found[1])
-        return dataclasses.replace(smallest, cause=all_zero(smallest))
+        cause, declaration = (
+            mix_up(evidence, whole=True)
+            or fitted_option(evidence)
+            or constant_factor(evidence)
+            or mix_up(evidence, whole=False)
+            or _probed(evidence)
+            or (all_zero(smallest), "")
+        )
+        return dataclasses.replace(smallest, cause=cause, declaration=declaration)
     return smallest
+
+
+def _probed(evidence: Evidence) -> Story | None:
+    """A story that comes with a declaration blames a class of inputs, so the larger case must tell it too."""
+    stories = (trial.op.probe and trial.op.probe(trial, finding.mismatches[0]) for trial, finding in evidence)
+    story = next(stories)
+    return story if story and (not story[1] or all(other == story for other in stories)) else None

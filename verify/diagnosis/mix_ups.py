@@ -74,8 +74,16 @@ def constant_factor(evidence: Evidence) -> Story | None:
         if not fitting:
             return None
         descriptions.append(fitting)
-    shared = set.intersection(*({meaning for _, meaning in fitting} for fitting in descriptions))
-    factor, meaning = next(guess for guess in descriptions[0] if guess[1] in shared or guess is descriptions[0][-1])
+    # One factor, or one meaning, must serve every case; and any single row is some multiple of the right one.
+    consistent = [
+        (factor, meaning)
+        for factor, meaning in descriptions[0]
+        if all(any(x[1] == meaning and (meaning or abs(x[0] / factor - 1) < 0.01) for x in rest) for rest in descriptions)
+    ]
+    result = evidence[-1][1].results[name]
+    if not consistent or result.numel() <= result.shape[-1] > 1 or result.numel() == 1:
+        return None
+    factor, meaning = consistent[0]
     if factor == -1:
         return f"{name} has the wrong sign", ""
     size = f"{factor:.4g}x too large" if abs(factor) > 1 else f"{1 / factor:.4g}x too small"

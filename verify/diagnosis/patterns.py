@@ -30,6 +30,26 @@ def call_order(shrinker: Shrinker, finding: Finding) -> Finding:
     return finding
 
 
+def among_ranks(shrinker: Shrinker, finding: Finding) -> Finding:
+    """Causes that only context parallelism has."""
+    if finding.cause or finding.case.ranks == 1:
+        return finding
+    if finding.case.subgroup and not shrinker.same_failure(finding, finding.case.replace(subgroup=False)):
+        cause = (
+            "it is right when its group is the whole world: somewhere it uses the global rank or the default group, "
+            "not those of the group that it was given"
+        )
+        return dataclasses.replace(finding, cause=cause)
+    shrinker.crew.hold_back = False
+    try:
+        if finding.mismatches and not shrinker.attempt(finding.case, finding.check, fresh=False):
+            cause = "it is right if messages arrive at once: the result of an asynchronous operation is read before wait()"
+            return dataclasses.replace(finding, cause=cause)
+    finally:
+        shrinker.crew.hold_back = True
+    return finding
+
+
 def all_zero(finding: Finding) -> str:
     first = finding.mismatches[0]
     if first.wrong is None or finding.results[first.output][first.wrong].any():
@@ -77,7 +97,7 @@ def needs(op: Op, case: Case) -> list[str]:
     return [
         *(trait.name for trait in op.traits if trait.holds(case)),
         *(f"{kind} values" for kind in case.values),
-        *(f"a strided {name}" for name in case.strides),
+        *(f"{kind} strides" for kind in dict.fromkeys(case.strides.values())),
         *["several ranks"] * (case.ranks > 1),
         *["a subgroup that leaves out rank 0"] * case.subgroup,
         *op.unusual(case),

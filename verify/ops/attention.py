@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ... import refs
-from ...fixtures import Space, attention, attention_inputs, attention_named, attention_variants
-from ...fixtures.attention_inputs import bands
+from ...fixtures import attention, attention_inputs, attention_named, attention_variants
+from ...fixtures.attention_variants import squared
 from ...refs import Estimate
 from ..op import Op, Slot, Tensors, Trait
 from .attention_mix_ups import mix_ups
@@ -44,17 +44,18 @@ def _longest(offsets: str) -> Callable[[Tensors], int]:
 _TRAITS = (
     Trait("GQA", lambda c: c.heads != c.kv_heads, ("where", "c.heads == c.kv_heads")),
     Trait("head_dim != value_dim", lambda c: c.head_dim != c.value_dim, ("where", "c.head_dim == c.value_dim")),
-    Trait("q_len != kv_len", lambda c: c.q_len != c.kv_len, ("where", "c.q_len == c.kv_len")),
-    Trait("more queries than keys", lambda c: c.q_len > c.kv_len, ("where", "c.q_len <= c.kv_len")),
+    Trait("q_len != kv_len", lambda c: c.q_len != c.kv_len, ("where", "c.q_len == c.kv_len"), squared),
+    Trait("more queries than keys", lambda c: c.q_len > c.kv_len, ("where", "c.q_len <= c.kv_len"), squared),
     *map(_option_on, ("causal", "window", "mask", "bias", "sinks", "softcap")),
     Trait("another scale", lambda c: c.scale != c.head_dim**-0.5, ("options", '"scale": [None]')),
     Trait("batch > 1", lambda c: c.batch > 1, ("sizes", '"batch": [1]')),
     Trait("a document with no queries", lambda c: 0 in c.documents.get("q_len", ()), ("where", "0 not in c.q_lens")),
     Trait("a document with no keys", lambda c: 0 in c.documents.get("kv_len", ()), ("where", "0 not in c.kv_lens")),
     Trait(
-        "causal with q_len != kv_len",
-        lambda c: c.causal and any(band.q_len != band.kv_len for band in bands(c, Space())),
+        "causal with unequal lengths",
+        lambda c: c.causal and c.q_len != c.kv_len,
         ("where", "(not c.causal or c.q_len == c.kv_len)"),
+        squared,
     ),
 )
 

@@ -4,6 +4,7 @@ With all scores zero and one token per channel, a result is a slice of the atten
 kernel leaves out is exactly zero there, so the answer does not depend on any rounding budget.
 """
 
+import itertools
 import time
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from ...fixtures.attention_inputs import bands
 from ..compare import Mismatch
 from ..op import GRAD_OUT, Tensors
-from ..places import along, spans
+from ..places import spans
 
 if TYPE_CHECKING:
     from ..trial import Trial
@@ -25,7 +26,7 @@ _CODED = {"out": ("v", "keys"), "dq": ("k", "keys"), "dk": ("q", "queries"), "dv
 
 
 def probe(trial: "Trial", mismatch: Mismatch) -> tuple[str, str] | None:
-    case, name = trial.case, mismatch.output
+    case, name = trial.case, "out" if mismatch.output == "lse" else mismatch.output
     if name not in _CODED or case.q_len * case.kv_len > _MOST_SCORES or (name in ("dq", "dk") and not case.scale):
         return None
     packed = bool(case.documents)
@@ -33,16 +34,15 @@ def probe(trial: "Trial", mismatch: Mismatch) -> tuple[str, str] | None:
     group = case.heads // case.kv_heads
     heads = range(head * group, (head + 1) * group) if name in ("dk", "dv") else [head]
 
-    if name == "out" and mismatch.wrong is not None:
-        rows = along(mismatch.wrong[None] if packed else mismatch.wrong[batch, None], 1)
-        rows &= (mismatch.wrong if packed else mismatch.wrong[batch])[:, head].any(-1)
+    if mismatch.output == "out" and mismatch.wrong is not None:
+        rows = (mismatch.wrong if packed else mismatch.wrong[batch])[:, head].any(-1)
         if not _visible(trial, batch, head)[rows].any():
             result = "is not 0" if mismatch.finite else "is NaN (0 / 0)"
             return f"a row that sees no key must give 0, but its output {result}", "empty_rows=False"
     deadline = time.monotonic() + _SECONDS
-    for query_head in heads:
-        if sentence := _compare(trial, name, batch, query_head, deadline):
-            return ("" if name == "out" else f"in the backward ({name}), ") + sentence, ""
+    for result, query_head in itertools.product(dict.fromkeys(("out", name)), heads):
+        if sentence := _compare(trial, result, batch, query_head, deadline):
+            return ("" if result == "out" else f"in the backward ({result}), ") + sentence, ""
     return None
 
 

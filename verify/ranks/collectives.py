@@ -10,6 +10,7 @@ import mmap
 import os
 import struct
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,7 @@ _METHODS = {
     "recv": ("recv", "recv_anysource"),
     **{name: (name,) for name in ("broadcast", "reduce", "gather", "scatter", "barrier", "send")},
 }
+_AMPLE_SECONDS = 0.05
 _ENTRY = struct.Struct("qq112s")
 _TORCH = os.path.dirname(torch.__file__)
 
@@ -64,8 +66,8 @@ class Watch:
                 if original := getattr(dist.ProcessGroup, method, None):
                     setattr(dist.ProcessGroup, method, self._wrap(title, original))
 
-    def reset(self) -> None:
-        self.issued = 0
+    def reset(self, hold_back: bool) -> None:
+        self.issued, self.hold_back = 0, hold_back
         self.post()
 
     def post(self, awaited: int = 0, where: str = "") -> None:
@@ -85,10 +87,13 @@ class Watch:
                 label += " on the default group" if group is dist.group.WORLD else " on another group"
             asynchronous = title == "recv" or any(getattr(x, "asyncOp", False) for x in args[1:])
             targets = [x for x in tree_leaves(args[:1]) if isinstance(x, Tensor) and title != "send"]
-            held = {id(x) for x in targets if asynchronous}
+            held = {id(x) for x in targets if asynchronous and self.hold_back}
             args = tree_map_only(Tensor, lambda x: x.detach().to("cpu", copy=True) if x.is_cuda or id(x) in held else x, args)
             deliveries = [pair for pair in zip(targets, tree_leaves(args[:1])) if pair[0] is not pair[1]]
-            return _HeldWork(original(group, *args, **kwargs), deliveries, self, number, f"{label} ({_caller()})")
+            work = _HeldWork(original(group, *args, **kwargs), deliveries, self, number, f"{label} ({_caller()})")
+            if not self.hold_back and (asynchronous or title == "send"):
+                time.sleep(_AMPLE_SECONDS)  # so that it arrives before anyone looks
+            return work
 
         return issue
 

@@ -25,6 +25,7 @@ class Crew:
         self.kernel_seconds = 0.0  # processor time on the CPU, added over ranks
         self.slowest = 0.0
         self.impatience: float | None = None  # a shorter time limit, while shrinking a hang
+        self.hold_back = True
         self._pools: dict[tuple[int, bool], Pool] = {}
         self._guard_fronts = True
         self._here: Stage | None = None
@@ -47,7 +48,8 @@ class Crew:
     def ask(self, procedure: Callable[..., Any], case: Case, may_compile: bool = False, **arguments: Any) -> list[Any]:
         """What `procedure(stage, case, **arguments)` returns on each rank."""
         work = self.declaration.op.work(case)
-        request = Request(procedure, case, arguments, threads=max(1, cores() // case.ranks) if work > LARGE else 1)
+        threads = max(1, cores() // case.ranks) if work > LARGE and self.device == "cpu" else 1
+        request = Request(procedure, case, arguments, threads, self.hold_back)
         try:
             replies = self._replies(request, may_compile, max(1, min(10, work / LARGE)))
         except Breakdown as error:

@@ -1,5 +1,6 @@
 """One request to a rank, and what comes back."""
 
+import contextlib
 import os
 import traceback
 from collections.abc import Callable, Mapping
@@ -23,6 +24,7 @@ class Request:
     case: Case
     arguments: Mapping[str, Any] = field(default_factory=dict)
     threads: int = 1
+    hold_back: bool = True  # the results of asynchronous operations, until wait()
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def perform(stage: Stage, request: Request) -> Reply:
     except BrokenContract as error:
         return Reply("contract", str(error), output=error.output)
     except (Exception, SystemExit) as error:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(HARNESS)]
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith((HARNESS, contextlib.__file__))]
         stack = "".join([*traceback.format_list(frames), *traceback.format_exception_only(error)]).rstrip()
         summary = next(iter(str(error).strip().splitlines()), "")[:300]
         return Reply("exception", f"{type(error).__name__}: {summary}".rstrip(": "), stack, spoilt=_spoilt(stage.device))

@@ -45,7 +45,7 @@ def main(connection: Connection) -> None:
         request = receive(connection)
         torch.set_num_threads(request.threads)
         if watch:
-            watch.reset()
+            watch.reset(request.hold_back)
         reply = perform(stage, request)
         sys.stdout.flush()
         connection.send_bytes(encode(reply))
