@@ -192,7 +192,9 @@ def _title(x: Tensor) -> str:
 
 def _soak_cuda_cache(device: torch.device, word: int) -> None:
     """Fills the caching allocator's free blocks, for compiled code that allocates without the dispatcher."""
-    segments = (segment for segment in torch.cuda.memory_snapshot() if segment["device"] == device.index)
-    free = [block["size"] for segment in segments for block in segment["blocks"] if block["state"] == "inactive"]
-    held = [torch.empty(size // 4, dtype=torch.int32, device=device).fill_(word) for size in sorted(free, reverse=True)]
-    del held
+    for segment in torch.cuda.memory_snapshot():
+        address = segment["address"]
+        for block in segment["blocks"]:
+            if block["state"] == "inactive" and segment["device"] == device.index and not segment["stream"]:
+                torch._C._construct_storage_from_data_pointer(address, device, block["size"]).fill_(word & 0xFF)
+            address += block["size"]

@@ -1,5 +1,7 @@
 """Between right and wrong: errors that only undeclared rounding explains."""
 
+from collections import deque
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,8 @@ from .places import token_axis
 
 NONE: frozenset[str] = frozenset()
 ALL = frozenset(ROUNDING_TERMS)
+_SMALL = 2**23  # work
+_WOULD_HAVE_SHOWN = 20  # times the noise without the term
 _FEWEST_PEERS = 24
 _QUIET = 3  # sigmas that nine in ten peers stay below
 _STANDS_OUT = 4  # times that level
@@ -22,6 +26,21 @@ class Precision:
     def __init__(self) -> None:
         self.needed = NONE
         self._witnesses: list[tuple[Oracle, Tensors]] = []  # the results that made `needed` grow
+        self._clean: deque[Oracle] = deque(maxlen=6)
+
+    def passed(self, oracle: Oracle) -> None:
+        """Notes a case that needed no terms. Small ones with special values are the ones that rule terms out."""
+        if oracle.case.values and oracle.op.work(oracle.case) < _SMALL:
+            self._clean.append(oracle)
+
+    def _ruled_out(self, term: str) -> bool:
+        """Whether a kernel that rounds there could hardly have passed a case that this one has."""
+        for oracle in self._clean:
+            base, loose = oracle.expected(NONE), oracle.compute(frozenset([term]))
+            names = (name for name in base if not oracle.op.slot(name).float32)
+            if any((loose[name].sigma / base[name].sigma).median() > _WOULD_HAVE_SHOWN for name in names):
+                return True
+        return False
 
     def explanation(self, oracle: Oracle, results: Tensors) -> frozenset[str] | None:
         """Some terms that explain the results, the known ones if they do; None if no rounding does."""
@@ -29,9 +48,9 @@ class Precision:
         return next((terms for terms in tried if _explains(terms, oracle, results)), None)
 
     def learn(self, oracle: Oracle, results: Tensors) -> None:
-        """Finds the fewest terms that explain these results and the earlier ones, trying the mildest first."""
+        """Finds the fewest terms that explain these results and the earlier ones, trying the likeliest first."""
         self._witnesses.insert(0, (oracle, results))
-        spare = [term for term in ROUNDING_TERMS if term not in oracle.declaration.rounds]
+        spare = sorted((term for term in ROUNDING_TERMS if term not in oracle.declaration.rounds), key=self._ruled_out)
 
         def enough(terms: frozenset[str]) -> bool:
             return bool(terms) and all(_explains(terms, *witness) for witness in self._witnesses)

@@ -146,7 +146,7 @@ class _Run:
         costly = [name for name, check in CHECKS.items() if check.takes_turns and not check.idle(trial)]
         turn = costly[trial.case.seed % len(costly)]
         names = [name for name in CHECKS if trial.thorough or name not in costly or name == turn]
-        names = [x for x in names if self.breakdowns[self.declaration.known_bug(trial.case, x)] < _ENOUGH_BREAKDOWNS]
+        names = [x for x in names if x == "values" or self.breakdowns[self.declaration.known_bug(trial.case, x)] < _ENOUGH_BREAKDOWNS]
         if self.op.work(trial.case) > 4 * self.space.work:
             spared = [name for name in CHECKS if name not in _CHEAP] if self.crew.device == "cpu" else ["history", "nan"]
             return [x for x in names if x not in spared or self.report.checks[x] < _ENOUGH_FOR_LARGE_CASES]
@@ -166,6 +166,8 @@ class _Run:
             return
         if not outcome.ran:
             return
+        if not findings and not trial.terms:
+            self.precision.passed(trial.oracle)
         report.cases += 1
         report.failed_cases += bool(outcome.finding)
         report.dtypes[str(case.dtype)] += 1

@@ -12,10 +12,12 @@ from ...verify import kernel
 
 @functools.cache
 def _compiled() -> Callable[..., Any]:
+    import torch.fx.experimental._config
     from torch.nn.attention.flex_attention import flex_attention  # slow to import
 
     # Past its limit dynamo would quietly run the unfused fallback, and that is not the kernel under test.
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 10**6
+    torch.fx.experimental._config.use_duck_shape = False  # sizes that happen to be equal need no variant
     return torch.compile(flex_attention, dynamic=True, fullgraph=True)
 
 
@@ -23,13 +25,13 @@ def _capped(score: Tensor, *_: Tensor) -> Tensor:
     return 5.0 * torch.tanh(score / 5.0)
 
 
-# Every head size, scale and cap is a compilation of its own, so each has few values.
+# Every head count, head size, scale and cap is a compilation of its own, so each has few values.
 @kernel(
     "attention",
     devices=["cuda"],
     layout="bhsd",
-    sizes={"head_dim": [64, 72, 128], "value_dim": [64, 72, 128]},
-    options={"scale": [None, None, 1.0], "softcap": [None, None, 5.0]},
+    sizes={"head_dim": [72, 128], "value_dim": [128], "heads": [4], "kv_heads": [2, 4]},
+    options={"softcap": [None, 5.0]},
     deterministic=True,
 )
 def flex_attention(
@@ -37,7 +39,6 @@ def flex_attention(
     k: Tensor,
     v: Tensor,
     *,
-    scale: float,
     causal: bool,
     window: tuple[int, int] | None,
     mask: Tensor | None,
@@ -53,6 +54,6 @@ def flex_attention(
         visible = visible.tril(kv_len - q_len + (0 if causal else right)).triu(kv_len - q_len - left)
         visible = visible if mask is None else visible & mask
         block_mask = create_block_mask(lambda b, h, i, j: visible[b, h, i, j], batch, heads, q_len, kv_len, q.device)
-    options = {"scale": scale, "enable_gqa": heads != k.shape[1], "return_aux": AuxRequest(lse=True)}
+    options = {"enable_gqa": heads != k.shape[1], "return_aux": AuxRequest(lse=True)}
     out, aux = _compiled()(q, k, v, _capped if softcap else None, block_mask, **options)
     return out, aux.lse

@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...verify import Unsupported, kernel
+from .known import NAN_MISSES_DV, NOT_POSITIVE, broadcasts_along_keys, has_a_very_low_row, mask_empties_a_row, strided
 
 _SDPA: dict[str, Any] = {"layout": "bhsd", "causal_align": "top_left"}
+_MISALIGNED = strided("offset", "q", "k", "v", "grad_out", "mask", "bias")
 _HALF = ["bfloat16", "float16"]
 
 
@@ -46,6 +48,10 @@ def sdpa_math(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, ma
     where=lambda c: c.head_dim == c.value_dim,
     rounds=["coarse_exp", "running"],
     deterministic=True,
+    known=[
+        (lambda c: c.scale <= 0 and c.causal, *NOT_POSITIVE[1:]),
+        (lambda c: True, "nan", "a row whose scores are NaN is taken for an empty one, and gives zeros"),
+    ],
     **_SDPA,
 )
 def sdpa_flash_cpu(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, mask: Tensor | None) -> Tensor:
@@ -59,6 +65,12 @@ def sdpa_flash_cpu(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: boo
     dtypes=_HALF,
     where=lambda c: c.head_dim == c.value_dim <= 256 and (c.q_len == c.kv_len or not c.causal),
     deterministic=["out", "dk", "dv"],
+    known=[
+        (_MISALIGNED, "strides", "a view that is not 16-byte aligned ends the CUDA context"),
+        (lambda c: c.kv_len > 64, "guards", "with the keys split among blocks, lse is written past its end"),
+        NOT_POSITIVE,
+        NAN_MISSES_DV,
+    ],
     **_SDPA,
 )
 def sdpa_flash_cuda(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool) -> Tensor:
@@ -71,6 +83,11 @@ def sdpa_flash_cuda(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bo
     devices=["cuda"],
     where=lambda c: c.heads == c.kv_heads and c.head_dim % 4 == c.value_dim % 4 == 0,
     deterministic=["out"],
+    known=[
+        (_MISALIGNED, "strides", "a view that is not 16-byte aligned is accepted, then raises"),
+        (broadcasts_along_keys, "values", "a mask that broadcasts along the keys is accepted, then raises"),
+        (lambda c: c.bias, "requires_grad", "the backward raises if only the bias requires a gradient"),
+    ],
     **_SDPA,
 )
 def sdpa_efficient(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, mask: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -84,6 +101,18 @@ def sdpa_efficient(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: boo
     dtypes=_HALF,
     where=lambda c: c.head_dim % 8 == c.value_dim % 8 == 0 and max(c.head_dim, c.value_dim) <= 256,
     deterministic=["out"],
+    known=[
+        (mask_empties_a_row, "values", "a row that a boolean mask hides entirely attends to hidden keys"),
+        (lambda c: c.kv_len % 128 == 64 and has_a_very_low_row(c), "values", "very negative logits give NaN gradients"),
+        NOT_POSITIVE,
+        (broadcasts_along_keys, "values", "a mask that broadcasts along the keys ends the CUDA context"),
+        (
+            lambda c: c.head_dim != c.value_dim and c.strides.get("q") == "expanded",
+            "strides",
+            "an expanded q raises when the values have another size",
+        ),
+        (_MISALIGNED, "strides", "a view that is not 16-byte aligned ends the CUDA context"),
+    ],
     **_SDPA,
 )
 def sdpa_cudnn(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, mask: Tensor | None) -> Tensor:

@@ -2,8 +2,15 @@
 
 from torch import Tensor
 
+from ...fixtures import Case
 from ...verify import kernel
 from .. import torch_varlen
+from .known import NAN_MISSES_DV, NOT_POSITIVE
+
+
+def _outruns_the_keys(case: Case) -> bool:
+    keys = max(case.kv_lens)
+    return bool(case.window and not case.causal and not 0 <= case.window[1] < keys and max(case.q_lens) > keys + 1)
 
 
 @kernel(
@@ -13,6 +20,12 @@ from .. import torch_varlen
     where=lambda c: c.head_dim == c.value_dim <= 256 and c.head_dim % 8 == 0,
     contiguous="last",
     deterministic=["out", "lse", "dk", "dv"],
+    known=[
+        (_outruns_the_keys, "values", "a window's right side is cut to the longest document's keys"),
+        (lambda c: c.q_len > sum(c.q_lens), "poison", "rows after the last document get uninitialised gradients"),
+        NOT_POSITIVE,
+        NAN_MISSES_DV,
+    ],
 )
 def varlen_attn(
     q: Tensor,

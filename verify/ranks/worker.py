@@ -24,6 +24,8 @@ from .requests import Reply, perform
 from .shipping import Assignment, stack_file
 from .transport import encode, receive
 
+_MOST_CACHED = 2**30
+
 
 def main(connection: Connection) -> None:
     job: Assignment = receive(connection)
@@ -48,6 +50,8 @@ def main(connection: Connection) -> None:
             watch.reset(request.hold_back)
         reply = perform(stage, request)
         sys.stdout.flush()
+        if stage.device.type == "cuda" and not reply.spoilt and torch.cuda.memory_reserved() > _MOST_CACHED:
+            torch.cuda.empty_cache()  # the GPU is shared with the judge and with other ranks
         connection.send_bytes(encode(reply))
 
 

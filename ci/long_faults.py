@@ -1,0 +1,45 @@
+"""Eight small faults at 4,096 tokens in bfloat16, where a fixed tolerance sees none: causal, 4 heads of 128.
+
+    python ci/long_faults.py [NAME...]
+"""
+
+import contextlib
+import sys
+import tempfile
+
+from kernvet.kernels.declared.tiled import declare
+from kernvet.kernels.planted import maths
+from kernvet.verify import check
+
+# The mildest verdict that counts as flagged.
+FAULTS = {
+    maths.KeyDroppedInLastRow: "fail",
+    maths.KeyDroppedInLastTile: "fail",
+    maths.FutureKeyLeaked: "fail",
+    maths.LastKeysGetNoGradient: "fail",
+    maths.ScaleSlightlyOff: "imprecise",
+    maths.SixteenBitScores: "imprecise",
+    maths.SixteenBitAccumulator: "imprecise",
+    maths.SixteenBitLse: "imprecise",
+}
+_SHAPE = {"batch": 1, "q_len": 4096, "kv_len": 4096, "heads": 4, "kv_heads": 4, "head_dim": 128, "value_dim": 128}
+_OPTIONS = {"causal": [True], **{name: [None] for name in ("scale", "window", "mask", "bias", "sinks", "softcap")}}
+
+
+def main(names: list[str]) -> int:
+    missed = 0
+    for variant, mildest in FAULTS.items():
+        if names and variant.__name__ not in names:
+            continue
+        sizes = {name: [size] for name, size in _SHAPE.items()}
+        kernel = declare(variant(), dtypes=["bfloat16"], sizes=sizes, options=_OPTIONS)
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            report = check(kernel, cases=1, exitfirst=True, raises=False)
+        first = report.failures[0] if report.failures else report.imprecision
+        missed += report.verdict not in ("fail", mildest)
+        print(f"{variant.__name__:24} {report.verdict:10} {report.seconds:4.0f} s  {first and (first.cause or first.symptom)}", flush=True)
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
