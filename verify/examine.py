@@ -1,16 +1,11 @@
 """Putting one case through the checks."""
 
-import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field
-
-import torch
 
 from .checks import CHECKS
 from .declaration import Known
 from .errors import Breakdown, BrokenContract, Unsupported
-from .ranks.crew import LARGE
-from .settings import cores
 from .trial import Finding, Trial
 
 
@@ -28,46 +23,34 @@ def examine(trial: Trial, checks: Collection[str] = CHECKS) -> Outcome:
     outcome, declaration = Outcome(), trial.declaration
     if "poison" not in checks and "guards" not in checks:
         trial.opening = trial.calm
-    with _threads(cores() if trial.op.work(trial.oracle.case) > LARGE and trial.oracle.device == "cpu" else 1):
-        for name, check in CHECKS.items():
-            if name != "values" and (name not in checks or name in declaration.skip or trial.case.period):
-                continue
-            if reason := check.idle(trial):
-                outcome.idle[name] = reason
-                continue
-            try:
-                finding = check.run(trial)
-            except Unsupported as refusal:
-                outcome.idle[name] = f"the kernel refused: {refusal}"
-                if name == "values":
-                    outcome.refusal = str(refusal)
-                    break
-                continue
-            except Breakdown as error:
-                finding = Finding(name, trial.case, str(error), error.kind, error.output, stack=error.stack)
-            except BrokenContract as error:
-                finding = Finding(name, trial.case, str(error), "contract", error.output)
-            if name in declaration.skip and (finding is None or finding.mismatches):
-                trial.comparable = finding is None
-                continue
-            outcome.ran.append(name)
-            if finding is None:
-                continue
-            if not (known := declaration.known_bug(finding.case, finding.check)):
-                outcome.finding = finding
+    for name, check in CHECKS.items():
+        if name != "values" and (name not in checks or name in declaration.skip or trial.case.period):
+            continue
+        if reason := check.idle(trial):
+            outcome.idle[name] = reason
+            continue
+        try:
+            finding = check.run(trial)
+        except Unsupported as refusal:
+            outcome.idle[name] = f"the kernel refused: {refusal}"
+            if name == "values":
+                outcome.refusal = str(refusal)
                 break
-            outcome.known.append((known, finding))
-            if finding.check == "values" or finding.kind not in ("wrong", "nonfinite"):
-                break  # every later check would only repeat it
+            continue
+        except Breakdown as error:
+            finding = Finding.of(name, trial.case, error)
+        except BrokenContract as error:
+            finding = Finding(name, trial.case, str(error), "contract", error.output)
+        if name in declaration.skip and (finding is None or finding.mismatches):
+            trial.comparable = finding is None
+            continue
+        outcome.ran.append(name)
+        if finding is None:
+            continue
+        if not (known := declaration.known_bug(finding.case, finding.check)):
+            outcome.finding = finding
+            break
+        outcome.known.append((known, finding))
+        if finding.check == "values" or finding.kind not in ("wrong", "nonfinite"):
+            break  # every later check would only repeat it
     return outcome
-
-
-@contextlib.contextmanager
-def _threads(count: int) -> Iterator[None]:
-    """Idle threads spin, and would take the cores from the ranks."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

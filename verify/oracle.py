@@ -1,6 +1,5 @@
 """The right answers for one case."""
 
-import functools
 from typing import Any
 
 import torch
@@ -23,7 +22,15 @@ class Oracle:
         self.device = device if self.op.work(case) > _WORTH_A_GPU else "cpu"
         self.inputs = self.op.build(case, declaration.space())
         self.sharding = Sharding(declaration, case, self.inputs)
-        self.expected = functools.lru_cache(maxsize=3)(self.compute)
+        self._expected: dict[frozenset[str], dict[str, Estimate]] = {}
+
+    def expected(self, terms: frozenset[str]) -> dict[str, Estimate]:
+        """`compute`, remembered for the first two sets of terms and the latest."""
+        if terms not in self._expected:
+            if len(self._expected) > 2:
+                self._expected.popitem()
+            self._expected[terms] = self.compute(terms)
+        return self._expected[terms]
 
     def compute(self, terms: frozenset[str] = frozenset(), **changes: Any) -> dict[str, Estimate]:
         """With the declared rounding and `terms`. `changes` replace inputs, options or conventions."""

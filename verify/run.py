@@ -57,7 +57,7 @@ def choose_device(declaration: Declaration, asked: str | None) -> str | None:
 
 
 def verify(target: Target, settings: Settings, observer: Observer, replayed: Sequence[Case] = ()) -> KernelReport:
-    """Runs the kernel's plan; or, given `replayed` cases, all checks on the last after a call of each of the others."""
+    """Runs the kernel's plan; or, given `replayed` cases, all checks on the last after those of the others."""
     declaration = target.declaration
     device = choose_device(declaration, settings.device)
     report = KernelReport(target.name, declaration.op.name, settings.seed, settings.strict, device)
@@ -108,7 +108,7 @@ class _Run:
     def _replay(self, cases: Sequence[Case]) -> None:
         self.observer.started(self.report, 1)
         for case in cases[:-1]:
-            examine(Trial(self.crew, self.precision, case, thorough=False), ())
+            examine(Trial(self.crew, self.precision, case, thorough=False))
         trial = Trial(self.crew, self.precision, cases[-1], learns=True)
         outcome = examine(trial)
         self._tally(trial, outcome)
@@ -191,7 +191,7 @@ class _Run:
         report.not_run = {name: why for name, why in report.not_run.items() if not report.checks[name]}
         report.notes += self.crew.notes
         self._conclude_precision()
-        raised = [x for x in report.failures if (x.kind, x.check) == ("exception", "values")]
+        raised = [x for x in report.failures if (x.kind, x.check) == ("exception", "values") and not x.case.period]
         cases = [case for failure in raised for case in self.failures.cases.get(id(failure), ())]
         for failure in raised:
             own = self.failures.cases.get(id(failure), ())

@@ -13,7 +13,6 @@ DEFAULT_CASES = 150
 DEFAULT_TIMEOUT = 60.0
 COMPILE_FACTOR = 5
 MOST_RANKS = 256
-_MOST_THREADS = 4  # more gain little on blocks this small, and crawl on a busy machine
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +65,6 @@ def rank_counts(ranks: Any) -> tuple[int, ...] | None:
 
 
 def cores() -> int:
-    """Threads for a large case: this process's fair share, which under `pytest -n` is less than the machine's."""
+    """This process's fair share, which under `pytest -n` is less than the machine's."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(_MOST_THREADS, usable // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))))
+    return max(1, usable // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))

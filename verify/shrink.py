@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ..fixtures import Case, Space
 from .examine import examine
 from .precision import Precision
-from .ranks.crew import Crew
+from .ranks.crew import LARGE, Crew
 from .trial import Finding, Trial
 
 _SECONDS = 20.0
@@ -43,7 +43,7 @@ class Shrinker:
         if fresh:
             self.crew.restart()
         for earlier in after:
-            examine(Trial(self.crew, self.precision, earlier, thorough=False), ())
+            examine(Trial(self.crew, self.precision, earlier, thorough=False), [check] if check else ())
         trial = Trial(self.crew, self.precision, case)
         outcome = examine(trial) if check is None else examine(trial, [check])
         known = (finding for _, finding in outcome.known if finding.check == check)
@@ -58,10 +58,12 @@ class Shrinker:
             if again := self.attempt(finding.case, finding.check if is_known else None, fresh=attempt == 0):
                 return Reproduction(again)
         peers = [case for case in earlier if (case.ranks, case.subgroup) == (finding.case.ranks, finding.case.subgroup)]
+        peers = [case for case in peers if self.op.work(case) <= LARGE or case.sizes == finding.case.sizes]
         if peers and self.attempt(finding.case, finding.check, True, peers):
+            deadline = time.monotonic() + _SECONDS
             while len(peers) > 1:
                 halves = peers[len(peers) // 2 :], peers[: len(peers) // 2]
-                if not (half := next((x for x in halves if self.attempt(finding.case, finding.check, True, x)), None)):
+                if time.monotonic() > deadline or not (half := next((x for x in halves if self.attempt(finding.case, finding.check, True, x)), None)):
                     break
                 peers = half
             cause = f"it passes as a process's first call and fails after {'another case' if len(peers) == 1 else 'other cases'}"

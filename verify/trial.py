@@ -7,6 +7,7 @@ from typing import Any
 from ..fixtures import Case
 from .arena import FINITE, NAN, SUBNORMAL, ZERO
 from .compare import Mismatch
+from .errors import Breakdown
 from .op import Tensors
 from .oracle import Oracle
 from .places import describe
@@ -31,6 +32,10 @@ class Finding:
     results: Tensors = field(default_factory=dict)
     setup: Setup | None = None  # of the one call that shows it
 
+    @classmethod
+    def of(cls, check: str, case: Case, error: Breakdown, when: str = "", **details: Any) -> "Finding":
+        return cls(check, case, when + str(error), error.kind, error.output, stack=error.stack, **details)
+
 
 @dataclass(frozen=True)
 class Check:
@@ -53,7 +58,7 @@ class Trial:
         self.declaration, self.op = crew.declaration, crew.declaration.op
         self.thorough, self.learns = thorough, learns
         self.space = self.declaration.space([case.ranks], unusual=crew.settings.fuzz)
-        self.oracle = Oracle(self.declaration, case.one_period(), crew.device)
+        self.oracle = crew.oracle(case.one_period())
         self.terms = NONE  # the undeclared rounding that this case's results needed
         self.rough: tuple[Oracle, Tensors] | None = None  # results that needed it
         self.repeats = 0
@@ -137,7 +142,7 @@ class Trial:
         if self.case.period or not (suspects := standing_out(self.oracle, results, terms)):
             return []
         for step, values in enumerate(self.op.plain_values, 1):
-            oracle = Oracle(self.declaration, self.case.replace(values=values, seed=self.case.seed + step), self.crew.device)
+            oracle = self.crew.oracle(self.case.replace(values=values, seed=self.case.seed + step))
             again = self.run_on(oracle.inputs)
             recurring = standing_out(oracle, {name: again[name] for name in suspects if name in again}, terms)
             if faulty := [name for name, tokens in recurring.items() if (tokens & suspects[name]).any()]:

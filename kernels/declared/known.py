@@ -41,5 +41,10 @@ def _sdpa_inputs(case: Case) -> tuple[dict[str, Tensor], Tensor]:
     return inputs, (visible.tril() if case.causal else visible) & inputs.get("mask", torch.tensor(True))
 
 
+def past_2_31_elements(case: Case) -> bool:
+    return case.q_len * (1 if case.documents else case.batch) * case.heads * case.head_dim >= 2**31
+
+
+OVERFLOWS = (past_2_31_elements, "values", "offsets overflow in the backward once q has 2^31 elements")
 NOT_POSITIVE = (scale_not_positive, "values", "a scale of zero or below gives NaN or zeros")
 NAN_MISSES_DV = (lambda case: True, "nan", "a NaN in q or k does not reach all of dV")

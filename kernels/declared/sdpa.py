@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...verify import Unsupported, kernel
-from .known import NAN_MISSES_DV, NOT_POSITIVE, broadcasts_along_keys, has_a_very_low_row, mask_empties_a_row, strided
+from .known import NAN_MISSES_DV, NOT_POSITIVE, OVERFLOWS, broadcasts_along_keys, has_a_very_low_row, mask_empties_a_row, strided
 
 _SDPA: dict[str, Any] = {"layout": "bhsd", "causal_align": "top_left"}
 _MISALIGNED = strided("offset", "q", "k", "v", "grad_out", "mask", "bias")
@@ -70,6 +70,7 @@ def sdpa_flash_cpu(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: boo
         (lambda c: c.kv_len > 64, "guards", "with the keys split among blocks, lse is written past its end"),
         NOT_POSITIVE,
         NAN_MISSES_DV,
+        OVERFLOWS,
     ],
     **_SDPA,
 )
@@ -86,6 +87,8 @@ def sdpa_flash_cuda(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bo
     known=[
         (_MISALIGNED, "strides", "a view that is not 16-byte aligned is accepted, then raises"),
         (broadcasts_along_keys, "values", "a mask that broadcasts along the keys is accepted, then raises"),
+        (lambda c: c.q_len * c.heads * c.head_dim >= 2**31, "values", "offsets overflow once one batch entry of q has 2^31 elements"),
+        (lambda c: (c.mask or c.bias) and c.q_len * c.kv_len > 2**32, "values", "the row offset of a mask wraps at 2^32"),
         (lambda c: c.bias, "requires_grad", "the backward raises if only the bias requires a gradient"),
     ],
     **_SDPA,

@@ -5,7 +5,7 @@ from torch import Tensor
 from ...fixtures import Case
 from ...verify import kernel
 from .. import torch_varlen
-from .known import NAN_MISSES_DV, NOT_POSITIVE
+from .known import NAN_MISSES_DV, NOT_POSITIVE, OVERFLOWS
 
 
 def _outruns_the_keys(case: Case) -> bool:
@@ -24,6 +24,7 @@ def _outruns_the_keys(case: Case) -> bool:
         (_outruns_the_keys, "values", "a window's right side is cut to the longest document's keys"),
         (lambda c: c.q_len > sum(c.q_lens), "poison", "rows after the last document get uninitialised gradients"),
         NOT_POSITIVE,
+        OVERFLOWS,
         NAN_MISSES_DV,
     ],
 )

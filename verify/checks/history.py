@@ -65,7 +65,7 @@ def _plays(trial: Trial) -> list[tuple[Scenario, Oracle]]:
     ]
     alike = [other for other in usable if (other.dtype, other.options) == (case.dtype, case.options)]
     unlike = [other for other in usable if other not in alike]
-    oracles = (Oracle(declaration, other, trial.crew.device) for other in alike)
+    oracles = (trial.crew.oracle(other) for other in alike)
     try:
         same = next((x for x in oracles if x.sharding.share_sizes == trial.oracle.sharding.share_sizes), None)
     except BrokenContract:  # the partition's fault, which a case of its own will show
@@ -76,7 +76,7 @@ def _plays(trial: Trial) -> list[tuple[Scenario, Oracle]]:
     rng = random.Random(case.seed)
     if not trial.thorough:
         scenarios, unlike = ([], [rng.choice(unlike)]) if unlike and rng.random() < 0.4 else ([rng.choice(scenarios)], [])
-    changed = [Oracle(declaration, other, trial.crew.device) for other in unlike]
+    changed = [trial.crew.oracle(other) for other in unlike]
     return [*((scenario, same) for scenario in scenarios), *((in_turn, other) for other in changed)]
 
 
@@ -96,7 +96,7 @@ def _play(trial: Trial, scenario: Scenario, other: Oracle) -> Finding | None:
     try:
         by_rank = trial.ask(scenario, other=other.case, setup=trial.plain, may_compile=bool(changes))
     except Breakdown as error:
-        return Finding("history", trial.case, when + str(error), error.kind, error.output, cause, stack=error.stack)
+        return Finding.of("history", trial.case, error, when, cause=cause)
     for observed in zip(*by_rank):
         oracle = other if observed[0][0] == other.case else trial.oracle
         results = trial.whole([packed for _, packed in observed], oracle)
@@ -111,7 +111,7 @@ def _on_its_own(trial: Trial, case: Case) -> Finding | None:
     try:
         return values.run(Trial(trial.crew, trial.precision, case))
     except Breakdown as error:
-        return Finding("values", case, str(error), error.kind, error.output, stack=error.stack)
+        return Finding.of("values", case, error)
 
 
 CHECK = Check("history", "calls A, B, A; two forwards before their backwards; inputs changed in place", run, takes_turns=True)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ...fixtures import Case
 from .. import edge
-from ..errors import Unsupported
+from ..errors import Breakdown, Unsupported
 from ..op import GRAD_OUT, Op, Tensors
 from ..stage import Call, Setup, Stage
 from ..trial import Finding, Trial
@@ -108,16 +108,22 @@ def _free_host_memory() -> int:
 def run(trial: Trial) -> Finding | None:
     try:
         ((lowest, highest),) = trial.ask(extremes, may_compile=True)
+    except Breakdown as error:
+        finding: Finding | None = Finding.of("values", trial.case, error)
+    else:
+        when = "counting positions within the small case that it repeats, "
+        finding = trial.judge("values", lowest, when=when) or trial.judge("values", highest, when=when)
     finally:
         trial.crew.restart()  # gives the memory back
-    when = f"in some repeat of {trial.oracle.case}, "
-    finding = trial.judge("values", lowest, when=when) or trial.judge("values", highest, when=when)
-    if finding and not run_small(trial):
+    if finding and finding.kind != "hang" and _right_when_small(trial):
         cause = "the same values are right in a small tensor, so an index or an offset probably overflows 32 bits"
         return dataclasses.replace(finding, cause=cause)
     return finding
 
 
-def run_small(trial: Trial) -> Finding | None:
+def _right_when_small(trial: Trial) -> bool:
     small = Trial(trial.crew, trial.precision, trial.oracle.case)
-    return small.judge("values", small.open(small.calm).results)
+    try:
+        return not small.judge("values", small.open(small.calm).results)
+    except Breakdown:
+        return False

@@ -22,7 +22,7 @@ def run(trial: Trial) -> Finding | None:
         try:
             results = trial.run(dataclasses.replace(trial.plain, needs_grad=subset), may_compile=True).results
         except Breakdown as error:
-            return Finding("requires_grad", trial.case, when + str(error), error.kind, error.output, cause, stack=error.stack)
+            return Finding.of("requires_grad", trial.case, error, when, cause=cause)
         if finding := trial.judge("requires_grad", results, when=when, cause=cause):
             return finding
     return None

@@ -18,7 +18,7 @@ def run(trial: Trial) -> Finding | None:
     try:
         strided = trial.run(setup, may_compile=True, inspect=True)
     except Breakdown as error:
-        return Finding("strides", trial.case, when + str(error), error.kind, error.output, cause, declaration, error.stack, setup=setup)
+        return Finding.of("strides", trial.case, error, when, cause=cause, declaration=declaration)
     finding = trial.judge("strides", strided.results, when=when, cause=cause, declaration=declaration, setup=setup)
     if finding or "inputs_intact" in trial.declaration.skip or overwritten(trial, trial.first):
         return finding

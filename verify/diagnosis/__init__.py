@@ -2,8 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
+from collections.abc import Callable
 
 from ..errors import Breakdown, BrokenContract, Unsupported
+from ..ranks.crew import LARGE
 from ..shrink import Shrinker
 from ..trial import Finding, Trial
 from .mix_ups import Evidence, Story, constant_factor, fitted_option, mix_up
@@ -18,16 +21,14 @@ def diagnose(shrinker: Shrinker, smallest: Finding, original: Finding) -> Findin
         smallest = among_ranks(shrinker, call_order(shrinker, smallest))
         if smallest.cause or smallest.check != "values" or not smallest.mismatches:
             return smallest
-        findings = [smallest] if original.case == smallest.case or not original.mismatches else [smallest, original]
+        findings = [smallest]
+        if original.case != smallest.case and original.mismatches and shrinker.op.work(original.case) <= LARGE:
+            findings.append(original)
         evidence = [(Trial(shrinker.crew, shrinker.precision, x.case), x) for x in findings]
-        cause, declaration = (
-            mix_up(evidence, whole=True)
-            or fitted_option(evidence)
-            or constant_factor(evidence)
-            or mix_up(evidence, whole=False)
-            or _probed(evidence)
-            or (all_zero(smallest), "")
-        )
+        tellers: list[Callable[[Evidence], Story | None]] = [mix_up, fitted_option, constant_factor, functools.partial(mix_up, whole=False), _probed]
+        if shrinker.op.work(smallest.case) > 4 * LARGE and shrinker.crew.device == "cpu":
+            tellers = [constant_factor, _probed]  # the others compute the reference again and again
+        cause, declaration = next(filter(None, (tell(evidence) for tell in tellers)), (all_zero(smallest), ""))
         return dataclasses.replace(smallest, cause=cause, declaration=declaration)
     return smallest
 

@@ -36,7 +36,7 @@ def _try(trial: Trial, finding: Finding, candidate: MixUp) -> tuple[set[str], bo
     return _mended(trial, finding, candidate.convert(expected) if candidate.convert else expected)
 
 
-def mix_up(evidence: Evidence, whole: bool) -> Story | None:
+def mix_up(evidence: Evidence, whole: bool = True) -> Story | None:
     """With `whole`, one that explains every result; otherwise one that explains some."""
     tables = [{x.sentence: x for x in trial.op.mix_ups(trial.declaration, trial.case, trial.oracle.inputs)} for trial, _ in evidence]
     for sentence, candidate in tables[0].items():

@@ -63,7 +63,7 @@ def patterns(shrinker: Shrinker, findings: Sequence[Finding]) -> list[str]:
     for finding in findings:
         if not finding.mismatches or finding.mismatches[0].wrong is None or finding.check == "history":
             continue
-        oracle = Oracle(shrinker.crew.declaration, finding.case.one_period(), "cpu")
+        oracle = shrinker.crew.oracle(finding.case.one_period())
         suffix = "" if finding is findings[0] else " (before shrinking)"
         for kind, pattern in _patterns(oracle, finding).items():
             found.setdefault(kind, pattern + suffix)

@@ -1,5 +1,6 @@
 """Where a kernel's calls run: in pools of workers, or, on request or of necessity, in this process."""
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 
 from ...fixtures import Case
 from ..errors import Breakdown, UsageError
+from ..oracle import Oracle
 from ..settings import Settings, cores
 from ..stage import Stage
 from ..targets import Target
@@ -15,7 +17,7 @@ from .pool import Pool
 from .requests import Reply, Request, perform
 from .shipping import Shipment, Unshippable
 
-LARGE = 2**28  # work from which a case gets every core, and more time
+LARGE = 2**28  # work from which a case gets more time
 
 
 class Crew:
@@ -26,6 +28,8 @@ class Crew:
         self.slowest = 0.0
         self.impatience: float | None = None  # a shorter time limit, while shrinking a hang
         self.hold_back = True
+        # An investigation comes back to the same few cases, and a large one's reference takes seconds.
+        self.oracle = functools.lru_cache(maxsize=4)(lambda case: Oracle(self.declaration, case, device))
         self._pools: dict[tuple[int, bool], Pool] = {}
         self._guard_fronts = True
         self._here: Stage | None = None
@@ -35,9 +39,13 @@ class Crew:
             self._stay_here("isolate=False was given")
 
     def __enter__(self) -> "Crew":
+        # Threads spin while they wait for each other: beside busy ranks, two judge ten times slower than one.
+        self._threads_before = torch.get_num_threads()
+        torch.set_num_threads(1)
         return self
 
     def __exit__(self, *_: object) -> None:
+        torch.set_num_threads(self._threads_before)
         self.restart()
 
     def restart(self) -> None:
@@ -48,8 +56,7 @@ class Crew:
     def ask(self, procedure: Callable[..., Any], case: Case, may_compile: bool = False, **arguments: Any) -> list[Any]:
         """What `procedure(stage, case, **arguments)` returns on each rank."""
         work = self.declaration.op.work(case)
-        threads = max(1, cores() // case.ranks) if work > LARGE and self.device == "cpu" else 1
-        request = Request(procedure, case, arguments, threads, self.hold_back)
+        request = Request(procedure, case, arguments, cores() if case.period else 1, self.hold_back)
         try:
             replies = self._replies(request, may_compile, max(1, min(10, work / LARGE)))
         except Breakdown as error:
