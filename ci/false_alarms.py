@@ -47,7 +47,9 @@ def honest_kernels(device: str) -> dict[str, Target]:
 
 
 def without_rounds(target: Target) -> Target:
-    twin = types.FunctionType(target.function.__code__, target.function.__globals__, closure=target.function.__closure__)
+    twin = types.FunctionType(
+        target.function.__code__, target.function.__globals__, closure=target.function.__closure__
+    )
     setattr(twin, MARKER, dataclasses.replace(target.declaration, rounds=frozenset()))
     return Target(target.name, twin, None)
 
@@ -73,7 +75,9 @@ def judge(name: str, count: int, seed: int, device: str) -> tuple[str, Tally]:
                 tally.alarms.append(f"FAIL {name}: {outcome.finding.message} | {case}")
             elif crew is declared:
                 expected = trial.oracle.expected(NONE)
-                closest, output = max((max(excess(z_scores(x, expected[key]))), key) for key, x in trial.first.results.items())
+                closest, output = max(
+                    (max(excess(z_scores(x, expected[key]))), key) for key, x in trial.first.results.items()
+                )
                 tally.closest = max(tally.closest, closest)
                 if trial.terms:
                     tally.counts["false imprecise"] += 1
@@ -112,7 +116,12 @@ def main() -> int:
     totals["all"] = Tally(sum((x.counts for x in totals.values()), Counter()), max(x.closest for x in totals.values()))
     print(f"{'kernel':28}", *columns, "closest", sep="  ")
     for name, tally in totals.items():
-        print(f"{name:28}", *(f"{tally.counts[column]:{len(column)}}" for column in columns), f"{tally.closest:7.2f}", sep="  ")
+        print(
+            f"{name:28}",
+            *(f"{tally.counts[column]:{len(column)}}" for column in columns),
+            f"{tally.closest:7.2f}",
+            sep="  ",
+        )
     return 1 if totals["all"].counts["false fail"] else 0
 
 

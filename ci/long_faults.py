@@ -1,6 +1,6 @@
 """Eight small faults at 4,096 tokens in bfloat16, where a fixed tolerance sees none: causal, 4 heads of 128.
 
-    python ci/long_faults.py [NAME...]
+python ci/long_faults.py [NAME...]
 """
 
 import contextlib
@@ -26,18 +26,32 @@ _SHAPE = {"batch": 1, "q_len": 4096, "kv_len": 4096, "heads": 4, "kv_heads": 4, 
 _OPTIONS = {"causal": [True], **{name: [None] for name in ("scale", "window", "mask", "bias", "sinks", "softcap")}}
 
 
+def without_lse(variant):
+    """lse would give most of them away, and many kernels do not return it."""
+
+    class OutputOnly(variant):
+        def __call__(self, problem):
+            return super().__call__(problem)[0]
+
+    return OutputOnly()
+
+
 def main(names: list[str]) -> int:
     missed = 0
     for variant, mildest in FAULTS.items():
         if names and variant.__name__ not in names:
             continue
         sizes = {name: [size] for name, size in _SHAPE.items()}
-        kernel = declare(variant(), dtypes=["bfloat16"], sizes=sizes, options=_OPTIONS)
+        kernel = declare(without_lse(variant), dtypes=["bfloat16"], sizes=sizes, options=_OPTIONS)
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             report = check(kernel, cases=1, exitfirst=True, raises=False)
         first = report.failures[0] if report.failures else report.imprecision
         missed += report.verdict not in ("fail", mildest)
-        print(f"{variant.__name__:24} {report.verdict:10} {report.seconds:4.0f} s  {first and (first.cause or first.symptom)}", flush=True)
+        print(
+            f"{variant.__name__:24} {report.verdict:10} {report.seconds:4.0f} s ",
+            first and (first.cause or first.symptom),
+            flush=True,
+        )
     return 1 if missed else 0
 
 

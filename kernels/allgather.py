@@ -40,7 +40,9 @@ def metadata(offsets: tuple[int, ...], ranks: int, rank: int, device: torch.devi
     chunks, q_lens, kv_lens, rows = 2 * ranks, [], [], []
     for start, end in itertools.pairwise(offsets):
         if (end - start) % chunks or end < start:
-            raise ValueError(f"a document of {end - start} tokens does not split into 2 * ranks = {chunks} chunks; pad it")
+            raise ValueError(
+                f"a document of {end - start} tokens does not split into 2 * ranks = {chunks} chunks; pad it"
+            )
         if size := (end - start) // chunks:
             chunk = torch.arange(chunks)
             owner, is_second = torch.minimum(chunk, chunks - 1 - chunk), chunk >= ranks
@@ -50,16 +52,22 @@ def metadata(offsets: tuple[int, ...], ranks: int, rank: int, device: torch.devi
                 q_lens.append(size)
                 kv_lens.append((own + 1) * size)
                 rows.append(document[: kv_lens[-1]])
-    cumulative = (torch.tensor([0, *itertools.accumulate(lens)], dtype=torch.int32, device=device) for lens in (q_lens, kv_lens))
-    return Metadata(q_lens, kv_lens, *cumulative, rows=torch.cat(rows).to(device))  # type: ignore[call-arg, misc]
+    cumulative = (
+        torch.tensor([0, *itertools.accumulate(lens)], dtype=torch.int32, device=device) for lens in (q_lens, kv_lens)
+    )
+    return Metadata(q_lens, kv_lens, *cumulative, rows=torch.cat(rows).to(device))  # type: ignore[misc]
 
 
 class AllGatherAttention:
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, *, group: Any = None, scale: float | None = None) -> Tensor:
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, *, group: Any = None, scale: float | None = None
+    ) -> Tensor:
         """This rank's output `[T/ranks,Hq,Dv]`, from its zigzag share of q, k and v and the global `cu_seqlens`."""
         layout = self.metadata(cu_seqlens, group, q.device)
         if not len(q) == len(k) == len(v) == sum(layout.q_lens):
-            raise ValueError(f"cu_seqlens gives each rank {sum(layout.q_lens)} tokens; q, k, v have {len(q)}, {len(k)}, {len(v)}")
+            raise ValueError(
+                f"cu_seqlens gives each rank {sum(layout.q_lens)} tokens; q, k, v have {len(q)}, {len(k)}, {len(v)}"
+            )
         # The CPU's 16-bit fused kernel keeps its sums in 16 bits, and is no faster for it.
         dtype = q.dtype if q.is_cuda else torch.float32
         prefixes = _Prefixes.apply(torch.cat([k, v], -1), self, layout, group, dtype)
@@ -86,14 +94,16 @@ class _Prefixes(torch.autograd.Function):
     """From a rank's keys and values to the prefixes of its chunks."""
 
     @staticmethod
-    def forward(ctx: Any, kv: Tensor, owner: AllGatherAttention, layout: Metadata, group: Any, dtype: torch.dtype) -> Tensor:
+    def forward(
+        ctx: Any, kv: Tensor, owner: AllGatherAttention, layout: Metadata, group: Any, dtype: torch.dtype
+    ) -> Tensor:
         gathered = kv.new_empty(len(kv) * dist.get_world_size(group), *kv.shape[1:])
         _all_gather(gathered, kv.contiguous(), group=group)
         ctx.owner, ctx.layout, ctx.group, ctx.shape, ctx.dtype = owner, layout, group, gathered.shape, kv.dtype
         return gathered[layout.rows].to(dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradients: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradients: Tensor) -> tuple[Tensor | None, ...]:
         gathered = gradients.new_zeros(ctx.shape, dtype=torch.float32)
         ctx.owner.scatter(gathered, ctx.layout.rows, gradients.float())
         return ctx.owner.reduce(gathered, ctx.group).to(ctx.dtype), None, None, None, None
@@ -129,5 +139,5 @@ class _DenseGradient(torch.autograd.Function):
         return x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient.clone(memory_format=torch.contiguous_format)

@@ -154,7 +154,10 @@ class Packed(Tiled):
     """The same, one document after another."""
 
     def forward(self, p: Problem) -> tuple[Tensor, Tensor]:
-        out, lse = p.q.new_zeros(*p.q.shape[:2], p.v.shape[-1]), p.q.new_zeros(p.q.shape[1], len(p.q), dtype=torch.float32)
+        out, lse = (
+            p.q.new_zeros(*p.q.shape[:2], p.v.shape[-1]),
+            p.q.new_zeros(p.q.shape[1], len(p.q), dtype=torch.float32),
+        )
         for rows, _, document in self.documents(p):
             out[rows], lse[:, rows] = (x[0] for x in super().forward(document))
         return out, lse
@@ -162,7 +165,9 @@ class Packed(Tiled):
     def backward(self, p: Problem, out: Tensor, lse: Tensor, grad_out: Tensor) -> Gradients:
         gradients = {name: self.blank(p, name) for name in ("q", "k", "v", "sinks") if getattr(p, name) is not None}
         for rows, keys, document in self.documents(p):
-            for name, x in super().backward(document, out[None, rows], lse[None, :, rows], grad_out[None, rows]).items():
+            for name, x in (
+                super().backward(document, out[None, rows], lse[None, :, rows], grad_out[None, rows]).items()
+            ):
                 if name == "sinks":
                     gradients[name] += x
                 else:
@@ -199,6 +204,6 @@ class _Autograd(torch.autograd.Function):
         return out, lse
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradients = ctx.kernel.backward(ctx.problem, *ctx.saved_tensors, grad_out)
         return None, None, *(gradients.get(name) for name in _DIFFERENTIABLE)

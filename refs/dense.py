@@ -60,7 +60,7 @@ def attention(
         """`[B,H,...]` as `[B,Hkv,G,...]`, keeping an axis of one that broadcasts."""
         return x.unflatten(1, (min(kv_heads, x.shape[1]), -1)) if x.numel() else x.new_empty(0)
 
-    shapes = {"out": (batch, q_len, heads, v.shape[-1]), "lse": (batch, q_len, heads, 1)}
+    shapes: dict[str, tuple[int, ...]] = {"out": (batch, q_len, heads, v.shape[-1]), "lse": (batch, q_len, heads, 1)}
     given = {"q": q, "k": k, "v": v}
     if grad_out is not None:
         shapes |= {"dq": q.shape, "dk": k.shape, "dv": v.shape}

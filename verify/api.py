@@ -38,7 +38,9 @@ def check(
     """
     __tracebackhide__ = True
     stop_if_importing()
-    target = kernel if isinstance(kernel, Target) else resolve_one(kernel) if isinstance(kernel, str) else Target.of(kernel)
+    target = (
+        kernel if isinstance(kernel, Target) else resolve_one(kernel) if isinstance(kernel, str) else Target.of(kernel)
+    )
     settings = Settings(
         cases=cases,
         seconds=seconds,

@@ -64,14 +64,22 @@ class Arena:
         self._busy = True
         try:
             label = f"a {_title(like)} tensor from empty()"
-            raw, start, _ = self._raw(like.nbytes, _band(like.nbytes), self._allocation_bands, NAN if self.fresh is None else self.fresh)
-            tensor = torch.empty(0, dtype=dtype, device=self.device).set_(raw.untyped_storage()[start:], 0, like.shape)
-            self._guarded.append(_Guarded(label, tensor, like.shape, raw, start, start + like.nbytes, self._allocation_bands))
+            raw, start, _ = self._raw(
+                like.nbytes, _band(like.nbytes), self._allocation_bands, NAN if self.fresh is None else self.fresh
+            )
+            tensor = torch.empty(0, dtype=dtype, device=self.device).set_(
+                raw.untyped_storage()[start:], 0, like.shape, like.stride()
+            )
+            self._guarded.append(
+                _Guarded(label, tensor, like.shape, raw, start, start + like.nbytes, self._allocation_bands)
+            )
             return tensor
         finally:
             self._busy = False
 
-    def _strided(self, label: str, shape: torch.Size, dtype: torch.dtype, strides: Sequence[int], offset: int) -> Tensor:
+    def _strided(
+        self, label: str, shape: torch.Size, dtype: torch.dtype, strides: Sequence[int], offset: int
+    ) -> Tensor:
         span = offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides)) if math.prod(shape) else 0
         raw, start, stop = self._raw(span * dtype.itemsize, _band(2 * span * dtype.itemsize), self.bands, None)
         tensor = torch.empty(0, dtype=dtype, device=self.device)
@@ -101,7 +109,9 @@ class Arena:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # torch warns of any override
                 for name in ("empty.memory_format", "empty_strided"):
-                    library.impl(name, self._override(torch.library.get_kernel(f"aten::{name}", key)), key, with_keyset=True)
+                    library.impl(
+                        name, self._override(torch.library.get_kernel(f"aten::{name}", key)), key, with_keyset=True
+                    )
             yield
         finally:
             library._destroy()
@@ -123,7 +133,7 @@ class Arena:
         return torch.compiler.disable(allocate) if "torch._dynamo" in sys.modules else allocate
 
     def _adopt(self, tensor: Tensor) -> None:
-        storage = tensor.untyped_storage()
+        storage: Any = tensor.untyped_storage()
         nbytes, fresh = storage.nbytes(), self.fresh or ZERO
         # Operators make an empty or one-element result and resize it, which guarded storage cannot do.
         most = _GUARDED_IN_ALL if tensor.numel() in self._result_sizes else _GUARDED_FIRST
@@ -156,7 +166,9 @@ class Arena:
 
     def _suspects(self) -> list[_Guarded]:
         # A tensor that was resized may use its band.
-        kept = [g for g in self._guarded if g.tensor.shape == g.shape and g.raw.untyped_storage().nbytes() == g.raw.shape[0]]
+        kept = [
+            g for g in self._guarded if g.tensor.shape == g.shape and g.raw.untyped_storage().nbytes() == g.raw.shape[0]
+        ]
         if self.device.type == "cpu" or not kept:
             return kept
         patterns = {
@@ -196,5 +208,6 @@ def _soak_cuda_cache(device: torch.device, word: int) -> None:
         address = segment["address"]
         for block in segment["blocks"]:
             if block["state"] == "inactive" and segment["device"] == device.index and not segment["stream"]:
-                torch._C._construct_storage_from_data_pointer(address, device, block["size"]).fill_(word & 0xFF)
+                free: Any = torch._C._construct_storage_from_data_pointer(address, device, block["size"])
+                free.fill_(word & 0xFF)
             address += block["size"]

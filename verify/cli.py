@@ -30,11 +30,14 @@ app = typer.Typer(
 
 _QUICK_RANKS, _QUICK_CASES = "1,2,4", 100
 _TARGET = "file.py, file.py:name, module:name or a built-in kernel's name."
-Cases = Annotated[int | None, typer.Option(help=f"Cases to draw per kernel, after the fixed ones. check draws {DEFAULT_CASES}.")]
+Cases = Annotated[
+    int | None, typer.Option(help=f"Cases to draw per kernel, after the fixed ones. check draws {DEFAULT_CASES}.")
+]
 Seconds = Annotated[float | None, typer.Option(help="Draw for this long per kernel instead.")]
 Timeout = Annotated[float, typer.Option(help="Seconds that a check of one case may take before it counts as hung.")]
 CompileTimeout = Annotated[
-    float | None, typer.Option(help=f"The same for the first call at a new size, which may compile. {COMPILE_FACTOR} x timeout.")
+    float | None,
+    typer.Option(help=f"The same for the first call at a new size, which may compile. {COMPILE_FACTOR} x timeout."),
 ]
 Ranks = Annotated[str | None, typer.Option(help="Rank counts for context-parallel kernels, such as 2,4.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default a GPU, if there is one.")]
@@ -89,7 +92,9 @@ def fuzz(
     """Keep drawing cases, unusual ones too, until Ctrl-C or a limit. Each distinct failure is shrunk and saved."""
     limits = {"cases": cases, "seconds": seconds, "timeout": timeout, "compile_timeout": compile_timeout}
     seed = secrets.randbelow(10**9) if seed is None else seed
-    settings = _settings(json, ranks, seed=seed, device=device, huge=huge, strict=strict, exitfirst=exitfirst, fuzz=True, **limits)
+    settings = _settings(
+        json, ranks, seed=seed, device=device, huge=huge, strict=strict, exitfirst=exitfirst, fuzz=True, **limits
+    )
     chosen = [target for text in targets for target in resolve(text)]
     if len(chosen) > 1 and cases is None and seconds is None:
         names = ", ".join(target.name for target in chosen)
@@ -129,7 +134,9 @@ def list_command() -> None:
 
 @app.command()
 def selftest(
-    names: Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help="Only these faults or honest kernels.")] = None,
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[NAME]...", help="Only these faults or honest kernels.")
+    ] = None,
     sample: Annotated[int | None, typer.Option(min=1, help="Only this many faults, chosen by the seed.")] = None,
     seed: Annotated[int, typer.Option(help="For the sample and for the cases.")] = 0,
     json: Json = None,

@@ -77,7 +77,9 @@ class Declaration:
     def mesh_shape(self, ranks: int) -> dict[str, int]:
         shape = {"cp": ranks} if self.mesh is None else self.mesh(ranks)
         if not isinstance(shape, Mapping) or not all(type(n) is int for n in shape.values()):
-            raise UsageError(f'mesh({ranks}) returned {shape!r}; it must name its axes, as in {{"ring": 2, "ulysses": 2}}')
+            raise UsageError(
+                f'mesh({ranks}) returned {shape!r}; it must name its axes, as in {{"ring": 2, "ulysses": 2}}'
+            )
         return dict(shape)
 
     def space(self, ranks: Sequence[int] | None = None, **drawing: Any) -> Space:
@@ -155,7 +157,9 @@ def kernel(
         "options": {name: _option_values(record, name, values) for name, values in _table("options", options).items()},
         "where": _guarded("where", where),
         "backward": backward if callable(backward) else _one_of("backward", backward, (True, False)),
-        "deterministic": results * deterministic if isinstance(deterministic, bool) else _names("result", deterministic, results),
+        "deterministic": results * deterministic
+        if isinstance(deterministic, bool)
+        else _names("result", deterministic, results),
         "contiguous": _one_of("contiguous", contiguous, (False, True, "last")),
         "layout": _one_of(f"layout for {op}", layout, record.layouts),
         "causal_align": _one_of("causal_align", causal_align, ALIGNMENTS),
@@ -163,7 +167,9 @@ def kernel(
         "lse_includes_sink": _one_of("lse_includes_sink", lse_includes_sink, (True, False)),
         "empty_rows": _one_of("empty_rows", empty_rows, (True, False)),
         "context": _function("context", context),
-        "partition": partition if partition is None or callable(partition) else _one_of("partition", partition, PARTITIONS),
+        "partition": partition
+        if partition is None or callable(partition)
+        else _one_of("partition", partition, PARTITIONS),
         "pad_multiple": _guarded("pad_multiple", pad_multiple),
         "mesh": _guarded("mesh", mesh),
         "rounds": frozenset(_names("rounding term", rounds or (), refs.ROUNDING_TERMS)),
@@ -247,7 +253,9 @@ def _guarded(keyword: str, function: Any) -> Any:
         try:
             return function(argument)
         except Exception as error:
-            raise UsageError(f"the declaration's {keyword} raised {type(error).__name__}: {error} (on {argument})") from error
+            raise UsageError(
+                f"the declaration's {keyword} raised {type(error).__name__}: {error} (on {argument})"
+            ) from error
 
     return guarded
 

@@ -35,7 +35,10 @@ def failure_lines(report: KernelReport, failure: Failure) -> list[str]:
     lines = [f"{label} {report.name} [{failure.check}]: {failure.symptom}"]
     details = [("Known bug", failure.known), *failure.explanations()]
     shrunk = failure.first_case not in (None, failure.case)
-    details += [("Smallest case" if shrunk else "Case", str(failure.case)), *(("After", str(x)) for x in failure.after[:3])]
+    details += [
+        ("Smallest case" if shrunk else "Case", str(failure.case)),
+        *(("After", str(x)) for x in failure.after[:3]),
+    ]
     lines += [f"  {label}: {text}" for label, text in details if text]
     lines += [f"    {line}" for line in failure.stack.splitlines()]
     return lines + [f"  Replay: {failure.replay_command}"] * bool(failure.replay_command)
@@ -62,7 +65,9 @@ def remarks(report: KernelReport) -> list[str]:
     lines = _caveats(report)
     if report.imprecision:
         lines.insert(0, f"{report.imprecision.cause}. If that is intended, declare {report.imprecision.declaration}")
-    return [f"{report.name}: {report.verdict} ({_cases(report.cases)})", *(f"  {line}" for line in lines)] if lines else []
+    return (
+        [f"{report.name}: {report.verdict} ({_cases(report.cases)})", *(f"  {line}" for line in lines)] if lines else []
+    )
 
 
 def _caveats(report: KernelReport) -> list[str]:
@@ -99,21 +104,27 @@ def _details(report: KernelReport) -> str:
 def print_table(out: Console, reports: Sequence[KernelReport]) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for title in ("Kernel", "Verdict", "Cases", "Device", "Dtypes", "Ranks", "Time"):
-        table.add_column(title, justify="right" if title in ("Cases", "Time") else "left", overflow="fold", no_wrap=title == "Verdict")
+        table.add_column(
+            title,
+            justify="right" if title in ("Cases", "Time") else "left",
+            overflow="fold",
+            no_wrap=title == "Verdict",
+        )
     table.add_column("Notes")
     for report in reports:
         dtypes = " ".join(short for name, short in _SHORT_DTYPES.items() if name in report.dtypes)
         ranks = ",".join(map(str, sorted(report.ranks)))
-        facts = (str(report.cases), report.device, dtypes, ranks, f"{report.seconds:.0f} s") if report.device else ("",) * 5
-        verdict = Text(report.verdict, _STYLES[report.verdict])
-        table.add_row(Text(report.name), verdict, *facts, Text(_details(report)))
+        facts = (
+            (str(report.cases), report.device, dtypes, ranks, f"{report.seconds:.0f} s") if report.device else ("",) * 5
+        )
+        table.add_row(Text(report.name), Text(report.verdict, _STYLES[report.verdict]), *facts, Text(_details(report)))
     out.print(table)
     for verdict in (verdict for verdict in _MEANINGS if any(report.verdict == verdict for report in reports)):
         out.print(Text.assemble((verdict, _STYLES[verdict]), f": {_MEANINGS[verdict]}"), soft_wrap=True)
 
 
 class Live(Observer):
-    """Prints failures as they are found. Progress goes to standard error: a bar on a terminal, else a line now and then."""
+    """Prints failures as they are found, and progress on standard error: a bar, or else a line now and then."""
 
     def __init__(self, out: Console | None) -> None:
         self.out, self.errors = out, console(stderr=True)
@@ -124,7 +135,9 @@ class Live(Observer):
         self._total, self._done, self._last_line = total, 0, time.monotonic()
         if self.errors.is_terminal:
             columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
-            self._bar = Progress(*columns, console=self.errors, transient=True, redirect_stdout=False, refresh_per_second=4)
+            self._bar = Progress(
+                *columns, console=self.errors, transient=True, redirect_stdout=False, refresh_per_second=4
+            )
             self._task = self._bar.add_task(report.name, total=total)
             self._bar.start()
 
@@ -159,7 +172,9 @@ class Live(Observer):
         lines = summary_lines(report)
         for failure in report.failures:  # what only the whole run could tell
             if failure.declaration != self._printed.get(id(failure), failure.declaration):
-                lines.append(f"It raised on a whole class of cases. If those are not supported, declare {failure.declaration}")
+                lines.append(
+                    f"It raised on a whole class of cases. If those are not supported, declare {failure.declaration}"
+                )
         heading = Text.assemble((report.name, "bold"), f" ({report.op}): ", (report.verdict, _STYLES[report.verdict]))
         self.out.print(heading + "".join(f"\n  {line}" for line in dict.fromkeys(lines)) + "\n", soft_wrap=True)
 

@@ -46,7 +46,9 @@ def outputs_of(declaration: Declaration, case: Case, returned: Any, tensors: Ten
     if isinstance(returned, Mapping):
         outputs = {name: x for name, x in returned.items() if not str(name).startswith("_")}
         if strangers := [name for name in outputs if name not in names]:
-            raise BrokenContract(f"the kernel returned the key {strangers[0]!r}; {op.name} returns {forms}. Start other keys with _")
+            raise BrokenContract(
+                f"the kernel returned the key {strangers[0]!r}; {op.name} returns {forms}. Start other keys with _"
+            )
     elif isinstance(returned, tuple | list):
         if len(returned) > len(names):
             raise BrokenContract(f"the kernel returned {len(returned)} values; {op.name} returns {forms}")
@@ -94,8 +96,12 @@ def _vet(
             hint = hint if slot.follows_layout else "; its axes are in another order"
         elif declaration.partition and x.numel() > shape.numel():
             hint = "; each rank returns only its own share of the tokens"
-        raise BrokenContract(f"{name} has shape {list(x.shape)}, expected {list(shape)} = [{', '.join(axes)}]{hint}", name)
+        raise BrokenContract(
+            f"{name} has shape {list(x.shape)}, expected {list(shape)} = [{', '.join(axes)}]{hint}", name
+        )
     if x.dtype not in dtypes:
-        raise BrokenContract(f"{name} has dtype {x.dtype}, expected {' or '.join(map(str, dict.fromkeys(dtypes)))}", name)
+        raise BrokenContract(
+            f"{name} has dtype {x.dtype}, expected {' or '.join(map(str, dict.fromkeys(dtypes)))}", name
+        )
     if x.device != device:
         raise BrokenContract(f"{name} is on {x.device}, but the inputs are on {device}", name)

@@ -76,7 +76,9 @@ class Failures:
         try:
             save(failure, self.crew.target, self.crew.device, self.crew.settings.failures_folder)
         except OSError as error:
-            self.report.notes.append(f"A failure could not be saved in {self.crew.settings.failures_folder}: {error.strerror}.")
+            self.report.notes.append(
+                f"A failure could not be saved in {self.crew.settings.failures_folder}: {error.strerror}."
+            )
 
     def _needs(self, case: Case) -> list[str]:
         """Leaves out what the declaration forces on every case."""
@@ -89,7 +91,9 @@ class Failures:
         again = self.shrinker.reproduce(finding, earlier)
         if again.after or not again.steady:
             check = "history" if again.after else finding.check
-            return again.finding, self.describe(again.finding, check=check, after=list(again.after), steady=again.steady, seconds=seconds)
+            return again.finding, self.describe(
+                again.finding, check=check, after=list(again.after), steady=again.steady, seconds=seconds
+            )
         smallest = self.shrinker.shrink(again.finding)
         smallest = diagnose(self.shrinker, smallest, again.finding)
         found = patterns(self.shrinker, [smallest, again.finding])
@@ -101,7 +105,10 @@ class Failures:
         return next((failure for seen, needed, failure in self._seen if seen == key and needed <= has), None)
 
     def _same_cause(self, failure: Failure) -> Failure | None:
-        return next((x for x in self.report.failures if failure.cause and (x.check, x.cause) == (failure.check, failure.cause)), None)
+        return next(
+            (x for x in self.report.failures if failure.cause and (x.check, x.cause) == (failure.check, failure.cause)),
+            None,
+        )
 
     def _count(self, failure: Failure, finding: Finding) -> None:
         failure.count += 1

@@ -21,7 +21,9 @@ def print_catalogue() -> None:
     for target in built_in():
         declaration = target.declaration
         device = choose_device(declaration, None) or f"no: needs {' or '.join(declaration.devices or ())}"
-        kernels.add_row(target.name, declaration.op.name, device, (inspect.getdoc(target.function) or "").partition("\n")[0])
+        kernels.add_row(
+            target.name, declaration.op.name, device, (inspect.getdoc(target.function) or "").partition("\n")[0]
+        )
     checks = _table("Check", "What it makes sure of")
     for check in CHECKS.values():
         checks.add_row(check.name, check.summary)

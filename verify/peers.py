@@ -46,7 +46,14 @@ def rejections(crew: Crew, baselines: dict[Any, Any]) -> dict[str, bool]:
     declaration = crew.declaration
     space = declaration.space([2])
     lengths = (128, 128, 256) if declaration.op.name == "varlen_attention" else (512,)
-    recipe = {"q_lens": lengths, "batch": 2, "heads": (8, 2), "dims": (128, 128), "options": {"causal": True}, "turn": 0}
+    recipe = {
+        "q_lens": lengths,
+        "batch": 2,
+        "heads": (8, 2),
+        "dims": (128, 128),
+        "options": {"causal": True},
+        "turn": 0,
+    }
     if (case := fit(declaration.op.name, space, recipe, seed=0)) is None:
         return dict.fromkeys(RULES, False)
     trial = Trial(crew, Precision(), case)
@@ -69,7 +76,9 @@ def _eager(trial: Trial, case: Case) -> Tensors:
     inputs = trial.oracle.inputs
     leaves = [inputs[name].clone().requires_grad_() for name in "qkv"]
     q, k, v = (x.repeat_interleave(case.heads // x.shape[-2], -2).transpose(-2, -3) for x in leaves)
-    visible = torch.block_diag(*(band.visible(slice(0, band.q_len), slice(0, band.kv_len)).int() for band in bands(case, trial.space)))
+    visible = torch.block_diag(
+        *(band.visible(slice(0, band.q_len), slice(0, band.kv_len)).int() for band in bands(case, trial.space))
+    )
     visible = visible.bool() & inputs.get("mask", torch.tensor(True))
     weights = (q * case.scale @ k.mT).masked_fill(~visible, -math.inf).softmax(-1).masked_fill(~visible, 0)
     out = (weights @ v).transpose(-2, -3)

@@ -57,10 +57,12 @@ def place(sharding: "Sharding", name: str, wrong: Tensor) -> str:
         parts += ["the spare rows"] if spare.any() else []
     for axis, size in enumerate(op.slot(name).axes):
         marked = along(wrong, axis)
-        is_last = axis == wrong.dim() - 1 and wrong.dim() > 2 and size not in op.token_axes
-        if size in op.axis_words and (len(marked) > 1 or size in op.token_axes or not is_last and size != "batch"):
-            text = spans(marked, op.axis_words[size])
-            parts += [] if is_last and (marked.all() or "from" in text) else [text]
+        text = spans(marked, op.axis_words[size])
+        if axis == wrong.dim() - 1 > 1 and size not in op.token_axes:
+            # Channels are worth naming only as one run that leaves most of them right.
+            parts += [text] * (marked.sum() * 2 <= len(marked) and ".." in text and "," not in text)
+        elif len(marked) > 1 or size != "batch":
+            parts.append(text)
     return ", ".join(parts)
 
 

@@ -21,9 +21,13 @@ class Plan:
         named = op.named(space)
         self.named = [case for case in named if op.admits(space, case)]
         if outside := len(named) - len(self.named):
-            self.notes.append(f"{outside} of {len(named)} named cases were skipped: they lie outside the declaration or --ranks.")
+            self.notes.append(
+                f"{outside} of {len(named)} named cases were skipped: they lie outside the declaration or --ranks."
+            )
         self.directed = op.directed(space, device) if settings.draws != 0 else []
-        self.huge = [case for case in op.huge(space) if op.admits(space, case)] if settings.huge and not space.padding else []
+        self.huge = (
+            [case for case in op.huge(space) if op.admits(space, case)] if settings.huge and not space.padding else []
+        )
         if settings.huge and not self.huge:
             reason = "context-parallel kernels have none" if space.padding else "the declaration admits none"
             self.notes.append(f"No huge case was run: {reason}.")

@@ -50,7 +50,7 @@ def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: Any) 
 class KernelItem(pytest.Item):
     def __init__(self, *, kernel: Any, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.kernel = kernel
+        self.kernel: Any = kernel
 
     def runtest(self) -> None:
         from .api import check
@@ -62,8 +62,13 @@ class KernelItem(pytest.Item):
             flags |= mark.kwargs
         given = {name: self.config.getoption(f"kernvet_{name}") for name in _FLAGS}
         flags |= {name: value for name, value in given.items() if value is not None and value is not False}
-        module = getattr(self.getparent(pytest.Module), "obj", None)
-        target = Target(self.name, self.kernel, module) if getattr(module, self.name, None) is self.kernel else Target.of(self.kernel)
+        module: Any = self.getparent(pytest.Module)
+        module = module.obj
+        target = (
+            Target(self.name, self.kernel, module)
+            if vars(module).get(self.name) is self.kernel
+            else Target.of(self.kernel)
+        )
         report = check(target, raises=False, **flags)
         self.user_properties.append((_PROPERTY, "\n".join(remarks(report))))
         if report.failed:

@@ -97,7 +97,6 @@ class KernelReport:
     notes: list[str] = field(default_factory=list)
     interrupted: bool = False
     seconds: float = 0.0
-    kernel_seconds: float = 0.0
 
     @property
     def verdict(self) -> str:
@@ -120,7 +119,6 @@ class KernelReport:
             "failures": [failure.to_json() for failure in self.failures],
             "known": [failure.to_json() for failure in self.known],
             "seconds": round(self.seconds, 3),
-            "kernel_seconds": round(self.kernel_seconds, 3),
         }
 
     def __str__(self) -> str:

@@ -53,7 +53,9 @@ def choose_device(declaration: Declaration, asked: str | None) -> str | None:
     if asked and asked != "cpu" and int(asked.partition(":")[2] or 0) >= torch.cuda.device_count():
         raise UsageError(f"device {asked} was asked for, but torch finds {torch.cuda.device_count()} CUDA devices here")
     candidates = [asked] if asked else present
-    return next((x for x in candidates if declaration.devices is None or x.partition(":")[0] in declaration.devices), None)
+    return next(
+        (x for x in candidates if declaration.devices is None or x.partition(":")[0] in declaration.devices), None
+    )
 
 
 def verify(target: Target, settings: Settings, observer: Observer, replayed: Sequence[Case] = ()) -> KernelReport:
@@ -74,13 +76,22 @@ def verify(target: Target, settings: Settings, observer: Observer, replayed: Seq
     return report
 
 
+def checks_in_turn(trial: Trial) -> list[str]:
+    """Every cheap check, and the costly one whose turn the seed says it is."""
+    costly = [name for name, check in CHECKS.items() if check.takes_turns and not check.idle(trial)]
+    turn = costly[trial.case.seed % len(costly)]
+    return [name for name in CHECKS if trial.thorough or name not in costly or name == turn]
+
+
 class _Run:
     def __init__(self, crew: Crew, report: KernelReport, observer: Observer) -> None:
         self.crew, self.report, self.observer, self.settings = crew, report, observer, crew.settings
         self.declaration, self.op, self.precision = crew.declaration, crew.declaration.op, Precision()
         work = WORK[crew.device.partition(":")[0]]
         self.space = self.declaration.space(self.settings.ranks, unusual=self.settings.fuzz, work=work)
-        self.failures = Failures(Shrinker(crew, self.precision, self.space), report, lambda x: observer.failed(report, x))
+        self.failures = Failures(
+            Shrinker(crew, self.precision, self.space), report, lambda x: observer.failed(report, x)
+        )
         self.history: list[Case] = []
         self.worked: list[Case] = []  # gave results, right or wrong
         self.exposures: Counter[Known] = Counter()  # cases on which a known bug could have shown
@@ -143,12 +154,16 @@ class _Run:
         return True
 
     def _checks_for(self, trial: Trial) -> list[str]:
-        costly = [name for name, check in CHECKS.items() if check.takes_turns and not check.idle(trial)]
-        turn = costly[trial.case.seed % len(costly)]
-        names = [name for name in CHECKS if trial.thorough or name not in costly or name == turn]
-        names = [x for x in names if x == "values" or self.breakdowns[self.declaration.known_bug(trial.case, x)] < _ENOUGH_BREAKDOWNS]
+        names = checks_in_turn(trial)
+        names = [
+            x
+            for x in names
+            if x == "values" or self.breakdowns[self.declaration.known_bug(trial.case, x)] < _ENOUGH_BREAKDOWNS
+        ]
         if self.op.work(trial.case) > 4 * self.space.work:
-            spared = [name for name in CHECKS if name not in _CHEAP] if self.crew.device == "cpu" else ["history", "nan"]
+            spared = (
+                [name for name in CHECKS if name not in _CHEAP] if self.crew.device == "cpu" else ["history", "nan"]
+            )
             return [x for x in names if x not in spared or self.report.checks[x] < _ENOUGH_FOR_LARGE_CASES]
         return names
 
@@ -183,11 +198,12 @@ class _Run:
             oracle, results = trial.rough
             first = oracle.mismatches(results, oracle.expected(NONE))[0]
             finding = Finding("values", oracle.case, describe(oracle.sharding, first), output=first.output)
-            report.imprecision = self.failures.describe(finding, kind="imprecise", seconds=time.monotonic() - self.failures.start)
+            report.imprecision = self.failures.describe(
+                finding, kind="imprecise", seconds=time.monotonic() - self.failures.start
+            )
 
     def _conclude(self) -> None:
         report, declaration = self.report, self.declaration
-        report.kernel_seconds = self.crew.kernel_seconds
         report.not_run = {name: why for name, why in report.not_run.items() if not report.checks[name]}
         report.notes += self.crew.notes
         self._conclude_precision()
@@ -200,7 +216,9 @@ class _Run:
             report.notes.append(f"To leave out every class of cases on which it raised, declare {whole}.")
         for known, count in self.exposures.items():
             if not any(failure.known == known.reason for failure in report.known):
-                report.notes.append(f"A known bug no longer reproduces ({known.check} passed on {count} matching cases): {known.reason}")
+                report.notes.append(
+                    f"A known bug no longer reproduces ({known.check} passed on {count} matching cases): {known.reason}"
+                )
         if left_alone := declaration.parameters.left_alone:
             report.notes.append(f"Left at their defaults, as kernvet does not know them: {', '.join(left_alone)}.")
         if declaration.partition and self.crew.device != "cpu":
@@ -216,7 +234,9 @@ class _Run:
         if not (example := report.imprecision):
             return
         terms = [term for term in ROUNDING_TERMS if term in self.declaration.rounds | self.precision.needed]
-        example.cause = "it is right, but rounds more than it needs to: " + "; ".join(ROUNDING_TERMS[x] for x in report.rounds)
+        example.cause = "it is right, but rounds more than it needs to: " + "; ".join(
+            ROUNDING_TERMS[x] for x in report.rounds
+        )
         example.declaration = f"rounds={terms}".replace("'", '"')
         if self.settings.strict:
             self.failures.save(example)

@@ -32,10 +32,16 @@ def save(failure: Failure, target: Target, device: str, folder: str) -> None:
     stem = re.sub(r"[^\w.-]", "_", target.name)[:80]
     path = Path(folder) / f"{stem}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}.json"
     about = {"format": FORMAT, "kernel": target.name, "target": target.locator, "device": device}
-    details = {name: value for name, value in failure.to_json().items() if name in ("check", "output", "message", "case", "after")}
+    details = {
+        name: value
+        for name, value in failure.to_json().items()
+        if name in ("check", "output", "message", "case", "after")
+    }
     write_json(path, about | details)
     failure.replay = shortest_path(path)
-    failure.replay_command = f"kernvet replay {shlex.quote(failure.replay)}" + ("" if target.locator else " FILE.py:NAME")
+    failure.replay_command = f"kernvet replay {shlex.quote(failure.replay)}" + (
+        "" if target.locator else " FILE.py:NAME"
+    )
 
 
 def load(path: Path) -> Saved:
@@ -49,10 +55,16 @@ def load(path: Path) -> Saved:
         raise UsageError(f"{path} is not a saved failure: it is not valid JSON ({error})") from error
     if not isinstance(data, dict) or "case" not in data:
         is_report = isinstance(data, dict) and "kernels" in data
-        hint = 'it is a report; replay the file that one of its failures names under "replay"' if is_report else "it has no case"
+        hint = (
+            'it is a report; replay the file that one of its failures names under "replay"'
+            if is_report
+            else "it has no case"
+        )
         raise UsageError(f"{path} is not a saved failure: {hint}")
     if data.get("format") != FORMAT:
-        raise UsageError(f"{path} has format {data.get('format')!r}, and this kernvet reads format {FORMAT}; a newer one may read it")
+        raise UsageError(
+            f"{path} has format {data.get('format')!r}, and this kernvet reads format {FORMAT}; a newer one may read it"
+        )
     try:
         for name in ("target", "device"):
             if not isinstance(data.get(name), str | None):
@@ -78,7 +90,9 @@ def _case(data: object) -> Case:
 def replay_plan(path: Path, saved: Saved, asked: str | None) -> tuple[Target, str | None]:
     """The kernel to replay on, and the saved device if both this machine and the kernel have it."""
     if not (text := asked or saved.target):
-        raise UsageError(f"{path} is of a kernel that no file holds by name; name one: kernvet replay {path} FILE.py:NAME")
+        raise UsageError(
+            f"{path} is of a kernel that no file holds by name; name one: kernvet replay {path} FILE.py:NAME"
+        )
     # A relative TARGET was written from the folder that holds .kernvet.
     beside = path.resolve().parent.parent / text
     if not asked and not Path(text.rpartition(":")[0]).is_file() and Path(str(beside).rpartition(":")[0]).is_file():
@@ -86,7 +100,9 @@ def replay_plan(path: Path, saved: Saved, asked: str | None) -> tuple[Target, st
     target = resolve_one(text)
     declaration = target.declaration
     if declaration.op.name != saved.case.op:
-        raise UsageError(f"{path} holds a case of {saved.case.op}, but {target.name} is a kernel for {declaration.op.name}")
+        raise UsageError(
+            f"{path} holds a case of {saved.case.op}, but {target.name} is a kernel for {declaration.op.name}"
+        )
     for case in (saved.case, *saved.after):
         if not declaration.op.admits(declaration.space([case.ranks]), case):
             raise UsageError(f"nothing was checked: the declaration of {target.name} excludes the case {case}")

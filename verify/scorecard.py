@@ -63,7 +63,9 @@ def run_scorecard(names: Sequence[str], sample: int | None, seed: int) -> Scorec
     planted: Any = importlib.import_module(PLANTED)
     for name in (name for name in names if name not in planted.FAULTS and name not in planted.HONEST):
         raise unknown("fault or honest kernel", name, [*planted.FAULTS, *planted.HONEST])
-    faults, honest = ([name for name in table if not names or name in names] for table in (planted.FAULTS, planted.HONEST))
+    faults, honest = (
+        [name for name in table if not names or name in names] for table in (planted.FAULTS, planted.HONEST)
+    )
     if sample:
         rng = random.Random(seed)
         faults, honest = (rng.sample(x, min(len(x), n)) for x, n in ((faults, sample), (honest, -(-sample // 4))))
@@ -73,7 +75,9 @@ def run_scorecard(names: Sequence[str], sample: int | None, seed: int) -> Scorec
     out.print(f"{len(faults)} planted faults and {len(honest)} honest kernels, on the CPU.\n")
     with tempfile.TemporaryDirectory() as folder:
         for name in (*faults, *honest):
-            score = _score(Target(name, getattr(planted, name), planted), planted.FAULTS.get(name), seed, folder, baselines)
+            score = _score(
+                Target(name, getattr(planted, name), planted), planted.FAULTS.get(name), seed, folder, baselines
+            )
             (card.honest if score.kind == "honest" else card.faults).append(score)
             _print_score(out, score)
     _print_totals(out, card)
@@ -103,7 +107,17 @@ def _score(target: Target, fault: Any, seed: int, folder: str, baselines: dict[A
     flagged = report.failed or (fault is None and report.verdict == "skipped")
     named = bool(fault and fault.cause and flagged and re.search(fault.cause, finding))
     seconds = round(first.seconds, 3) if first and flagged else None
-    return Score(target.name, fault.kind if fault else "honest", run, report.verdict, flagged, seconds, named, finding, rejections)
+    return Score(
+        target.name,
+        fault.kind if fault else "honest",
+        run,
+        report.verdict,
+        flagged,
+        seconds,
+        named,
+        finding,
+        rejections,
+    )
 
 
 def _first_failure(report: KernelReport) -> Failure | None:
@@ -123,7 +137,10 @@ def _print_totals(out: Console, card: Scorecard) -> None:
     table = Table("", "kernvet", *peers.RULES, box=box.SIMPLE_HEAD, pad_edge=False)
 
     def add(title: str, scores: list[Score]) -> None:
-        counts = [sum(score.flagged for score in scores), *(sum(score.peers[rule] for score in scores) for rule in peers.RULES)]
+        counts = [
+            sum(score.flagged for score in scores),
+            *(sum(score.peers[rule] for score in scores) for rule in peers.RULES),
+        ]
         table.add_row(title, *(f"{count} of {len(scores)}" for count in counts))
 
     for kind in dict.fromkeys(score.kind for score in card.faults):
@@ -134,4 +151,6 @@ def _print_totals(out: Console, card: Scorecard) -> None:
     if card.median_seconds is not None:
         table.add_row("Median time to first failure", f"{card.median_seconds:.1f} s")
     out.print(table)
-    out.print("The other rules judge out, dq, dk and dv on one causal bf16 case: 512 tokens of randn, 8/2 heads of 128.")
+    out.print(
+        "The other rules judge out, dq, dk and dv on one causal bf16 case: 512 tokens of randn, 8/2 heads of 128."
+    )

@@ -57,7 +57,9 @@ def rank_counts(ranks: Any) -> tuple[int, ...] | None:
     """From "2,4", 4 or [2, 4]."""
     if ranks is None:
         return None
-    words = ranks.replace(",", " ").split() if isinstance(ranks, str) else ranks if isinstance(ranks, Iterable) else [ranks]
+    words = (
+        ranks.replace(",", " ").split() if isinstance(ranks, str) else ranks if isinstance(ranks, Iterable) else [ranks]
+    )
     counts = [int(word) if re.fullmatch(r"[0-9]{1,9}", str(word)) else 0 for word in words]
     if not counts or not all(1 <= n <= MOST_RANKS for n in counts):
         raise UsageError(f"ranks={ranks!r} must be one or more counts from 1 to {MOST_RANKS}, such as 2,4")

@@ -63,10 +63,12 @@ class Shrinker:
             deadline = time.monotonic() + _SECONDS
             while len(peers) > 1:
                 halves = peers[len(peers) // 2 :], peers[: len(peers) // 2]
-                if time.monotonic() > deadline or not (half := next((x for x in halves if self.attempt(finding.case, finding.check, True, x)), None)):
+                if time.monotonic() > deadline or not (
+                    half := next((x for x in halves if self.attempt(finding.case, finding.check, True, x)), None)
+                ):
                     break
                 peers = half
-            cause = f"it passes as a process's first call and fails after {'another case' if len(peers) == 1 else 'other cases'}"
+            cause = "it passes as a process's first call and fails after others"
             cause += ": the kernel keeps something from call to call"
             return Reproduction(dataclasses.replace(finding, cause=cause), peers)
         return Reproduction(finding, steady=False)

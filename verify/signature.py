@@ -39,7 +39,9 @@ def read_parameters(
     named, left_alone = {}, []
     for p in (p for p in parameters if p not in leading and p.kind is not _Parameter.VAR_POSITIONAL):
         if p.kind is _Parameter.VAR_KEYWORD:
-            raise UsageError(f"{title} takes **{p.name}, which hides what it supports. Name its options: {', '.join(known)}")
+            raise UsageError(
+                f"{title} takes **{p.name}, which hides what it supports. Name its options: {', '.join(known)}"
+            )
         if p.name in known and p.kind is not _Parameter.POSITIONAL_ONLY:
             named[p.name] = None if p.default is p.empty else p.default
         elif p.default is p.empty:
@@ -50,7 +52,9 @@ def read_parameters(
     for name, values in options.items():
         is_tensor = name in op.inputs
         if name not in named and (len(values) > 1 or (is_tensor and values[0])):
-            raise UsageError(f"options gives {name} the values {values}, but {title} has no parameter {name} to take them")
+            raise UsageError(
+                f"options gives {name} the values {values}, but {title} has no parameter {name} to take them"
+            )
     of_context = keywords_of(context) if context else set()
     if context and (needed := _required(context) - {"group", "mesh"}):
         raise UsageError(f"context takes {', '.join(sorted(needed))}; it may only name group or mesh")

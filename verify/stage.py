@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -55,7 +54,7 @@ class Stage:
     ) -> None:
         self.declaration, self.device, self.rank, self.guard_fronts = declaration, device, rank, guard_fronts
         self.distributed = distributed or {}
-        self.kernel_seconds = 0.0
+        self.passes = 0
         self.first_results: tuple[Case, Tensors] | None = None
         self.inputs = functools.lru_cache(maxsize=3)(self._inputs)
 
@@ -65,7 +64,9 @@ class Stage:
     def share(self, case: Case, whole: Tensors) -> Tensors:
         """This rank's part of `whole`, on its device and in the kernel's layout."""
         local = Sharding(self.declaration, case, whole).local(self.rank)
-        return {name: edge.to_kernel(self.declaration, name, x.to(self.device)).contiguous() for name, x in local.items()}
+        return {
+            name: edge.to_kernel(self.declaration, name, x.to(self.device)).contiguous() for name, x in local.items()
+        }
 
     def context(self) -> contextlib.AbstractContextManager[Any]:
         if (context := self.declaration.context) is None:
@@ -78,20 +79,20 @@ class Stage:
         return {name: None if name in first and same_bits(x, first[name]) else x for name, x in results.items()}
 
     @contextlib.contextmanager
-    def timed(self) -> Iterator[None]:
-        start = time.process_time() if self.device.type == "cpu" else time.perf_counter()
+    def calling(self) -> Iterator[None]:
+        """Round a forward or a backward."""
+        self.passes += 1
         yield
-        if self.device.type == "cpu":
-            self.kernel_seconds += time.process_time() - start
-        else:
+        if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)  # an asynchronous error belongs to this call
-            self.kernel_seconds += time.perf_counter() - start
 
 
 class Call:
     """One forward and its backwards, on tensors of its own."""
 
-    def __init__(self, stage: Stage, case: Case, setup: Setup, inputs: Tensors | None = None, copy: bool = True) -> None:
+    def __init__(
+        self, stage: Stage, case: Case, setup: Setup, inputs: Tensors | None = None, copy: bool = True
+    ) -> None:
         self.stage, self.case, self.declaration = stage, case, stage.declaration
         self.sources = stage.inputs(case) if inputs is None else inputs
         self.arena = Arena(stage.device, setup.bands, setup.fresh, stage.guard_fronts)
@@ -121,7 +122,7 @@ class Call:
         self.keywords |= {name: get(self.sources) for name, get in self.declaration.op.on_request.items()}
         self.keywords |= {"empty": self.arena.empty, **self.stage.distributed}
         keywords = {name: self.keywords[name] for name in self.declaration.parameters.named}
-        with torch.set_grad_enabled(self.uses_autograd), self.arena.watching("forward"), self.stage.timed():
+        with torch.set_grad_enabled(self.uses_autograd), self.arena.watching("forward"), self.stage.calling():
             self.returned = self.declaration.function(*self.positional, **keywords)
         self.outputs = edge.outputs_of(self.declaration, self.case, self.returned, self.tensors)
         return self
@@ -134,7 +135,7 @@ class Call:
             takes = keywords_of(backward)
             takes |= set(self.declaration.parameters.named) if "**" in takes else set()
             keywords = {name: x for name, x in self.keywords.items() if name in takes}
-            with torch.no_grad(), self.arena.watching("backward"), self.stage.timed():
+            with torch.no_grad(), self.arena.watching("backward"), self.stage.calling():
                 returned = backward(self.tensors[GRAD_OUT], self.returned, *self.positional, **keywords)
             self.gradients = edge.gradients_of(self.declaration, returned, wanted)
             return self
@@ -146,9 +147,13 @@ class Call:
                 "kernel declare backward=False, or pass its backward function as backward=",
                 f"d{self.wanted[0]}",
             )
-        with self.arena.watching("backward"), self.stage.timed():
+        with self.arena.watching("backward"), self.stage.calling():
             gradients = torch.autograd.grad(
-                self.outputs[main], list(wanted.values()), self.tensors[GRAD_OUT], retain_graph=retain, allow_unused=True
+                self.outputs[main],
+                list(wanted.values()),
+                self.tensors[GRAD_OUT],
+                retain_graph=retain,
+                allow_unused=True,
             )
         self.unconnected = [f"d{name}" for name, x in zip(wanted, gradients) if x is None]
         self.gradients = {
@@ -158,22 +163,32 @@ class Call:
 
     def results(self, copy: bool = True) -> Tensors:
         """As they stand now, in the reference's conventions."""
-        results = {name: edge.from_kernel(self.declaration, name, x) for name, x in (self.outputs | self.gradients).items()}
-        return {name: x.clone(memory_format=torch.contiguous_format) for name, x in results.items()} if copy else results
+        results = {
+            name: edge.from_kernel(self.declaration, name, x) for name, x in (self.outputs | self.gradients).items()
+        }
+        return (
+            {name: x.clone(memory_format=torch.contiguous_format) for name, x in results.items()} if copy else results
+        )
 
     def changed_inputs(self) -> list[str]:
         return [name for name, x in self.tensors.items() if not same_bits(x.detach(), self.sources[name])]
 
 
 def run_once(
-    stage: Stage, case: Case, setup: Setup, inputs: Tensors | None = None, first: bool = False, inspect: bool = False
+    stage: Stage,
+    case: Case,
+    setup: Setup,
+    inputs: Tensors | None = None,
+    first: bool = False,
+    inspect: bool = False,
+    backward: bool = True,
 ) -> Evidence:
-    """Forward and backward. `inputs` stand in for the case's own; `inspect` also looks for writes to the wrong place."""
+    """Forward and backward. `inputs` stand in for the case's own; `inspect` also looks for overwritten ones."""
     call = Call(stage, case, setup, None if inputs is None else stage.share(case, inputs))
     with stage.context():
         outputs = call.forward().results()
         in_forward = call.changed_inputs() if inspect else []
-        results = call.backward().results()
+        results = call.backward().results() if backward else outputs
     evidence = Evidence({}, unconnected=call.unconnected)
     if inspect:
         in_backward = [name for name in call.changed_inputs() if name not in in_forward]

@@ -112,7 +112,9 @@ def resolve_one(text: str) -> Target:
 def _kernels_of(module: ModuleType) -> list[Target]:
     named = {id(value): (name, value) for name, value in reversed(vars(module).items()) if is_kernel(value)}
     order = list(vars(module))
-    return [Target(name, value, module) for name, value in sorted(named.values(), key=lambda pair: order.index(pair[0]))]
+    return [
+        Target(name, value, module) for name, value in sorted(named.values(), key=lambda pair: order.index(pair[0]))
+    ]
 
 
 def _from_module(name: str, bare: bool) -> ModuleType:

@@ -53,7 +53,9 @@ class Run:
 
 
 class Trial:
-    def __init__(self, crew: Crew, precision: Precision, case: Case, thorough: bool = True, learns: bool = False) -> None:
+    def __init__(
+        self, crew: Crew, precision: Precision, case: Case, thorough: bool = True, learns: bool = False
+    ) -> None:
         self.crew, self.precision, self.case = crew, precision, case
         self.declaration, self.op = crew.declaration, crew.declaration.op
         self.thorough, self.learns = thorough, learns
@@ -98,9 +100,9 @@ class Trial:
             self._runs[setup] = Run(self.whole([x.results for x in evidence]), evidence)
         return self._runs[setup]
 
-    def run_on(self, inputs: Tensors) -> Tensors:
+    def run_on(self, inputs: Tensors, backward: bool = True) -> Tensors:
         """The results for other contents of the same shapes."""
-        return self.whole([x.results for x in self.ask(run_once, setup=self.calm, inputs=inputs)])
+        return self.whole([x.results for x in self.ask(run_once, setup=self.calm, inputs=inputs, backward=backward)])
 
     def whole(self, packed: Sequence[Packed], oracle: Oracle | None = None) -> Tensors:
         """Puts the ranks' results together, leaving out those that every rank repeated bit for bit."""
@@ -111,7 +113,9 @@ class Trial:
         ]
         return (oracle or self.oracle).sharding.assemble(shares)
 
-    def judge(self, check: str, results: Tensors, oracle: Oracle | None = None, when: str = "", **details: Any) -> Finding | None:
+    def judge(
+        self, check: str, results: Tensors, oracle: Oracle | None = None, when: str = "", **details: Any
+    ) -> Finding | None:
         """Applies the pass rule. `when` starts the message; `details` go into the finding."""
         oracle = oracle or self.oracle
         if not results or not self.comparable or not (mismatches := self._unexplained(results, oracle)):

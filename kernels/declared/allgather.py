@@ -14,6 +14,8 @@ from ..allgather import allgather_attention
     rounds=["partials"],
     deterministic=["out", "dk", "dv"],
 )
-def allgather_cp(q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, *, group: Any, scale: float) -> Tensor:
+def allgather_cp(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, *, group: Any, scale: float
+) -> Tensor:
     """Context parallelism by KV all-gather, with each document split zigzag"""
     return allgather_attention(q, k, v, cu_seqlens_q, group=group, scale=scale)

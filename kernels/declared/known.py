@@ -30,7 +30,9 @@ def has_a_very_low_row(case: Case) -> bool:
     inputs, visible = _sdpa_inputs(case)
     q, k = (inputs[name].float().transpose(1, 2) for name in "qk")
     scores = q @ k.repeat_interleave(case.heads // case.kv_heads, 1).mT * case.scale
-    return bool(scores.masked_fill(~visible, -math.inf).logsumexp(-1).min() < -math.log(torch.finfo(case.torch_dtype).max) + 3)
+    return bool(
+        scores.masked_fill(~visible, -math.inf).logsumexp(-1).min() < -math.log(torch.finfo(case.torch_dtype).max) + 3
+    )
 
 
 def _sdpa_inputs(case: Case) -> tuple[dict[str, Tensor], Tensor]:

@@ -10,7 +10,15 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...verify import Unsupported, kernel
-from .known import NAN_MISSES_DV, NOT_POSITIVE, OVERFLOWS, broadcasts_along_keys, has_a_very_low_row, mask_empties_a_row, strided
+from .known import (
+    NAN_MISSES_DV,
+    NOT_POSITIVE,
+    OVERFLOWS,
+    broadcasts_along_keys,
+    has_a_very_low_row,
+    mask_empties_a_row,
+    strided,
+)
 
 _SDPA: dict[str, Any] = {"layout": "bhsd", "causal_align": "top_left"}
 _MISALIGNED = strided("offset", "q", "k", "v", "grad_out", "mask", "bias")
@@ -18,7 +26,14 @@ _HALF = ["bfloat16", "float16"]
 
 
 def _run(
-    backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, mask: Tensor | None = None, bias: Tensor | None = None
+    backend: SDPBackend,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    causal: bool,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     # SDPA takes one of causal, mask and bias, so fold them together.
     if causal and (mask is not None or bias is not None):
@@ -29,7 +44,9 @@ def _run(
     try:
         with sdpa_kernel(backend), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # one for each back end that is not used
-            return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
+            return F.scaled_dot_product_attention(
+                q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+            )
     except RuntimeError as error:
         if str(error).startswith(("No available kernel", "No viable backend")):
             raise Unsupported("torch does not send such a case to this back end") from error
@@ -37,7 +54,9 @@ def _run(
 
 
 @kernel("attention", deterministic=True, **_SDPA)
-def sdpa_math(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, mask: Tensor | None, bias: Tensor | None) -> Tensor:
+def sdpa_math(
+    q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, mask: Tensor | None, bias: Tensor | None
+) -> Tensor:
     """torch's SDPA, math back end"""
     return _run(SDPBackend.MATH, q, k, v, scale, causal, mask, bias)
 
@@ -64,6 +83,7 @@ def sdpa_flash_cpu(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: boo
     devices=["cuda"],
     dtypes=_HALF,
     where=lambda c: c.head_dim == c.value_dim <= 256 and (c.q_len == c.kv_len or not c.causal),
+    rounds=["partials"],  # under GQA each query head's dK and dV are stored before they are added
     deterministic=["out", "dk", "dv"],
     known=[
         (_MISALIGNED, "strides", "a view that is not 16-byte aligned ends the CUDA context"),
@@ -87,13 +107,23 @@ def sdpa_flash_cuda(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bo
     known=[
         (_MISALIGNED, "strides", "a view that is not 16-byte aligned is accepted, then raises"),
         (broadcasts_along_keys, "values", "a mask that broadcasts along the keys is accepted, then raises"),
-        (lambda c: c.q_len * c.heads * c.head_dim >= 2**31, "values", "offsets overflow once one batch entry of q has 2^31 elements"),
-        (lambda c: (c.mask or c.bias) and c.q_len * c.kv_len > 2**32, "values", "the row offset of a mask wraps at 2^32"),
+        (
+            lambda c: c.q_len * c.heads * c.head_dim >= 2**31,
+            "values",
+            "offsets overflow once one batch entry of q has 2^31 elements",
+        ),
+        (
+            lambda c: (c.mask or c.bias) and c.q_len * c.kv_len > 2**32,
+            "values",
+            "the row offset of a mask wraps at 2^32",
+        ),
         (lambda c: c.bias, "requires_grad", "the backward raises if only the bias requires a gradient"),
     ],
     **_SDPA,
 )
-def sdpa_efficient(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, mask: Tensor | None, bias: Tensor | None) -> Tensor:
+def sdpa_efficient(
+    q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, mask: Tensor | None, bias: Tensor | None
+) -> Tensor:
     """torch's SDPA, memory-efficient back end"""
     return _run(SDPBackend.EFFICIENT_ATTENTION, q, k, v, scale, causal, mask, bias)
 

@@ -40,7 +40,9 @@ def declare(implementation: Tiled, summary: str = "", **keywords: Any) -> Callab
         sinks: Tensor | None = None,
         softcap: float | None = None,
     ) -> tuple[Tensor, Tensor]:
-        return implementation(Problem(q, k, v, scale, causal, window, None, None, sinks, softcap, cu_seqlens_q, cu_seqlens_k))
+        return implementation(
+            Problem(q, k, v, scale, causal, window, None, None, sinks, softcap, cu_seqlens_q, cu_seqlens_k)
+        )
 
     op, function = ("varlen_attention", packed) if isinstance(implementation, Packed) else ("attention", dense)
     function.__doc__ = summary

@@ -19,6 +19,7 @@ def _outruns_the_keys(case: Case) -> bool:
     dtypes=["bfloat16", "float16"],
     where=lambda c: c.head_dim == c.value_dim <= 256 and c.head_dim % 8 == 0,
     contiguous="last",
+    rounds=["partials"],  # under GQA each query head's dK and dV are stored before they are added
     deterministic=["out", "lse", "dk", "dv"],
     known=[
         (_outruns_the_keys, "values", "a window's right side is cut to the longest document's keys"),

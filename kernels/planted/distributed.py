@@ -21,7 +21,9 @@ GRADIENTS = "distributed gradients"
 
 def _declare_allgather(implementation: AllGatherAttention, **keywords: Any) -> Callable[..., Any]:
     @kernel("varlen_attention", options={"causal": [True]}, **{"partition": "zigzag", **keywords})
-    def allgather(q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, *, group: Any, scale: float) -> Tensor:
+    def allgather(
+        q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, *, group: Any, scale: float
+    ) -> Tensor:
         return implementation(q, k, v, cu_seqlens_q, group=group, scale=scale)
 
     return allgather
@@ -63,7 +65,9 @@ def _flooring_zigzag(cu_seqlens: Tensor, ranks: int, rank: int) -> list[int]:
     return tokens
 
 
-@plant(OFFSETS, r"loses (every )?token", using=_declare_allgather, partition=_flooring_zigzag, pad_multiple=lambda ranks: 1)
+@plant(
+    OFFSETS, r"loses (every )?token", using=_declare_allgather, partition=_flooring_zigzag, pad_multiple=lambda ranks: 1
+)
 class RemainderTokensLost(AllGatherAttention):
     """Documents are not padded, and the split drops what does not divide by 2 x ranks."""
 
@@ -117,7 +121,9 @@ class BackwardKeepsTheLocalBlock(Ring):
 class ReducedRing(Ring):
     """Returns dK and dV to their owners with one all-reduce, not round the ring."""
 
-    def backward(self, ring: Layout, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+    def backward(
+        self, ring: Layout, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, grad: Tensor
+    ) -> tuple[Tensor, ...]:
         dq, dk, dv = super().backward(ring, q, k, v, out, lse, grad)
         slots = dk.new_zeros(ring.ranks, *dk.shape)
         slots[ring.rank] = dk

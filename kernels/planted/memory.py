@@ -27,7 +27,7 @@ def taken_as_contiguous(x: Tensor) -> Tensor:
     return torch.nn.functional.pad(flat, (0, x.numel() - len(flat))).view(x.shape)
 
 
-@plant(STRIDES, r"only on strided ones: it mishandles the layout of k$")
+@plant(STRIDES, r"only on strided inputs: it mishandles the layout of k$")
 class KeyStridesIgnored(Tiled):
     """K is read as if it were contiguous."""
 
@@ -35,7 +35,7 @@ class KeyStridesIgnored(Tiled):
         return super().operands(p.but(k=taken_as_contiguous(p.k)))
 
 
-@plant(STRIDES, r"only on strided ones: it mishandles the layout of grad_out$")
+@plant(STRIDES, r"only on strided inputs: it mishandles the layout of grad_out$")
 class ExpandedGradientMisread(Tiled):
     """The backward takes the incoming gradient's channels to be dense, which those of out.sum() are not."""
 
@@ -163,7 +163,9 @@ class IdleWorkerNeverArrives(Tiled):
 
 
 def _declare_masked(implementation: Any) -> Any:
-    @kernel("attention", backward=False, sizes={"heads": [1], "head_dim": [8], "value_dim": [8]}, options={"mask": [True]})
+    @kernel(
+        "attention", backward=False, sizes={"heads": [1], "head_dim": [8], "value_dim": [8]}, options={"mask": [True]}
+    )
     def masked(q: Tensor, k: Tensor, v: Tensor, *, scale: float, mask: Tensor) -> Tensor:
         return implementation(q, k, v, scale, mask.expand(len(q), 1, q.shape[1], k.shape[1]))
 
@@ -181,6 +183,12 @@ class MaskRowOffsetWraps:
             for start in range(0, q.shape[1], 256):
                 rows = torch.arange(start, min(start + 256, q.shape[1]))
                 hidden = ~flat.unfold(0, keys, 1)[rows * keys % 2**32]
-                weights = (q[entry, rows, 0].float() * scale @ k[entry, :, 0].float().T).masked_fill_(hidden, -math.inf).softmax(-1)
-                out[entry, rows, 0] = (weights @ v[entry, :, 0].float()).masked_fill(hidden.all(-1, True), 0).to(q.dtype)
+                weights = (
+                    (q[entry, rows, 0].float() * scale @ k[entry, :, 0].float().T)
+                    .masked_fill_(hidden, -math.inf)
+                    .softmax(-1)
+                )
+                out[entry, rows, 0] = (
+                    (weights @ v[entry, :, 0].float()).masked_fill(hidden.all(-1, True), 0).to(q.dtype)
+                )
         return out

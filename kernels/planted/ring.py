@@ -38,7 +38,9 @@ class Ring:
             kv = self.shift(ring, kv)
         return out, lse
 
-    def backward(self, ring: Layout, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+    def backward(
+        self, ring: Layout, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, grad: Tensor
+    ) -> tuple[Tensor, ...]:
         widths, delta = [k.shape[-1], v.shape[-1]], (grad * out).sum(-1, keepdim=True)
         dq, local = torch.zeros_like(q), torch.cat([k, v], -1)
         kv, dkv = local, torch.zeros_like(local)
@@ -99,14 +101,18 @@ class _Autograd(torch.autograd.Function):
         return out, lse
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *ctx.implementation.backward(ctx.ring, *ctx.saved_tensors, grad)
 
 
 def declare_ring(implementation: Ring, **keywords: Any) -> Callable[..., Any]:
     @kernel("attention", partition="contiguous", layout="bhsd", **keywords)
-    def ring_attention(q: Tensor, k: Tensor, v: Tensor, *, group: Any, seqlens: Tensor, scale: float, causal: bool) -> tuple[Tensor, Tensor]:
-        ring = Layout(group, dist.get_world_size(group), dist.get_rank(group), q.shape[2], int(seqlens[0]), scale, causal)
+    def ring_attention(
+        q: Tensor, k: Tensor, v: Tensor, *, group: Any, seqlens: Tensor, scale: float, causal: bool
+    ) -> tuple[Tensor, Tensor]:
+        ring = Layout(
+            group, dist.get_world_size(group), dist.get_rank(group), q.shape[2], int(seqlens[0]), scale, causal
+        )
         keys, values = (x.float().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
         out, lse = _Autograd.apply(implementation, ring, q.float(), keys, values)
         return out.to(q.dtype), lse.squeeze(-1)

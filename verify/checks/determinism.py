@@ -42,7 +42,9 @@ def run(trial: Trial) -> Finding | None:
                 )
                 rounding_only = not trial.judge("determinism", {name: x})
                 cause = "the terms of a sum are added in an order that varies" if rounding_only else "a race"
-                return Finding("determinism", trial.case, message, output=name, cause=f"{name} is not deterministic: {cause}")
+                return Finding(
+                    "determinism", trial.case, message, output=name, cause=f"{name} is not deterministic: {cause}"
+                )
     return None
 
 

@@ -75,7 +75,9 @@ def _plays(trial: Trial) -> list[tuple[Scenario, Oracle]]:
     scenarios = [scenario for scenario in _STORIES if declaration.backward or scenario is not interleaved]
     rng = random.Random(case.seed)
     if not trial.thorough:
-        scenarios, unlike = ([], [rng.choice(unlike)]) if unlike and rng.random() < 0.4 else ([rng.choice(scenarios)], [])
+        scenarios, unlike = (
+            ([], [rng.choice(unlike)]) if unlike and rng.random() < 0.4 else ([rng.choice(scenarios)], [])
+        )
     changed = [trial.crew.oracle(other) for other in unlike]
     return [*((scenario, same) for scenario in scenarios), *((in_turn, other) for other in changed)]
 
@@ -114,4 +116,6 @@ def _on_its_own(trial: Trial, case: Case) -> Finding | None:
         return Finding.of("values", case, error)
 
 
-CHECK = Check("history", "calls A, B, A; two forwards before their backwards; inputs changed in place", run, takes_turns=True)
+CHECK = Check(
+    "history", "calls A, B, A; two forwards before their backwards; inputs changed in place", run, takes_turns=True
+)

@@ -26,7 +26,9 @@ from ..trial import Finding, Trial
 def _repeating_axis(op: Op, case: Case, name: str, x: Tensor) -> int | None:
     """`x` belongs to one period, and is in the reference's layout."""
     small = case.one_period()
-    grown = (axis for axis, size in enumerate(op.slot(name).axes) if case.sizes[size] > small.sizes[size] == x.shape[axis])
+    grown = (
+        axis for axis, size in enumerate(op.slot(name).axes) if case.sizes[size] > small.sizes[size] == x.shape[axis]
+    )
     return next(grown, None)
 
 
@@ -89,7 +91,9 @@ def _within_memory(device: torch.device, needed: int) -> Iterator[None]:
             resource.setrlimit(resource.RLIMIT_DATA, (int(0.9 * free), limits[1]))
     try:
         if 1.3 * needed > free:
-            raise Unsupported(f"a huge case needs over {math.ceil(1.3 * needed / 2**30)} GiB; {free / 2**30:.0f} are free")
+            raise Unsupported(
+                f"a huge case needs over {math.ceil(1.3 * needed / 2**30)} GiB; {free / 2**30:.0f} are free"
+            )
         yield
     except (RuntimeError, MemoryError) as error:
         if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):

@@ -12,4 +12,6 @@ def overwritten(trial: Trial, run: Run, check: str = "inputs_intact", when: str 
     return Finding(check, trial.case, when + "; ".join(changed), output=name, cause=cause)
 
 
-CHECK = Check("inputs_intact", "inputs and the incoming gradient keep their bits", lambda trial: overwritten(trial, trial.first))
+CHECK = Check(
+    "inputs_intact", "inputs and the incoming gradient keep their bits", lambda trial: overwritten(trial, trial.first)
+)

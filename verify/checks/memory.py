@@ -33,7 +33,7 @@ def _measured(device: torch.device) -> Iterator[_Usage]:
         return
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         yield usage
-    events = (event for event in profile.kineto_results.events() if event.name() == "[memory]")  # type: ignore[union-attr]
+    events = (event for event in profile.kineto_results.events() if event.name() == "[memory]")
     levels = [0, *itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))]
     usage.peak, usage.kept = max(levels), levels[-1]
 
@@ -57,11 +57,15 @@ def run(trial: Trial) -> Finding | None:
     budget = trial.declaration.memory(trial.case) if trial.declaration.memory else None
     if not isinstance(budget, int | float) or not budget >= 0:
         raise UsageError(f"the declaration's memory returned {budget!r}; it must be a number of bytes")
-    used, phase, rank = max((n, phase, rank) for rank, phases in enumerate(trial.ask(scratch)) for phase, n in phases.items())
+    used, phase, rank = max(
+        (n, phase, rank) for rank, phases in enumerate(trial.ask(scratch)) for phase, n in phases.items()
+    )
     if used <= budget:
         return None
     who = f"on rank {rank}, " * (trial.case.ranks > 1)
-    message = f"{who}the {phase} holds {used:,} bytes beyond its inputs and results; the declared budget is {budget:,.0f}"
+    message = (
+        f"{who}the {phase} holds {used:,} bytes beyond its inputs and results; the declared budget is {budget:,.0f}"
+    )
     cause = f"the {phase}'s scratch memory is {used / max(budget, 1):.2f}x its budget"
     return Finding("memory", trial.case, message, cause=cause)
 

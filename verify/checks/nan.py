@@ -46,7 +46,9 @@ def _related(trial: Trial, source: str, index: tuple[int, ...], name: str, shape
     related, sizes = torch.ones(shape, dtype=torch.bool), trial.case.sizes
     for axes in trial.op.independent_axes:
         groups = min(sizes[size] for size in axes)
-        (group,) = (index[axis] * groups // sizes[size] for axis, size in enumerate(trial.op.slot(source).axes) if size in axes)
+        (group,) = (
+            index[axis] * groups // sizes[size] for axis, size in enumerate(trial.op.slot(source).axes) if size in axes
+        )
         for axis, size in enumerate(trial.op.slot(name).axes):
             if size in axes and shape[axis] == sizes[size]:
                 same = torch.arange(shape[axis]) * groups // shape[axis] == group

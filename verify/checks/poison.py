@@ -22,7 +22,7 @@ def poison(trial: Trial) -> Finding | None:
             alone = dataclasses.replace(setup, bands=ZERO)
             when = f"when new allocations hold {_WORDS[setup.fresh or NAN]}, "
             if finding := trial.judge("poison", trial.run(alone).results, when=when):
-                cause = f"{finding.output} depends on uninitialised memory: part of a buffer is never written, or read first"
+                cause = f"{finding.output} depends on uninitialised memory: part of a buffer is never written"
                 return dataclasses.replace(finding, cause=cause)
             if "guards" in trial.declaration.skip:
                 return _unsteady(trial, setup)

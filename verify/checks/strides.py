@@ -14,7 +14,7 @@ def run(trial: Trial) -> Finding | None:
     when = "when " + " and ".join(f"{name} is {STRIDE_KINDS[kind]}" for name, kind in strides.items()) + ", "
     needs_dense_rows = set(strides.values()) <= {"offset", "scattered"}
     declaration = 'contiguous="last"' if needs_dense_rows else "contiguous=True"
-    cause = f"it is right on contiguous tensors and fails only on strided ones: it mishandles the layout of {', '.join(strides)}"
+    cause = f"it fails only on strided inputs: it mishandles the layout of {', '.join(strides)}"
     try:
         strided = trial.run(setup, may_compile=True, inspect=True)
     except Breakdown as error:
@@ -26,7 +26,15 @@ def run(trial: Trial) -> Finding | None:
 
 
 def idle(trial: Trial) -> str | None:
-    return None if trial.case.strides else "contiguous=True is declared" if trial.declaration.contiguous is True else "no case had strides"
+    return (
+        None
+        if trial.case.strides
+        else "contiguous=True is declared"
+        if trial.declaration.contiguous is True
+        else "no case had strides"
+    )
 
 
-CHECK = Check("strides", "slices, transposes, expanded views and offset storage, of the incoming gradient too", run, idle)
+CHECK = Check(
+    "strides", "slices, transposes, expanded views and offset storage, of the incoming gradient too", run, idle
+)

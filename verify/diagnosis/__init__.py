@@ -25,7 +25,13 @@ def diagnose(shrinker: Shrinker, smallest: Finding, original: Finding) -> Findin
         if original.case != smallest.case and original.mismatches and shrinker.op.work(original.case) <= LARGE:
             findings.append(original)
         evidence = [(Trial(shrinker.crew, shrinker.precision, x.case), x) for x in findings]
-        tellers: list[Callable[[Evidence], Story | None]] = [mix_up, fitted_option, constant_factor, functools.partial(mix_up, whole=False), _probed]
+        tellers: list[Callable[[Evidence], Story | None]] = [
+            mix_up,
+            fitted_option,
+            constant_factor,
+            functools.partial(mix_up, whole=False),
+            _probed,
+        ]
         if shrinker.op.work(smallest.case) > 4 * LARGE and shrinker.crew.device == "cpu":
             tellers = [constant_factor, _probed]  # the others compute the reference again and again
         cause, declaration = next(filter(None, (tell(evidence) for tell in tellers)), (all_zero(smallest), ""))

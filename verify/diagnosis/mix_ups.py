@@ -38,7 +38,10 @@ def _try(trial: Trial, finding: Finding, candidate: MixUp) -> tuple[set[str], bo
 
 def mix_up(evidence: Evidence, whole: bool = True) -> Story | None:
     """With `whole`, one that explains every result; otherwise one that explains some."""
-    tables = [{x.sentence: x for x in trial.op.mix_ups(trial.declaration, trial.case, trial.oracle.inputs)} for trial, _ in evidence]
+    tables = [
+        {x.sentence: x for x in trial.op.mix_ups(trial.declaration, trial.case, trial.oracle.inputs)}
+        for trial, _ in evidence
+    ]
     for sentence, candidate in tables[0].items():
         explained = {found.output for found in evidence[0][1].mismatches}
         for (trial, finding), table in zip(evidence, tables):
@@ -64,7 +67,9 @@ def constant_factor(evidence: Evidence) -> Story | None:
         if not math.isfinite(factor) or abs(factor) < 1e-6:
             return None
         meanings = [(value, meaning) for value, meaning in _factors(trial) if abs(value - 1) > 1e-3]
-        guesses = [(x, meaning) for value, meaning in meanings for x in (value, 1 / value) if abs(factor / x - 1) < 0.02]
+        guesses = [
+            (x, meaning) for value, meaning in meanings for x in (value, 1 / value) if abs(factor / x - 1) < 0.02
+        ]
         guesses += [(x, "") for x in (round(factor), 1 / (round(1 / factor) or 1)) if x and abs(factor / x - 1) < 0.02]
         fitting = [
             guess
@@ -78,7 +83,9 @@ def constant_factor(evidence: Evidence) -> Story | None:
     consistent = [
         (factor, meaning)
         for factor, meaning in descriptions[0]
-        if all(any(x[1] == meaning and (meaning or abs(x[0] / factor - 1) < 0.01) for x in rest) for rest in descriptions)
+        if all(
+            any(x[1] == meaning and (meaning or abs(x[0] / factor - 1) < 0.01) for x in rest) for rest in descriptions
+        )
     ]
     result = evidence[-1][1].results[name]
     if not consistent or result.numel() <= result.shape[-1] > 1 or result.numel() == 1:

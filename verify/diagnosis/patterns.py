@@ -43,7 +43,9 @@ def among_ranks(shrinker: Shrinker, finding: Finding) -> Finding:
     shrinker.crew.hold_back = False
     try:
         if finding.mismatches and not shrinker.attempt(finding.case, finding.check, fresh=False):
-            cause = "it is right if messages arrive at once: the result of an asynchronous operation is read before wait()"
+            cause = (
+                "it is right if messages arrive at once: the result of an asynchronous operation is read before wait()"
+            )
             return dataclasses.replace(finding, cause=cause)
     finally:
         shrinker.crew.hold_back = True
@@ -58,7 +60,7 @@ def all_zero(finding: Finding) -> str:
 
 
 def patterns(shrinker: Shrinker, findings: Sequence[Finding]) -> list[str]:
-    """Such as "only the last tile of 32 keys". Shrinking erases some, so each kind is taken from the first finding with it."""
+    """Such as "only the last tile of 32 keys". Shrinking erases some, so the later findings fill in."""
     found: dict[str, str] = {}
     for finding in findings:
         if not finding.mismatches or finding.mismatches[0].wrong is None or finding.check == "history":
@@ -86,7 +88,12 @@ def _patterns(oracle: Oracle, finding: Finding) -> dict[str, str]:
         found["rank"] = f"only one rank, {spans(ranks, ('rank', 'ranks'))} of {len(ranks)}"
     for axis, size in enumerate(op.slot(name).axes):
         marked = along(wrong, axis)
-        if any(size in axes for axes in op.independent_axes) and len(marked) > 1 and marked.sum() == 1 and wrong.sum() > 4:
+        if (
+            any(size in axes for axes in op.independent_axes)
+            and len(marked) > 1
+            and marked.sum() == 1
+            and wrong.sum() > 4
+        ):
             words = op.axis_words[size]
             found[size] = f"only one {words[0]}, {spans(marked, words)} of {len(marked)}"
     return found

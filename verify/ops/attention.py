@@ -136,7 +136,10 @@ VARLEN_ATTENTION = _record(
         "cu_seqlens_k": Slot(("batch",), replicated=True, offsets_of="kv_len"),
         "sinks": _SINKS,
     },
-    outputs={"out": _data("q_len", "heads", "value_dim"), "lse": Slot(("heads", "q_len"), float32=True, logarithm=True)},
+    outputs={
+        "out": _data("q_len", "heads", "value_dim"),
+        "lse": Slot(("heads", "q_len"), float32=True, logarithm=True),
+    },
     on_request={"max_seqlen_q": _longest("cu_seqlens_q"), "max_seqlen_k": _longest("cu_seqlens_k")},
     layouts={"bshd": None},
     independent_axes=(("heads", "kv_heads"),),

@@ -40,7 +40,9 @@ def _conventions(declaration: "Declaration", case: Case) -> Iterator[MixUp]:
         lse = results["lse"]
         return results | {"lse": dataclasses.replace(lse, value=lse.value * factor, sigma=2 * lse.sigma)}
 
-    yield MixUp(f"lse is in base {base}, but base {declaration.lse_base} is declared", {}, f'lse_base="{base}"', rebased)
+    yield MixUp(
+        f"lse is in base {base}, but base {declaration.lse_base} is declared", {}, f'lse_base="{base}"', rebased
+    )
     if case.sinks:
         includes = not declaration.lse_includes_sink
         sentence = "lse includes the sink" if includes else "the sink is left out of lse"
@@ -94,4 +96,6 @@ def _grouped_heads(case: Case, inputs: Tensors) -> Iterator[MixUp]:
     yield MixUp(sentence, by_modulo, convert=summed)
     for word, kept in (("last", group - 1), ("first", 0)):
         grad = inputs[GRAD_OUT] * (torch.arange(case.heads) % group == kept)[:, None]
-        yield MixUp(f"GQA heads overwrite each other instead of adding: only each group's {word} head counts", {GRAD_OUT: grad})
+        yield MixUp(
+            f"GQA heads overwrite each other instead of adding: only each group's {word} head counts", {GRAD_OUT: grad}
+        )

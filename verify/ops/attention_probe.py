@@ -4,7 +4,6 @@ With all scores zero and one token per channel, a result is a slice of the atten
 kernel leaves out is exactly zero there, so the answer does not depend on any rounding budget.
 """
 
-import itertools
 import time
 from typing import TYPE_CHECKING
 
@@ -19,7 +18,7 @@ from ..places import spans
 if TYPE_CHECKING:
     from ..trial import Trial
 
-_SECONDS = 15.0
+_SECONDS = 12.0
 _MOST_SCORES = 2**27
 # For each result: the input that carries the code, and whether channels then stand for keys or for queries.
 _CODED = {"out": ("v", "keys"), "dq": ("k", "keys"), "dk": ("q", "queries"), "dv": (GRAD_OUT, "queries")}
@@ -39,10 +38,12 @@ def probe(trial: "Trial", mismatch: Mismatch) -> tuple[str, str] | None:
         if not _visible(trial, batch, head)[rows].any():
             result = "is not 0" if mismatch.finite else "is NaN (0 / 0)"
             return f"a row that sees no key must give 0, but its output {result}", "empty_rows=False"
-    deadline = time.monotonic() + _SECONDS
-    for result, query_head in itertools.product(dict.fromkeys(("out", name)), heads):
-        if sentence := _compare(trial, result, batch, query_head, deadline):
-            return ("" if result == "out" else f"in the backward ({result}), ") + sentence, ""
+    token = mismatch.index[-1 if mismatch.output == "lse" else -3]
+    for result in dict.fromkeys(("out", name)):
+        deadline = time.monotonic() + _SECONDS
+        for query_head in heads:
+            if sentence := _compare(trial, result, batch, query_head, token, deadline):
+                return ("" if result == "out" else f"in the backward ({result}), ") + sentence, ""
     return None
 
 
@@ -54,7 +55,8 @@ def _visible(trial: "Trial", batch: int, head: int) -> Tensor:
     return visible & inputs["mask"].expand(case.batch, case.heads, -1, -1)[batch, head] if "mask" in inputs else visible
 
 
-def _compare(trial: "Trial", name: str, batch: int, head: int, deadline: float) -> str | None:
+def _compare(trial: "Trial", name: str, batch: int, head: int, token: int, deadline: float) -> str | None:
+    """Time may run out, so it starts with the blocks at the edges and round the `token` that was wrong."""
     case, visible = trial.case, _visible(trial, batch, head)
     carrier, coded = _CODED[name]
     signs = 1.0 - 2 * (torch.arange(case.kv_len) % 2)
@@ -64,7 +66,7 @@ def _compare(trial: "Trial", name: str, batch: int, head: int, deadline: float) 
     observed = expected.clone()
     length, width = case.kv_len if coded == "keys" else case.q_len, trial.oracle.inputs[carrier].shape[-1]
 
-    for start in range(0, length, width):
+    for start in sorted(range(0, length, width), key=lambda n: min(n, length - n, abs(n + width // 2 - token))):
         if time.monotonic() > deadline:
             break
         count, inputs = min(width, length - start), _blank(trial.oracle.inputs)
@@ -72,7 +74,7 @@ def _compare(trial: "Trial", name: str, batch: int, head: int, deadline: float) 
         if name in ("dq", "dk"):
             _one_head(trial, inputs, "v", batch, head)[:, 0] = signs
             _one_head(trial, inputs, GRAD_OUT, batch, head)[:, 0] = 1
-        matrix = _one_head(trial, trial.run_on(inputs), name, batch, head)[:, :count].float()
+        matrix = _one_head(trial, trial.run_on(inputs, backward=name != "out"), name, batch, head)[:, :count].float()
         if not matrix.isfinite().all():
             return None
         (observed if coded == "keys" else observed.T)[:, start : start + count] = matrix
@@ -87,7 +89,10 @@ def _compare(trial: "Trial", name: str, batch: int, head: int, deadline: float) 
     ):
         if pairs.any():
             return _sentence(pairs, verb)
-    if name == "out" and (diluted := (typical[:, 0] < 0.98) & ((ratio / typical - 1).abs().nan_to_num() < 0.02).all(1)).any():
+    if (
+        name == "out"
+        and (diluted := (typical[:, 0] < 0.98) & ((ratio / typical - 1).abs().nan_to_num() < 0.02).all(1)).any()
+    ):
         query = int(diluted.nonzero()[0])
         extra = int(visible[query].sum()) * (1 / float(typical[query]) - 1)
         return f"query {query} also gives weight to about {extra:.0f} keys that do not exist, such as a tile's padding"

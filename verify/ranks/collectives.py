@@ -88,7 +88,9 @@ class Watch:
             asynchronous = title == "recv" or any(getattr(x, "asyncOp", False) for x in args[1:])
             targets = [x for x in tree_leaves(args[:1]) if isinstance(x, Tensor) and title != "send"]
             held = {id(x) for x in targets if asynchronous and self.hold_back}
-            args = tree_map_only(Tensor, lambda x: x.detach().to("cpu", copy=True) if x.is_cuda or id(x) in held else x, args)
+            args = tree_map_only(
+                Tensor, lambda x: x.detach().to("cpu", copy=True) if x.is_cuda or id(x) in held else x, args
+            )
             deliveries = [pair for pair in zip(targets, tree_leaves(args[:1])) if pair[0] is not pair[1]]
             work = _HeldWork(original(group, *args, **kwargs), deliveries, self, number, f"{label} ({_caller()})")
             if not self.hold_back and (asynchronous or title == "send"):

@@ -24,7 +24,7 @@ class Crew:
     def __init__(self, target: Target, device: str, settings: Settings) -> None:
         self.target, self.declaration, self.device, self.settings = target, target.declaration, device, settings
         self.notes: list[str] = []
-        self.kernel_seconds = 0.0  # processor time on the CPU, added over ranks
+        self.passes = 0  # forwards and backwards
         self.slowest = 0.0
         self.impatience: float | None = None  # a shorter time limit, while shrinking a hang
         self.hold_back = True
@@ -68,7 +68,7 @@ class Crew:
             if self._here:
                 self._here.guard_fronts = False
             return self.ask(procedure, case, may_compile, **arguments)
-        self.kernel_seconds += sum(reply.seconds for reply in replies)
+        self.passes += replies[0].passes
         return [reply.value for reply in replies]
 
     def _replies(self, request: Request, may_compile: bool, allowance: float) -> list[Reply]:
@@ -78,7 +78,9 @@ class Crew:
                 raise reply.error()
             return [reply]
         size = case.replace(seed=0, values=(), strides={})
-        timeout = self.settings.timeout if size in pool.compiled and not may_compile else self.settings.first_call_timeout
+        timeout = (
+            self.settings.timeout if size in pool.compiled and not may_compile else self.settings.first_call_timeout
+        )
         pool.compiled.add(size)
         start = time.monotonic()
         replies = pool.ask(request, self.impatience or timeout * allowance)

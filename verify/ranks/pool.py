@@ -46,7 +46,9 @@ class Pool:
         try:
             for rank in range(world):
                 self._workers[rank] = self._server.fork()
-                job = Assignment(shipment, device, self._folder, rank, world, self._members, distributed, mesh_shape, guard_fronts)
+                job = Assignment(
+                    shipment, device, self._folder, rank, world, self._members, distributed, mesh_shape, guard_fronts
+                )
                 self._workers[rank][1].send_bytes(encode(job))
             self._collect(list(self._workers), _START)
         except BaseException as error:
@@ -106,7 +108,9 @@ class Pool:
             alike = [rank for rank in errors if replies[rank].value == replies[errors[0]].value]
             failure = replies[errors[0]].error(self._on(alike, world_ranks))
         elif refusers and len(refusers) < len(world_ranks):
-            message = f"the kernel raised Unsupported ({replies[refusers[0]].value}), but a refusal must come from every rank"
+            message = (
+                f"the kernel raised Unsupported ({replies[refusers[0]].value}), but a refusal must come from every rank"
+            )
             failure = Breakdown("contract", self._on(refusers, world_ranks) + message)
         elif pending:
             failure = self._hang(sorted(pending.values()), world_ranks, None if stuck else timeout)
@@ -127,7 +131,9 @@ class Pool:
         code = self._end(world_ranks[rank])
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
         how += " (out of memory?)" if code == -signal.SIGKILL else ""
-        failure = Breakdown("crash", f"{self._on([rank], world_ranks)}the process crashed: it {how}", self._stack(world_ranks[rank]))
+        failure = Breakdown(
+            "crash", f"{self._on([rank], world_ranks)}the process crashed: it {how}", self._stack(world_ranks[rank])
+        )
         self.close()
         return failure
 
@@ -139,7 +145,11 @@ class Pool:
         while time.monotonic() < patience and not all(self._stack(world_ranks[rank]) for rank in waiting):
             time.sleep(0.02)
         time.sleep(0.02)  # a stack is written a line at a time
-        message = "the ranks are deadlocked" if timeout is None else f"the kernel hung: it did not return within {timeout:.3g} s"
+        message = (
+            "the ranks are deadlocked"
+            if timeout is None
+            else f"the kernel hung: it did not return within {timeout:.3g} s"
+        )
         if len(world_ranks) == 1:
             return Breakdown("hang", message, self._stack(world_ranks[0]))
         states: dict[str, list[int]] = {}

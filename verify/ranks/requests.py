@@ -33,7 +33,7 @@ class Reply:
     value: Any = None  # the procedure's result, or a message
     stack: str = ""
     output: str | None = None
-    seconds: float = 0.0  # inside the kernel
+    passes: int = 0  # forwards and backwards
     spoilt: bool = False  # the process cannot run another kernel
 
     def error(self, who: str = "") -> Exception:
@@ -44,19 +44,25 @@ class Reply:
 
 
 def perform(stage: Stage, request: Request) -> Reply:
-    stage.kernel_seconds = 0.0
+    stage.passes = 0
     try:
         value = request.procedure(stage, request.case, **request.arguments)
-        return Reply("done", value, seconds=stage.kernel_seconds)
+        return Reply("done", value, passes=stage.passes)
     except Unsupported as refusal:
         return Reply("refused", str(refusal) or "no reason given")
     except BrokenContract as error:
         return Reply("contract", str(error), output=error.output)
     except (Exception, SystemExit) as error:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith((HARNESS, contextlib.__file__))]
+        frames = [
+            frame
+            for frame in traceback.extract_tb(error.__traceback__)
+            if not frame.filename.startswith((HARNESS, contextlib.__file__))
+        ]
         stack = "".join([*traceback.format_list(frames), *traceback.format_exception_only(error)]).rstrip()
         summary = next(iter(str(error).strip().splitlines()), "")[:300]
-        return Reply("exception", f"{type(error).__name__}: {summary}".rstrip(": "), stack, spoilt=_spoilt(stage.device))
+        return Reply(
+            "exception", f"{type(error).__name__}: {summary}".rstrip(": "), stack, spoilt=_spoilt(stage.device)
+        )
 
 
 def _spoilt(device: torch.device) -> bool:

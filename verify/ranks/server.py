@@ -31,7 +31,15 @@ class Server:
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", *["-O"] * bool(sys.flags.optimize), "-m", __name__, str(theirs.fileno()), self.folder],
+                [
+                    sys.executable,
+                    "-P",
+                    *["-O"] * bool(sys.flags.optimize),
+                    "-m",
+                    __name__,
+                    str(theirs.fileno()),
+                    self.folder,
+                ],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,

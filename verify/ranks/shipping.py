@@ -83,6 +83,8 @@ class _KnownFiles(importlib.abc.MetaPathFinder):
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name in self.files:
             return importlib.util.spec_from_file_location(name, self.files[name])
-        if name in self.parents and not any(finder.find_spec(name, path) for finder in sys.meta_path if finder is not self):
+        if name in self.parents and not any(
+            finder.find_spec(name, path) for finder in sys.meta_path if finder is not self
+        ):
             return ModuleSpec(name, None, is_package=True)  # a package that pytest made up
         return None

@@ -92,7 +92,10 @@ def _join(job: Assignment, device_type: str) -> dict[str, Any]:
     if job.world_rank not in job.members:
         return {}
     groups: Any = own[0] if grid.dim() == 1 else own
-    return {"group": group, "mesh": DeviceMesh.from_group(groups, device_type, grid, mesh_dim_names=tuple(job.mesh_shape))}
+    return {
+        "group": group,
+        "mesh": DeviceMesh.from_group(groups, device_type, grid, mesh_dim_names=tuple(job.mesh_shape)),
+    }
 
 
 @contextlib.contextmanager

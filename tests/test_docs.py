@@ -1,0 +1,62 @@
+"""The examples and the confirmations in the docs do what the docs say."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from kernvet.verify import check
+
+ROOT = Path(__file__).parent.parent
+README = (ROOT / "README.md").read_text()
+
+
+def python_blocks(text):
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+
+
+def test_the_readmes_example_works_outside_the_checkout(cli):
+    Path("my_kernel.py").write_text(python_blocks(README)[0])
+    flags = ["--kernvet-cases=5", "--kernvet-device=cpu"]
+    assert cli("check", "my_kernel.py", "--cases", 5, "--device", "cpu").returncode == 0
+    tested = subprocess.run([sys.executable, "-m", "pytest", "my_kernel.py", *flags], capture_output=True, text=True)
+    assert "1 passed" in tested.stdout
+
+
+def test_the_readme_shows_the_broken_examples_real_failure(cli):
+    shutil.copytree(ROOT / "examples", "examples")
+    result = cli("check", "examples/broken.py", "--device", "cpu", "-x")
+    shown = [line for line in README.splitlines() if line.startswith(("  Cause:", "  Smallest case:", "  Replay:"))]
+    assert result.returncode == 1 and len(shown) == 3 and all(line in result.stdout for line in shown)
+
+
+def test_the_context_parallel_example_passes():
+    assert check(f"{ROOT}/examples/context_parallel.py", cases=5, ranks=2, device="cpu").verdict == "pass"
+
+
+PREAMBLE, *FINDINGS = python_blocks((ROOT / "docs" / "findings.md").read_text())
+
+
+@pytest.mark.parametrize(
+    "snippet",
+    [pytest.param(x, id=str(n), marks=() if 'device="cpu"' in x else pytest.mark.gpu) for n, x in enumerate(FINDINGS)],
+)
+def test_a_finding_is_confirmed_by_plain_torch(snippet):
+    versions = ("2.11.", "2.13.") if 'device="cpu"' in snippet else ("2.11.",)
+    if not torch.__version__.startswith(versions):
+        pytest.skip(f"the finding is not recorded for torch {torch.__version__}")
+    # A process each, which does not unload torch: some end their CUDA context.
+    result = subprocess.run(
+        [sys.executable, "-c", f"{PREAMBLE}\n{snippet}\nimport os; os._exit(0)"], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("example", python_blocks((ROOT / "docs" / "ops.md").read_text()), ids=["refs", "strategies"])
+def test_the_references_and_strategies_work_on_their_own(example):
+    result = subprocess.run([sys.executable, "-c", example], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

@@ -1,0 +1,161 @@
+"""The command line, as a user runs it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from kernvet.verify import UsageError
+from kernvet.verify.saved import load
+from kernvet.verify.targets import resolve
+
+TWO_KERNELS = """
+    @kernel("attention", **SMALL)
+    def wrong(q, k, v):
+        return attend(q, k, v) * (1.0 if os.path.exists("mended") or q.shape[1] < 5 else 1.1)
+
+    @kernel("attention", skip={"history": "[bold]kept[/] as text"}, **SMALL)
+    def right(q, k, v):
+        return attend(q, k, v)
+"""
+
+
+def test_check_reports_each_kernel_and_replay_follows_the_fix(cli, kernel_file):
+    result = cli("check", kernel_file(TWO_KERNELS), "--cases", 3, "--json", "out/report.json")
+    kernels = json.loads(Path("out/report.json").read_text())["kernels"]
+    assert result.returncode == 1 and [(x["name"], x["verdict"]) for x in kernels] == [
+        ("wrong", "fail"),
+        ("right", "pass"),
+    ]
+    saved = kernels[0]["failures"][0]["replay"]
+    assert f"Replay: kernvet replay {saved}" in result.stdout and "[bold]kept[/] as text" in result.stdout
+
+    again = cli("replay", saved)
+    assert again.returncode == 1 and "1.1x too large" in again.stdout
+    Path("mended").touch()
+    assert cli("replay", saved).returncode == 0
+
+
+def test_a_script_without_a_main_guard_runs_once_and_its_failure_replays(cli, kernel_file):
+    name = kernel_file(
+        TWO_KERNELS + '\n    print("ran", check(right, cases=1).verdict)\n    check(wrong, exitfirst=True)'
+    )
+    result = subprocess.run([sys.executable, name], capture_output=True, text=True)
+    assert result.stdout == "ran pass\n" and "KernelFault" in result.stderr
+    (saved,) = Path(".kernvet").iterdir()
+    assert cli("replay", saved).returncode == 1
+
+
+def test_fuzz_finds_what_check_leaves_alone_and_says_what_it_needs(cli, kernel_file):
+    name = kernel_file("""
+        @kernel("attention", **SMALL)
+        def unsigned(q, k, v, *, scale):
+            return attend(q * abs(scale) * q.shape[-1] ** 0.5, k, v)
+    """)
+    assert cli("check", name, "--cases", 40).returncode == 0
+    result = cli("fuzz", name, "--cases", 300, "--seed", 1, "-x")
+    assert result.returncode == 1 and "Unusual input: a negative scale" in result.stdout
+
+
+def test_fuzz_takes_a_fresh_seed_also_in_ci(cli, monkeypatch):
+    monkeypatch.setenv("CI", "true")
+    assert (
+        len({cli("fuzz", "sdpa_math", "--cases", 0, "--device", "cpu").stdout.splitlines()[0] for _ in range(2)}) == 2
+    )
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_no_process_or_file_outlives_the_command(kernel_file, tmp_path, how):
+    name = kernel_file("""
+        @kernel("attention", **SMALL)
+        def stuck(q, k, v):
+            with open("pid.tmp", "w") as file:
+                print(os.getpid(), file=file)
+            os.rename("pid.tmp", "pid")
+            time.sleep(1000)
+    """)
+    (tmp_path / "tmp").mkdir()
+    command = [sys.executable, "-m", "kernvet.verify", "check", name, "--json", "report.json"]
+    with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(tmp_path / "tmp")}) as process:
+        while not Path("pid").exists() and process.poll() is None:
+            time.sleep(0.05)
+        process.send_signal(how)
+    worker, deadline = Path("/proc", Path("pid").read_text().strip()), time.monotonic() + 60
+    while (worker.exists() or any(Path("tmp").glob("kernvet-*"))) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not worker.exists() and not any(Path("tmp").glob("kernvet-*"))
+    if how == signal.SIGTERM:
+        assert process.returncode == 130 and json.loads(Path("report.json").read_text())["kernels"][0]["interrupted"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["check", "absent.py"], "absent.py: no such file"),
+        (["check", "sdpa_math", "--ranks", "0"], "ranks='0'"),
+        (["replay", "absent.json"], "cannot read absent.json"),
+        (["check", "sdpa_cudnn", "--device", "cpu"], "it runs on cuda"),
+    ],
+)
+def test_bad_usage_and_nothing_checked_exit_with_2(cli, arguments, message):
+    result = cli(*arguments)
+    assert result.returncode == 2 and message in result.stdout + result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("source", "suffix", "message"),
+    [
+        ("", "", "declares no kernel"),
+        ("", ":attend", "attend is not declared as a kernel"),
+        (TWO_KERNELS, ":rigth", "Did you mean 'right'"),
+        ("import not_installed", "", r"line \d+\): ModuleNotFoundError: No module named 'not_installed'"),
+        ("def broken(:", "", "SyntaxError"),
+        ('kernel("attention", layout="x")', "", r"mine.py, line \d+\): unknown layout"),
+    ],
+)
+def test_a_bad_target_names_its_cause(kernel_file, source, suffix, message):
+    with pytest.raises(UsageError, match=message):
+        resolve(kernel_file(source) + suffix)
+
+
+def test_an_unknown_name_lists_the_built_in_kernels():
+    with pytest.raises(UsageError, match="Did you mean 'sdpa_math'"):
+        resolve("sdpa_maths")
+
+
+FORMAT_1 = Path(__file__).with_name("saved_format_1.json")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_saved_failure_of_format_1_opens(encoding):
+    Path("saved.json").write_text(FORMAT_1.read_text().replace("\n", "\r\n"), encoding=encoding)
+    saved = load(Path("saved.json"))
+    assert (saved.check, saved.case.kv_len, saved.case.causal) == ("values", 65, True)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda text: text[:200], "not valid JSON"),
+        (lambda text: '{"format": 1, "kernels": []}', "it is a report"),
+        (lambda text: text.replace('"format": 1', '"format": 2'), "has format 2"),
+        (lambda text: text.replace('"kv_len": 65', '"kv_len": "65"'), "sizes cannot be"),
+        (lambda text: text.replace('"kv_heads": 1', '"kv_heads": 5'), "multiple of kv_heads"),
+        (lambda text: text.replace('"causal": true', '"causal": "yes"'), "causal cannot be 'yes'"),
+        (lambda text: text.replace('"attention"', '"conv"'), "unknown op 'conv'"),
+    ],
+)
+def test_a_damaged_file_names_its_cause(spoil, message):
+    Path("saved.json").write_text(spoil(FORMAT_1.read_text()))
+    with pytest.raises(UsageError, match=message):
+        load(Path("saved.json"))
+
+
+def test_list_names_ops_kernels_and_checks(cli):
+    output = cli("list").stdout
+    assert all(name in output for name in ("varlen_attention", "allgather_cp", "sdpa_cudnn", "backward_twice"))

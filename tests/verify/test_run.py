@@ -1,0 +1,145 @@
+"""A run from Python: verdicts, known bugs, skipped checks, shrinking and what it tells the author."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from kernvet.kernels import styles
+from kernvet.kernels.declared.tiled import declare
+from kernvet.kernels.planted import maths
+from kernvet.verify import KernelFault, UsageError, check, kernel
+
+
+@pytest.fixture
+def drops_key_32(attend):
+    def function(q, k, v):
+        kept = torch.arange(k.shape[1]) != 32
+        return attend(q, k[:, kept], v[:, kept])[0]
+
+    return function
+
+
+def test_a_failure_is_shrunk_explained_and_saved(small, drops_key_32):
+    with pytest.raises(AssertionError) as caught:
+        check(kernel("attention", **small)(drops_key_32), json="report.json")
+    (failure,) = caught.value.report.failures
+    assert (failure.case.q_len, failure.case.kv_len, failure.case.heads, failure.case.batch) == (1, 33, 1, 1)
+    assert (failure.cause, failure.needs) == ("query 0 does not see key 32", [])
+    assert failure.count > 1 and f"kernvet replay {failure.replay}" in str(caught.value)
+    written = json.loads(Path("report.json").read_text())
+    (entry,) = written["kernels"]
+    assert (written["format"], entry["op"], entry["verdict"]) == (1, "attention", "fail") and entry["cases"] > 1
+    assert {key: entry["failures"][0][key] for key in ("check", "output")} == {"check": "values", "output": "out"}
+    assert json.loads(Path(entry["failures"][0]["replay"]).read_text())["case"] == entry["failures"][0]["case"]
+
+
+def test_a_known_bug_is_listed_and_its_end_is_noticed(small, drops_key_32, attend):
+    known = [(lambda c: c.kv_len > 32, "values", "key 32 is lost")]
+    report = check(kernel("attention", known=known, **small)(drops_key_32), cases=10)
+    assert report.verdict == "pass" and [failure.known for failure in report.known] == ["key 32 is lost"]
+    mended = check(kernel("attention", known=known, **small)(lambda q, k, v: attend(q, k, v)), cases=10)
+    assert not mended.known and "no longer reproduces" in str(mended)
+    too_narrow = [(lambda c: c.kv_len > 40, "values", "key 32 is lost")]
+    assert check(kernel("attention", known=too_narrow, **small)(drops_key_32), raises=False).verdict == "fail"
+
+
+def test_a_skipped_check_is_not_run_and_is_shown(small, attend):
+    def overwrites(q, k, v):
+        out = attend(q.clone(), k, v)[0]
+        q.data.zero_()
+        return out
+
+    report = check(kernel("attention", skip={"inputs_intact": "q is scratch"}, **small)(overwrites), cases=5)
+    assert "inputs_intact" not in report.checks and "inputs_intact is skipped: q is scratch" in str(report)
+    with pytest.raises(KernelFault, match="the forward overwrote q"):
+        check(kernel("attention", **small)(overwrites), exitfirst=True)
+
+
+def test_extra_rounding_is_imprecise_until_declared_and_fails_only_when_strict(small):
+    keywords = small | {"dtypes": ["bfloat16"]}
+    report = check(declare(styles.NarrowScores(), **keywords), cases=20)
+    assert (report.verdict, report.rounds) == ("imprecise", ["scores"]) and 'rounds=["scores"]' in str(report)
+    with pytest.raises(KernelFault, match="IMPRECISE"):
+        check(declare(styles.NarrowScores(), **keywords), cases=1, strict=True)
+    assert check(declare(styles.NarrowScores(), rounds=["scores"], **keywords), cases=20).verdict == "pass"
+
+
+def test_a_lost_key_that_rounding_could_hide_still_fails():
+    """One key of 2,048 in one row is within all terms together, but no other row shows such rounding."""
+    sizes = {"q_len": [2048], "kv_len": [2048], "heads": [1], "head_dim": [16], "value_dim": [16]}
+    declared = declare(maths.KeyDroppedInLastRow(), dtypes=["bfloat16"], devices=["cpu"], sizes=sizes)
+    (failure,) = check(declared, cases=1, exitfirst=True, raises=False).failures
+    assert failure.cause == "query 2047 does not see key 127"
+
+
+@pytest.mark.parametrize(
+    ("unsupported", "declaration"),
+    [
+        (lambda q, k, v: q.shape[2] != k.shape[2], "where=lambda c: c.heads == c.kv_heads"),
+        (lambda q, k, v: q.dtype == torch.float32, 'dtypes=["bfloat16", "float16"]'),
+        (lambda q, k, v: q.shape[1] % 8, "where=lambda c: c.q_len % 8 == 0"),
+    ],
+)
+def test_raising_on_a_class_of_cases_gets_the_declaration_that_excludes_it(small, attend, unsupported, declaration):
+    def partial(q, k, v):
+        if unsupported(q, k, v):
+            raise NotImplementedError("not yet")
+        return attend(q, k, v)
+
+    (failure,) = check(
+        kernel("attention", sizes=small["sizes"], devices=["cpu"])(partial), cases=60, raises=False
+    ).failures
+    assert failure.declaration == declaration and "in partial" in failure.stack
+
+
+def test_a_failure_that_needs_an_earlier_case_is_saved_with_it(small, attend):
+    widest = []
+
+    def remembers(q, k, v):
+        widest.append(q.shape[2])
+        return attend(q, k, v)[0] * (2 if 24 in widest and q.shape[2] == 16 else 1)
+
+    (failure,) = check(kernel("attention", **small)(remembers), exitfirst=True, raises=False).failures
+    assert failure.check == "history" and [case.heads for case in failure.after] == [24]
+
+
+def test_a_pattern_is_named(small, attend):
+    def last_tile_of_one_head(q, k, v):
+        out = attend(q, k, v)[0].clone()
+        out[:, max(32, (q.shape[1] - 1) // 32 * 32) :, 1:2] += 0.5
+        return out
+
+    (failure,) = check(
+        kernel("attention", backward=False, **small)(last_tile_of_one_head), exitfirst=True, raises=False
+    ).failures
+    assert "only the last tile of" in failure.message and "only one head, head 1 of 2" in failure.message
+
+
+def test_a_kernel_that_cannot_be_sent_runs_here_and_says_so(small, attend):
+    import threading
+
+    lock = threading.Lock()
+
+    def locked(q, k, v):
+        with lock:
+            return attend(q, k, v)
+
+    report = check(kernel("attention", **small)(locked), cases=2)
+    assert report.verdict == "pass" and "Ran in the calling process, because it could not be sent" in str(report)
+
+
+def test_a_kernel_that_resizes_its_workspace_is_no_false_alarm(small, attend):
+    def resizes(q, k, v):
+        torch.empty(16).resize_(2**20).zero_()
+        torch.empty(16).resize_(64).zero_()
+        return attend(q, k, v)
+
+    assert "resizes its own buffers" in str(check(kernel("attention", **small)(resizes), cases=2))
+
+
+@pytest.mark.parametrize("flags", [{"cases": -1}, {"seconds": 0}, {"ranks": "two"}, {"device": "tpu"}, {"json": "."}])
+def test_bad_flags_are_refused(flags):
+    with pytest.raises(UsageError, match=f"{next(iter(flags))}=|cannot write"):
+        check("sdpa_math", **flags)
