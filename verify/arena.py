@@ -33,7 +33,6 @@ _GUARDED_BYTES = 2**30
 class _Guarded:
     label: str
     tensor: Tensor
-    shape: torch.Size
     raw: Tensor  # bytes: band, data, band
     start: int
     stop: int
@@ -70,9 +69,7 @@ class Arena:
             tensor = torch.empty(0, dtype=dtype, device=self.device).set_(
                 raw.untyped_storage()[start:], 0, like.shape, like.stride()
             )
-            self._guarded.append(
-                _Guarded(label, tensor, like.shape, raw, start, start + like.nbytes, self._allocation_bands)
-            )
+            self._guarded.append(_Guarded(label, tensor, raw, start, start + like.nbytes, self._allocation_bands))
             return tensor
         finally:
             self._busy = False
@@ -84,7 +81,7 @@ class Arena:
         raw, start, stop = self._raw(span * dtype.itemsize, _band(2 * span * dtype.itemsize), self.bands, None)
         tensor = torch.empty(0, dtype=dtype, device=self.device)
         tensor.set_(raw.untyped_storage(), start // dtype.itemsize + offset, shape, strides)
-        self._guarded.append(_Guarded(label, tensor, shape, raw, start, stop, self.bands))
+        self._guarded.append(_Guarded(label, tensor, raw, start, stop, self.bands))
         return tensor
 
     def _raw(self, nbytes: int, band: int, word: int, fill: int | None, front: bool = True) -> tuple[Tensor, int, int]:
@@ -108,15 +105,20 @@ class Arena:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # torch warns of any override
-                for name in ("empty.memory_format", "empty_strided"):
-                    library.impl(
-                        name, self._override(torch.library.get_kernel(f"aten::{name}", key)), key, with_keyset=True
-                    )
+                for name, wrap in (
+                    ("empty.memory_format", self._allocating),
+                    ("empty_strided", self._allocating),
+                    ("resize_", self._resizing),
+                ):
+                    override = wrap(torch.library.get_kernel(f"aten::{name}", key))
+                    if "torch._dynamo" in sys.modules:
+                        override = torch.compiler.disable(override)
+                    library.impl(name, override, key, with_keyset=True)
             yield
         finally:
             library._destroy()
 
-    def _override(self, original: Any) -> Callable[..., Tensor]:
+    def _allocating(self, original: Any) -> Callable[..., Tensor]:
         def allocate(keys: Any, *args: Any, **kwargs: Any) -> Tensor:
             if self._busy:
                 return original.call_boxed(keys, *args, **kwargs)
@@ -130,7 +132,15 @@ class Arena:
                         self._busy = False
                 return tensor
 
-        return torch.compiler.disable(allocate) if "torch._dynamo" in sys.modules else allocate
+        return allocate
+
+    def _resizing(self, original: Any) -> Callable[..., Tensor]:
+        def resize(keys: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            if tensor.numel() > 1:  # it may grow into its band
+                self._guarded = [g for g in self._guarded if g.tensor.data_ptr() != tensor.data_ptr()]
+            return original.call_boxed(keys, tensor, *args, **kwargs)
+
+        return resize
 
     def _adopt(self, tensor: Tensor) -> None:
         storage: Any = tensor.untyped_storage()
@@ -146,7 +156,7 @@ class Arena:
         # The data must start its storage: autograd's formulas take a new tensor's offset to be zero.
         tensor.set_(raw.untyped_storage()[start:] if start else raw.untyped_storage(), 0, tensor.shape, tensor.stride())
         label = f"a {_title(tensor)} tensor allocated in the {self._phase}"
-        self._guarded.append(_Guarded(label, tensor, tensor.shape, raw, start, stop, self._allocation_bands))
+        self._guarded.append(_Guarded(label, tensor, raw, start, stop, self._allocation_bands))
 
     def stray_writes(self, results: dict[str, Tensor]) -> list[str]:
         """Where the bands have changed, such as "512 bytes past the end of dq"."""
@@ -165,10 +175,7 @@ class Arena:
         return found
 
     def _suspects(self) -> list[_Guarded]:
-        # A tensor that was resized may use its band.
-        kept = [
-            g for g in self._guarded if g.tensor.shape == g.shape and g.raw.untyped_storage().nbytes() == g.raw.shape[0]
-        ]
+        kept = [g for g in self._guarded if g.raw.untyped_storage().nbytes() == g.raw.shape[0]]  # not regrown
         if self.device.type == "cpu" or not kept:
             return kept
         patterns = {

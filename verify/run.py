@@ -131,7 +131,9 @@ class _Run:
             # The first case gets every check in full, and so does the first with each option and each rank count.
             features = {case.ranks, *case.active_options}
             thorough = not self.features_seen >= features
-            trial = Trial(self.crew, self.precision, case, thorough, learns=True)
+            trial = Trial(
+                self.crew, self.precision, case, thorough, learns=not self.declaration.known_bug(case, "values")
+            )
             outcome = examine(trial, self._checks_for(trial))
             self._tally(trial, outcome)
             if outcome.finding:
@@ -194,7 +196,7 @@ class _Run:
         for known, finding in outcome.known:
             self.breakdowns[known] += finding.kind in ("crash", "hang") or "CUDA error" in finding.message
             self.failures.add_known(finding, known.reason, shrink=self.settings.fuzz)
-        if trial.rough and report.imprecision is None:
+        if trial.rough and trial.learns and report.imprecision is None:
             oracle, results = trial.rough
             first = oracle.mismatches(results, oracle.expected(NONE))[0]
             finding = Finding("values", oracle.case, describe(oracle.sharding, first), output=first.output)

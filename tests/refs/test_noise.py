@@ -48,9 +48,10 @@ def test_a_constant_incoming_gradient_does_not_loosen_dk():
 )
 def test_each_term_is_needed_by_its_style_and_enough_for_it(style, term, dtype):
     tensors = randn((1, 64, 2, 24), (1, 1500, 2, 24), (1, 1500, 2, 24), (1, 64, 2, 24), dtype=dtype)
-    assert not rejected(Tiled(), *tensors)
-    assert rejected(style(), *tensors)
-    assert not rejected(style(), *tensors, rounds=[term])
+    window = (3, 0) if term == "coarse_exp" else None  # over many keys its error averages out
+    assert not rejected(Tiled(), *tensors, window=window)
+    assert rejected(style(), *tensors, window=window)
+    assert not rejected(style(), *tensors, rounds=[term], window=window)
 
 
 def test_results_drowned_in_noise_cannot_be_told_from_zero():

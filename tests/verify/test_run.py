@@ -58,7 +58,7 @@ def test_a_skipped_check_is_not_run_and_is_shown(small, attend):
 
 
 def test_extra_rounding_is_imprecise_until_declared_and_fails_only_when_strict(small):
-    keywords = small | {"dtypes": ["bfloat16"]}
+    keywords = small | {"dtypes": ["bfloat16"], "sizes": small["sizes"] | {"head_dim": [64]}}
     report = check(declare(styles.NarrowScores(), **keywords), cases=20)
     assert (report.verdict, report.rounds) == ("imprecise", ["scores"]) and 'rounds=["scores"]' in str(report)
     with pytest.raises(KernelFault, match="IMPRECISE"):

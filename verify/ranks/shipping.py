@@ -2,10 +2,13 @@
 
 import importlib.abc
 import importlib.util
+import io
+import marshal
 import os
 import pickle
 import sys
 import sysconfig
+import types
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
@@ -34,7 +37,7 @@ class Shipment:
     @classmethod
     def of(cls, target: Target, by_name: tuple[str, str] | None) -> "Shipment":
         try:
-            by_value = None if by_name else cloudpickle.dumps(target.function)
+            by_value = None if by_name else _by_value(target.function)
         except Exception as error:
             raise Unshippable(f"{type(error).__name__}: {error}") from error
         installed = tuple(sysconfig.get_paths()[part] for part in ("stdlib", "purelib", "platlib"))
@@ -72,6 +75,19 @@ class Assignment:
 
 def stack_file(folder: str, world_rank: int) -> str:
     return os.path.join(folder, f"stack-{world_rank}")
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, x: Any) -> Any:
+        if isinstance(x, types.CodeType):  # cloudpickle would drop the file's name, which stacks need
+            return marshal.loads, (marshal.dumps(x),)
+        return super().reducer_override(x)
+
+
+def _by_value(function: Any) -> bytes:
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(function)
+    return buffer.getvalue()
 
 
 class _KnownFiles(importlib.abc.MetaPathFinder):
