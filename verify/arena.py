@@ -103,13 +103,13 @@ class Arena:
         self._phase, self._count, self._room = phase, 0, _GUARDED_BYTES
         library, key = torch.library.Library("aten", "IMPL"), self.device.type.upper()
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # torch warns of any override
-                for name, wrap in (
-                    ("empty.memory_format", self._allocating),
-                    ("empty_strided", self._allocating),
-                    ("resize_", self._resizing),
-                ):
+            wrappers = {
+                "empty.memory_format": self._allocating,
+                "empty_strided": self._allocating,
+                "resize_": self._resizing,
+            }
+            with _first_override():
+                for name, wrap in wrappers.items():
                     override = wrap(torch.library.get_kernel(f"aten::{name}", key))
                     if "torch._dynamo" in sys.modules:
                         override = torch.compiler.disable(override)
@@ -187,6 +187,14 @@ class Arena:
             front, back, pattern = g.raw[: g.start], g.raw[g.stop :], patterns[g.word]
             changed.append((front != pattern[: g.start]).any() | (back != pattern[g.stop % 4 :][: len(back)]).any())
         return list(itertools.compress(kept, torch.stack(changed).tolist()))  # one wait for the device, not hundreds
+
+
+_overrides = itertools.count()
+
+
+def _first_override() -> contextlib.AbstractContextManager[Any]:
+    """torch warns of the first. Touching the filters on every call would make the kernel's own warnings repeat."""
+    return contextlib.nullcontext() if next(_overrides) else warnings.catch_warnings(action="ignore")
 
 
 def overwrite(target: Tensor, source: Tensor) -> None:

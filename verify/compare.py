@@ -88,6 +88,13 @@ def compare_values(output: str, got: Tensor, expected: Estimate) -> Mismatch | N
     )
 
 
+def slope(observed: Tensor, expected: Estimate, direction: Tensor) -> float:
+    """Weighted least squares for `observed` = slope * `direction`, over the elements that are finite."""
+    x, y = direction.cpu() / expected.sigma.cpu(), observed / expected.sigma.cpu()
+    usable = x.isfinite() & y.isfinite()
+    return float((x * y)[usable].sum() / (x * x)[usable].sum())
+
+
 def tells_from_zero(expected: Estimate) -> bool:
     """Whether a result of all zeros would be rejected."""
     return bool((expected.value.abs() > z_limit(expected.value.numel()) * expected.sigma).any())

@@ -16,7 +16,7 @@ from .errors import UsageError, unknown
 from .marker import MARKER
 from .op import Op
 from .ops import OPS
-from .signature import Parameters, read_parameters
+from .signature import Parameters, check_backward, read_parameters
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -174,12 +174,14 @@ def kernel(
         "mesh": _guarded("mesh", mesh),
         "rounds": frozenset(_names("rounding term", rounds or (), refs.ROUNDING_TERMS)),
         "memory": _guarded("memory", memory),
-        "known": [_known(entry, CHECKS) for entry in known or ()],
+        "known": [_known(entry, CHECKS) for entry in (_listed("known", known) if known else ())],
         "skip": {_one_of("check", name, CHECKS): _reason(why) for name, why in _table("skip", skip).items()},
     }
 
     def declare(function: F) -> F:
         parameters = read_parameters(function, record, keywords["options"], partition is not None, context)
+        if callable(backward):
+            check_backward(backward, record, partition is not None)
 
         # A wrapper, so that one function can be declared twice and a library's own is left untouched.
         @functools.wraps(function)

@@ -1,5 +1,6 @@
 """From findings to distinct failures: each reproduced, shrunk, diagnosed and saved once."""
 
+import dataclasses
 import time
 from collections.abc import Callable, Sequence
 
@@ -34,6 +35,8 @@ class Failures:
         except KeyboardInterrupt:
             self._file(self.describe(finding, seconds=seconds), finding)
             raise
+        if known := self.crew.declaration.known_bug(failure.case, failure.check):  # only now is the check clear
+            return self.add_known(dataclasses.replace(smallest, check=failure.check), known.reason, shrink=False)
         duplicate = self._duplicate(smallest) or self._same_cause(failure)
         needed = {*failure.needs, *failure.unusual} & set(needs(self.op, finding.case))
         self._seen += [(signature(x), needed, duplicate or failure) for x in (finding, smallest)]
@@ -90,7 +93,7 @@ class Failures:
     def _investigate(self, finding: Finding, earlier: Sequence[Case], seconds: float) -> tuple[Finding, Failure]:
         again = self.shrinker.reproduce(finding, earlier)
         if again.after or not again.steady:
-            check = "history" if again.after else finding.check
+            check = "history" if again.after and finding.check == "values" else finding.check
             return again.finding, self.describe(
                 again.finding, check=check, after=list(again.after), steady=again.steady, seconds=seconds
             )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..refs import ROUNDING_TERMS
-from .compare import z_limit, z_scores
+from .compare import slope, z_limit, z_scores
 from .op import Tensors
 from .oracle import Oracle
 from .places import token_axis
@@ -16,6 +16,7 @@ ALL = frozenset(ROUNDING_TERMS)
 _SMALL = 2**23  # work
 _WOULD_HAVE_SHOWN = 20  # times the noise without the term
 _FEWEST_PEERS = 24
+_LARGEST_TF32_BIAS = 2**-8
 _QUIET = 3  # sigmas that nine in ten peers stay below
 _STANDS_OUT = 4  # times that level
 
@@ -96,3 +97,29 @@ def standing_out(oracle: Oracle, results: Tensors, terms: frozenset[str]) -> dic
         ):
             found[name] = tokens[1]
     return found
+
+
+def bias(oracle: Oracle, results: Tensors, try_options: bool) -> tuple[str, float] | None:
+    """A result or a numeric option that is off by one ratio, more than a rounded constant could be, and that ratio.
+
+    Rounding goes both ways. The ratio must account for the error with no undeclared term.
+    """
+    expected = oracle.expected(NONE)
+    if not (mismatches := oracle.mismatches(results, expected)):
+        return None
+    name, least = mismatches[0].output, max(torch.finfo(oracle.case.torch_dtype).eps, _LARGEST_TF32_BIAS)
+    got, estimate = results[name].double(), expected[name]
+    if got.numel() < _FEWEST_PEERS * (got.shape[-1] if got.dim() > 2 else 1):
+        return None  # one row's rounding can be a ratio
+    ratio = slope(got, estimate, estimate.value)
+    if abs(ratio - 1) > least and not oracle.op.compare(name, got / ratio, estimate):
+        return name, ratio
+    for option, asked in oracle.case.options.items() if try_options else ():
+        if type(asked) is float and asked:
+            change = oracle.compute(NONE, **{option: asked * 1.001})[name].value - estimate.value
+            ratio = 1 + 0.001 * slope(got - estimate.value.cpu(), estimate, change)
+            if least < abs(ratio - 1) < 0.5 and not oracle.mismatches(
+                results, oracle.compute(NONE, **{option: asked * ratio})
+            ):
+                return option, ratio
+    return None

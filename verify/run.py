@@ -178,6 +178,13 @@ class _Run:
         findings = [*filter(None, [outcome.finding]), *(finding for _, finding in outcome.known)]
         if not any(x.check == "values" and not x.mismatches and x.case == case for x in findings):
             self.worked.append(case)
+        if trial.rough and trial.learns and report.imprecision is None:
+            oracle, results = trial.rough
+            first = oracle.mismatches(results, oracle.expected(NONE))[0]
+            finding = Finding("values", oracle.case, describe(oracle.sharding, first), output=first.output)
+            report.imprecision = self.failures.describe(
+                finding, kind="imprecise", seconds=time.monotonic() - self.failures.start
+            )
         if not findings and not trial.oracle.proves_something(trial.terms):
             report.uninformative += 1
             return
@@ -196,13 +203,6 @@ class _Run:
         for known, finding in outcome.known:
             self.breakdowns[known] += finding.kind in ("crash", "hang") or "CUDA error" in finding.message
             self.failures.add_known(finding, known.reason, shrink=self.settings.fuzz)
-        if trial.rough and trial.learns and report.imprecision is None:
-            oracle, results = trial.rough
-            first = oracle.mismatches(results, oracle.expected(NONE))[0]
-            finding = Finding("values", oracle.case, describe(oracle.sharding, first), output=first.output)
-            report.imprecision = self.failures.describe(
-                finding, kind="imprecise", seconds=time.monotonic() - self.failures.start
-            )
 
     def _conclude(self) -> None:
         report, declaration = self.report, self.declaration
@@ -227,8 +227,10 @@ class _Run:
             report.notes.append("Collectives were staged through the host, which hides races between CUDA streams.")
         if report.interrupted:
             report.notes.append("Interrupted.")
-        if not report.failures and not self._passed_somewhere():
+        if not report.cases:
             report.skipped = f"nothing was checked: {self._why_nothing()}"
+        elif report.cases == sum(x.count for x in report.known if x.check == "values"):
+            report.notes.append("No case gave right values: every one failed in a known way.")
 
     def _conclude_precision(self) -> None:
         report = self.report
@@ -243,15 +245,10 @@ class _Run:
         if self.settings.strict:
             self.failures.save(example)
 
-    def _passed_somewhere(self) -> bool:
-        return self.report.cases > sum(x.count for x in self.report.known if x.check == "values")
-
     def _why_nothing(self) -> str:
         report = self.report
         if report.interrupted:
             return "the run was interrupted"
-        if report.known:
-            return "every case failed in a known way"
         if report.refused:
             return "the kernel refused every case"
         if report.uninformative:

@@ -1,5 +1,6 @@
 """What a kernel's signature says that it supports."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -56,6 +57,8 @@ def read_parameters(
                 f"options gives {name} the values {values}, but {title} has no parameter {name} to take them"
             )
     of_context = keywords_of(context) if context else set()
+    if isinstance(context, contextlib.AbstractContextManager):
+        raise UsageError("context must be a function that returns a context manager, not the manager itself")
     if context and (needed := _required(context) - {"group", "mesh"}):
         raise UsageError(f"context takes {', '.join(sorted(needed))}; it may only name group or mesh")
     asked = [name for name in DISTRIBUTED if name in named or (name in of_context and name != "seqlens")]
@@ -64,6 +67,16 @@ def read_parameters(
     if not distributed and asked:
         raise UsageError(f'{title} names {asked[0]}, so say how tokens are split among ranks, as in partition="zigzag"')
     return Parameters(named, left_alone)
+
+
+def check_backward(backward: Callable[..., Any], op: Op, distributed: bool) -> None:
+    tensors = [name for name, slot in op.inputs.items() if not slot.keyword]
+    offered = {*op.options, *op.on_request, "empty", *(DISTRIBUTED if distributed else ())}
+    try:
+        inspect.signature(backward).bind(None, None, *tensors, **dict.fromkeys(offered & keywords_of(backward)))
+    except TypeError as error:
+        call = f"(grad_out, outputs, {', '.join(tensors)}, **options)"
+        raise UsageError(f"backward cannot be called as {call}: {error}") from error
 
 
 def keywords_of(function: Callable[..., Any]) -> set[str]:

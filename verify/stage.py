@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,6 +55,7 @@ class Stage:
         self.declaration, self.device, self.rank, self.guard_fronts = declaration, device, rank, guard_fronts
         self.distributed = distributed or {}
         self.passes = 0
+        self.accumulates = False  # gradients go through .grad, as reentrant checkpoints demand
         self.first_results: tuple[Case, Tensors] | None = None
         self.inputs = functools.lru_cache(maxsize=3)(self._inputs)
 
@@ -71,7 +72,10 @@ class Stage:
     def context(self) -> contextlib.AbstractContextManager[Any]:
         if (context := self.declaration.context) is None:
             return contextlib.nullcontext()
-        return context(**{name: x for name, x in self.distributed.items() if name in keywords_of(context)})
+        manager = context(**{name: x for name, x in self.distributed.items() if name in keywords_of(context)})
+        if not isinstance(manager, contextlib.AbstractContextManager):
+            raise BrokenContract(f"the declaration's context returned {manager!r}, not a context manager")
+        return manager
 
     def pack(self, case: Case, results: Tensors) -> Packed:
         """Most calls repeat the first one's bits, which need not travel or be judged again."""
@@ -148,18 +152,20 @@ class Call:
                 f"d{self.wanted[0]}",
             )
         with self.arena.watching("backward"), self.stage.calling():
-            gradients = torch.autograd.grad(
-                self.outputs[main],
-                list(wanted.values()),
-                self.tensors[GRAD_OUT],
-                retain_graph=retain,
-                allow_unused=True,
-            )
+            gradients = self._differentiate(self.outputs[main], list(wanted.values()), retain)
         self.unconnected = [f"d{name}" for name, x in zip(wanted, gradients) if x is None]
         self.gradients = {
             f"d{name}": torch.zeros_like(wanted[name]) if x is None else x for name, x in zip(wanted, gradients)
         }
         return self
+
+    def _differentiate(self, output: Tensor, inputs: list[Tensor], retain: bool) -> Sequence[Tensor | None]:
+        if not self.stage.accumulates:
+            return torch.autograd.grad(output, inputs, self.tensors[GRAD_OUT], retain_graph=retain, allow_unused=True)
+        for x in inputs:
+            x.grad = None
+        output.backward(self.tensors[GRAD_OUT], retain_graph=retain)
+        return [x.grad for x in inputs]
 
     def results(self, copy: bool = True) -> Tensors:
         """As they stand now, in the reference's conventions."""

@@ -11,8 +11,8 @@ from .errors import Breakdown
 from .op import Tensors
 from .oracle import Oracle
 from .places import describe
-from .precision import ALL, NONE, Precision, standing_out
-from .ranks.crew import Crew
+from .precision import ALL, NONE, Precision, bias, standing_out
+from .ranks.crew import LARGE, Crew
 from .stage import Evidence, Packed, Setup, run_once
 
 
@@ -135,11 +135,24 @@ class Trial:
             return [found for found in known if found.output in hopeless]
         if oracle is self.oracle and (faulty := self._stays_in_place(results, terms)):
             return [found for found in mismatches if found.output in faulty]
+        if oracle is self.oracle and terms != self.precision.needed and self._is_biased(results):
+            return mismatches
         if self.learns and terms != self.precision.needed:
             self.precision.learn(oracle, results)
         self.terms = self.precision.needed if self.learns else terms
         self.rough = oracle, results
         return []
+
+    def _is_biased(self, results: Tensors) -> bool:
+        """Whether one ratio explains the error, and the same one does on other values."""
+        try_options = self.op.work(self.oracle.case) <= LARGE
+        if self.case.period or not (first := bias(self.oracle, results, try_options)):
+            return False
+        oracle = self.crew.oracle(self.case.replace(values=(), seed=self.case.seed + 1))
+        again = bias(
+            oracle, {name: x for name, x in self.run_on(oracle.inputs).items() if name in results}, try_options
+        )
+        return again is not None and again[0] == first[0] and abs(again[1] - first[1]) < 0.2 * abs(first[1] - 1)
 
     def _stays_in_place(self, results: Tensors, terms: frozenset[str]) -> list[str]:
         """The results in which a few tokens stand out, and do so again on other values: bad luck would move."""

@@ -109,6 +109,46 @@ def test_one_rank_that_breaks_down_is_one_failure(cp, gathered, misbehave, kind,
     assert failure.kind == kind and message in failure.symptom
 
 
+@pytest.mark.parametrize(
+    ("wait", "message"),
+    [
+        (lambda group: dist.barrier(), "in barrier on the default group"),
+        (lambda group: group.rank() or dist.recv(torch.zeros(1), group=group, group_src=1), "in recv from rank 1"),
+    ],
+)
+def test_a_wait_that_cannot_end_is_reported_without_a_timeout(cp, gathered, wait, message):
+    @kernel("attention", partition="contiguous", backward=False, **cp)
+    def waits(q, k, v, *, group):
+        results = gathered(q, k, v, group, list(torch.arange(q.shape[1] * 2).chunk(2)))
+        wait(group)
+        return results
+
+    (failure,) = check(waits, ranks=2, exitfirst=True, raises=False).failures
+    assert failure.symptom.startswith("the ranks are deadlocked") and message in failure.symptom
+
+
+@pytest.mark.parametrize(
+    ("ranks", "double_buffered", "verdict"), [(1, True, "pass"), (2, True, "pass"), (2, False, "fail")]
+)
+def test_a_ring_may_send_to_itself_but_not_receive_into_a_buffer_in_use(cp, attend, ranks, double_buffered, verdict):
+    @kernel("attention", partition="contiguous", backward=False, **cp)
+    def ring(q, k, v, *, group):
+        held, blocks = torch.cat([k, v], -1), []
+        for _ in range(ranks):
+            arriving = torch.empty_like(held) if double_buffered else held
+            works = [
+                dist.isend(sent := held.clone(), group=group, group_dst=(group.rank() + 1) % ranks),
+                dist.irecv(arriving, group=group, group_src=(group.rank() - 1) % ranks),
+            ]
+            blocks.append(held.clone())
+            for work in works:
+                work.wait()
+            held = arriving.view_as(sent)
+        return attend(q, *torch.cat(blocks, 1).split([k.shape[-1], v.shape[-1]], -1))
+
+    assert check(ring, ranks=ranks, cases=2, exitfirst=True, raises=False).verdict == verdict
+
+
 def test_a_segfault_is_one_failure_with_its_stack_and_the_run_goes_on(small, attend):
     @kernel("attention", **small)
     def crashes(q, k, v):

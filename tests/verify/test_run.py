@@ -66,6 +66,36 @@ def test_extra_rounding_is_imprecise_until_declared_and_fails_only_when_strict(s
     assert check(declare(styles.NarrowScores(), rounds=["scores"], **keywords), cases=20).verdict == "pass"
 
 
+@pytest.mark.parametrize(
+    ("factor", "scale", "cause"), [(1.01, 1, "out is about 1.01"), (1, 1.01, "scale that is 1.01")]
+)
+def test_a_bias_of_one_percent_is_not_taken_for_rounding(small, attend, factor, scale, cause):
+    def biased(q, k, v):
+        return (factor * attend(q.float(), k, v, scale * q.shape[-1] ** -0.5)[0]).to(q.dtype)
+
+    report = check(kernel("attention", **small | {"dtypes": ["bfloat16"]})(biased), exitfirst=True, raises=False)
+    assert cause in report.failures[0].cause
+
+
+def test_an_option_whose_value_is_cached_is_caught(small):
+    class Remembers(maths.Misread):
+        def misread(self, p):
+            return p.but(softcap=p.softcap and caps.setdefault(p.q.shape, p.softcap))
+
+    caps = {}
+    (failure,) = check(declare(Remembers(), **small), cases=1, exitfirst=True, raises=False).failures
+    assert failure.check == "history" and "softcap has changed" in failure.cause
+
+
+def test_a_reentrant_checkpoint_is_no_false_alarm(small, attend):
+    def checkpointed(q, k, v):
+        from torch.utils.checkpoint import checkpoint
+
+        return checkpoint(lambda *tensors: attend(*tensors)[0], q, k, v, use_reentrant=True)
+
+    assert check(kernel("attention", **small)(checkpointed), cases=3).verdict == "pass"
+
+
 def test_a_lost_key_that_rounding_could_hide_still_fails():
     """One key of 2,048 in one row is within all terms together, but no other row shows such rounding."""
     sizes = {"q_len": [2048], "kv_len": [2048], "heads": [1], "head_dim": [16], "value_dim": [16]}

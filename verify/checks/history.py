@@ -6,6 +6,7 @@ from collections.abc import Callable
 from ...fixtures import Case
 from ..errors import Breakdown, BrokenContract
 from ..oracle import Oracle
+from ..ranks.crew import LARGE
 from ..stage import Call, Packed, Setup, Stage
 from ..trial import Check, Finding, Trial
 from . import values
@@ -64,7 +65,6 @@ def _plays(trial: Trial) -> list[tuple[Scenario, Oracle]]:
         if trial.op.admits(trial.space, other) and not any(known.applies(other) for known in declaration.known)
     ]
     alike = [other for other in usable if (other.dtype, other.options) == (case.dtype, case.options)]
-    unlike = [other for other in usable if other not in alike]
     oracles = (trial.crew.oracle(other) for other in alike)
     try:
         same = next((x for x in oracles if x.sharding.share_sizes == trial.oracle.sharding.share_sizes), None)
@@ -72,9 +72,10 @@ def _plays(trial: Trial) -> list[tuple[Scenario, Oracle]]:
         return []
     if same is None:
         return []
+    unlike = [x for x in usable if x not in alike or x.documents not in (case.documents, same.case.documents)]
     scenarios = [scenario for scenario in _STORIES if declaration.backward or scenario is not interleaved]
     rng = random.Random(case.seed)
-    if not trial.thorough:
+    if not trial.thorough or trial.op.work(case) > LARGE:  # each sibling costs a reference
         scenarios, unlike = (
             ([], [rng.choice(unlike)]) if unlike and rng.random() < 0.4 else ([rng.choice(scenarios)], [])
         )

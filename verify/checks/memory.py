@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -31,6 +32,7 @@ def _measured(device: torch.device) -> Iterator[_Usage]:
         stats = torch.cuda.memory_stats(device)
         usage.peak, usage.kept = (stats[f"requested_bytes.all.{name}"] - before for name in ("peak", "current"))
         return
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         yield usage
     events = (event for event in profile.kineto_results.events() if event.name() == "[memory]")

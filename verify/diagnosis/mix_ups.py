@@ -6,10 +6,8 @@ Each returns a sentence and the declaration that would fix it, if there is one.
 import math
 from collections.abc import Sequence
 
-from torch import Tensor
-
 from ...refs import Estimate
-from ..compare import tells_from_zero
+from ..compare import slope, tells_from_zero
 from ..op import MixUp
 from ..precision import ALL
 from ..trial import Finding, Trial
@@ -63,7 +61,7 @@ def constant_factor(evidence: Evidence) -> Story | None:
     descriptions = []
     for trial, finding in evidence:
         expected = trial.oracle.expected(_terms(trial, finding))
-        factor = _slope(finding.results[name].double().cpu(), expected[name], expected[name].value)
+        factor = slope(finding.results[name].double().cpu(), expected[name], expected[name].value)
         if not math.isfinite(factor) or abs(factor) < 1e-6:
             return None
         meanings = [(value, meaning) for value, meaning in _factors(trial) if abs(value - 1) > 1e-3]
@@ -111,13 +109,6 @@ def _factors(trial: Trial) -> list[tuple[float, str]]:
     return [*factors, (math.log(2), "a mix-up of base 2 and base e")]
 
 
-def _slope(observed: Tensor, expected: Estimate, direction: Tensor) -> float:
-    """Weighted least squares for `observed` = slope * `direction`, over the elements that are finite."""
-    x, y = direction.cpu() / expected.sigma.cpu(), observed / expected.sigma.cpu()
-    usable = x.isfinite() & y.isfinite()
-    return float((x * y)[usable].sum() / (x * x)[usable].sum())
-
-
 def fitted_option(evidence: Evidence) -> Story | None:
     """Fits a numeric option to the case that has the most to say, by Newton's method."""
     trial, finding = evidence[-1]
@@ -129,7 +120,7 @@ def fitted_option(evidence: Evidence) -> Story | None:
         for _ in range(3):
             here, beside = (trial.oracle.compute(terms, **{option: asked * ratio * x})[name] for x in (1, 1.001))
             residual = finding.results[name].double() - here.value.cpu()
-            ratio *= 1 + 0.001 * _slope(residual, here, beside.value - here.value)
+            ratio *= 1 + 0.001 * slope(residual, here, beside.value - here.value)
             if not 0.25 < ratio < 4:
                 break
         else:

@@ -44,7 +44,7 @@ def among_ranks(shrinker: Shrinker, finding: Finding) -> Finding:
     try:
         if finding.mismatches and not shrinker.attempt(finding.case, finding.check, fresh=False):
             cause = (
-                "it is right if messages arrive at once: the result of an asynchronous operation is read before wait()"
+                "it is right if messages arrive at once: a buffer of an asynchronous operation is used before wait()"
             )
             return dataclasses.replace(finding, cause=cause)
     finally:

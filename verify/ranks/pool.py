@@ -1,6 +1,7 @@
 """The worker processes of one group of ranks, kept between cases."""
 
 import contextlib
+import math
 import os
 import re
 import shutil
@@ -23,6 +24,7 @@ from .shipping import Assignment, Shipment, Unshippable, stack_file
 from .transport import encode, receive
 
 _POLL = 0.1
+_STUCK_POLLS = 10  # a message from a rank that has returned may still be on its way
 _GRACE = 0.3  # for the other ranks to report, once one has failed
 _START = 600.0  # to import the kernel's module, which may compile
 
@@ -84,7 +86,7 @@ class Pool:
     def _collect(self, world_ranks: list[int], timeout: float) -> list[Reply]:
         pending = {self._workers[world_rank][1]: rank for rank, world_rank in enumerate(world_ranks)}
         replies: dict[int, Reply] = {}
-        deadline, stuck_before = time.monotonic() + timeout, False
+        deadline, stuck_polls = time.monotonic() + timeout, 0
         while pending:
             ready = cast(list[Connection], wait(list(pending), _POLL))
             for connection in ready:
@@ -98,9 +100,9 @@ class Pool:
             if ready:
                 continue
             stuck = world_ranks is self._members and self._cannot_finish(replies, list(pending.values()))
-            if time.monotonic() > deadline or (stuck and stuck_before):
+            stuck_polls = stuck_polls + 1 if stuck else 0
+            if time.monotonic() > deadline or stuck_polls > _STUCK_POLLS:
                 break
-            stuck_before = stuck
 
         errors = [rank for rank, reply in replies.items() if reply.kind in ("exception", "contract")]
         refusers = [rank for rank, reply in replies.items() if reply.kind == "refused"]
@@ -123,9 +125,10 @@ class Pool:
         raise failure
 
     def _cannot_finish(self, replies: dict[int, Reply], pending: list[int]) -> bool:
-        """Whether a rank waits in a collective that another has returned without joining."""
-        fewest = min((self._board.read(rank).issued for rank in replies), default=None)
-        return fewest is not None and any(self._board.read(rank).awaited > fewest for rank in pending)
+        """Whether a rank waits for one that has returned without joining it, or for one that runs no kernel."""
+        fewest = min((self._board.read(rank).issued for rank in replies), default=math.inf)
+        waits = (self._board.read(rank).waiting for rank in pending)
+        return any(x.number > fewest or x.peer in replies or x.on_outsider for x in waits)
 
     def _crash(self, rank: int, world_ranks: list[int]) -> Breakdown:
         code = self._end(world_ranks[rank])
@@ -155,7 +158,7 @@ class Pool:
         states: dict[str, list[int]] = {}
         stacks: dict[str, list[int]] = {}
         for rank, world_rank in enumerate(world_ranks):
-            where = self._board.read(rank).where if world_ranks is self._members else ""
+            where = self._board.read(rank).waiting.where if world_ranks is self._members else ""
             state = "returned" if rank not in waiting else f"in {where}" if where else "still running"
             states.setdefault(state, []).append(rank)
             if rank in waiting:

@@ -53,6 +53,9 @@ def perform(stage: Stage, request: Request) -> Reply:
     except BrokenContract as error:
         return Reply("contract", str(error), output=error.output)
     except (Exception, SystemExit) as error:
+        if "use_reentrant=True" in str(error) and not stage.accumulates:
+            stage.accumulates = True
+            return perform(stage, request)
         frames = [
             frame
             for frame in traceback.extract_tb(error.__traceback__)

@@ -43,7 +43,7 @@ class Server:
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "KINETO_LOG_LEVEL": "6", **_KEEP_FREED_MEMORY},
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1", **_KEEP_FREED_MEMORY},
                 start_new_session=True,  # Ctrl-C is for the driver, which still has a report to write
             )
         self._connection = Connection(ours.detach())

@@ -48,9 +48,9 @@ class Shipment:
     def unpack(self) -> Declaration:
         """Makes this process look like the driver's, then loads the kernel."""
         os.chdir(self.folder)
-        kept = {name: value for name, value in os.environ.items() if name in ("GLOO_SOCKET_IFNAME", "KINETO_LOG_LEVEL")}
+        interface = {name: value for name, value in os.environ.items() if name == "GLOO_SOCKET_IFNAME"}
         os.environ.clear()
-        os.environ.update({**self.environment, **kept})
+        os.environ.update({**self.environment, **interface})
         sys.path[:] = self.path
         sys.meta_path.insert(0, _KnownFiles(self.files))
         if self.by_name:
