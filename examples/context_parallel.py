@@ -22,7 +22,7 @@ class Gather(torch.autograd.Function):
         return grad.chunk(ctx.group.size(), 2)[ctx.group.rank()], None
 
 
-@kernel("attention", partition="contiguous", layout="bhsd")
+@kernel("attention", partition="contiguous", layout="bhsd", contiguous=True)
 def gathered(q, k, v, *, group, scale, causal):
     keys, values = (Gather.apply(x.float().contiguous(), group) for x in (k, v))
     visible = torch.ones(q.shape[2], keys.shape[2], dtype=torch.bool, device=q.device)

@@ -90,11 +90,9 @@ def standing_out(oracle: Oracle, results: Tensors, terms: frozenset[str]) -> dic
         if len(peers) < _FEWEST_PEERS:
             continue
         usual = torch.kthvalue(peers, 9 * len(peers) // 10).values
-        if (
-            usual < _QUIET
-            and z.max() > _STANDS_OUT * usual
-            and (tokens := token_axis(oracle.sharding, name, wrong.cpu()))
-        ):
+        if usual >= _QUIET:
+            return {}  # the rounding is real, and sparse results show it only here and there
+        if z.max() > _STANDS_OUT * usual and (tokens := token_axis(oracle.sharding, name, wrong.cpu())):
             found[name] = tokens[1]
     return found
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...fixtures import Case
 from ...verify import kernel
 
 
@@ -25,6 +26,10 @@ def _capped(score: Tensor, *_: Tensor) -> Tensor:
     return 5.0 * torch.tanh(score / 5.0)
 
 
+def _partly_transposed(case: Case) -> bool:
+    return 0 < [case.strides.get(name) for name in "qkv"].count("transposed") < 3
+
+
 # Every head count, head size, scale and cap is a compilation of its own, so each has few values.
 @kernel(
     "attention",
@@ -33,6 +38,7 @@ def _capped(score: Tensor, *_: Tensor) -> Tensor:
     sizes={"head_dim": [72, 128], "value_dim": [128], "heads": [4], "kv_heads": [2, 4]},
     options={"softcap": [None, 5.0]},
     deterministic=True,
+    known=[(_partly_transposed, "strides", "after a call with q, k and v all transposed, mixed layouts raise")],
 )
 def flex_attention(
     q: Tensor,

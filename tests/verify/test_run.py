@@ -6,10 +6,17 @@ from pathlib import Path
 import pytest
 import torch
 
+from kernvet.fixtures.attention import make_case
 from kernvet.kernels import styles
 from kernvet.kernels.declared.tiled import declare
 from kernvet.kernels.planted import maths
 from kernvet.verify import KernelFault, UsageError, check, kernel
+from kernvet.verify.examine import examine
+from kernvet.verify.precision import Precision
+from kernvet.verify.ranks.crew import Crew
+from kernvet.verify.settings import Settings
+from kernvet.verify.targets import Target
+from kernvet.verify.trial import Trial
 
 
 @pytest.fixture
@@ -94,6 +101,19 @@ def test_a_reentrant_checkpoint_is_no_false_alarm(small, attend):
         return checkpoint(lambda *tensors: attend(*tensors)[0], q, k, v, use_reentrant=True)
 
     assert check(kernel("attention", **small)(checkpointed), cases=3).verdict == "pass"
+
+
+def test_real_rounding_that_sparse_results_show_in_few_rows_is_no_fault():
+    class OutputOnly(styles.NarrowLse):
+        def __call__(self, problem):
+            return super().__call__(problem)[0]
+
+    sizes = {"q_len": [3200], "kv_len": [3200], "heads": [1], "head_dim": [128], "value_dim": [128]}
+    declared = declare(OutputOnly(), dtypes=["bfloat16"], sizes=sizes, options={"causal": [True]})
+    case = make_case("attention", declared.__kernvet__.space(), "bfloat16", (3200,), dims=(128, 128), values=("coded",))
+    with Crew(Target.of(declared), "cpu", Settings()) as crew:
+        trial = Trial(crew, Precision(), case)
+        assert examine(trial, ()).finding is None and trial.terms
 
 
 def test_a_lost_key_that_rounding_could_hide_still_fails():

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from ...refs import Estimate
 from ..compare import slope, tells_from_zero
 from ..op import MixUp
-from ..precision import ALL
+from ..precision import ALL, NONE
 from ..trial import Finding, Trial
 
 Evidence = Sequence[tuple[Trial, Finding]]
@@ -18,8 +18,10 @@ Story = tuple[str, str]
 
 def _terms(trial: Trial, finding: Finding) -> frozenset[str]:
     """As loose as can be while the true reference still rejects every wrong result."""
-    rejected = trial.oracle.mismatches(finding.results, trial.oracle.expected(ALL))
-    return ALL if len(rejected) >= len(finding.mismatches) else trial.precision.needed
+    for terms in (ALL, trial.precision.needed):
+        if len(trial.oracle.mismatches(finding.results, trial.oracle.expected(terms))) >= len(finding.mismatches):
+            return terms
+    return NONE
 
 
 def _mended(trial: Trial, finding: Finding, expected: dict[str, Estimate]) -> tuple[set[str], bool]:

@@ -16,6 +16,7 @@ from ..targets import Target
 from .pool import Pool
 from .requests import Reply, Request, perform
 from .shipping import Shipment, Unshippable
+from .transport import decode, encode
 
 LARGE = 2**28  # work from which a case gets more time
 
@@ -76,7 +77,7 @@ class Crew:
         if isinstance(pool := self._pool(case), Stage):
             if (reply := perform(pool, request)).kind != "done":
                 raise reply.error()
-            return [reply]
+            return [decode(encode(reply))]  # on the CPU, as from a worker
         size = case.replace(seed=0, values=(), strides={})
         timeout = (
             self.settings.timeout if size in pool.compiled and not may_compile else self.settings.first_call_timeout

@@ -28,5 +28,8 @@ def encode(message: Any) -> bytes:
     return buffer.getvalue()
 
 
+decode = pickle.loads
+
+
 def receive(connection: Connection) -> Any:
-    return pickle.loads(connection.recv_bytes())
+    return decode(connection.recv_bytes())
