@@ -9,7 +9,6 @@ from ..refs import ROUNDING_TERMS
 from .compare import slope, z_limit, z_scores
 from .op import Tensors
 from .oracle import Oracle
-from .places import token_axis
 
 NONE: frozenset[str] = frozenset()
 ALL = frozenset(ROUNDING_TERMS)
@@ -72,7 +71,7 @@ def _explains(terms: frozenset[str], oracle: Oracle, results: Tensors) -> bool:
 
 
 def standing_out(oracle: Oracle, results: Tensors, terms: frozenset[str]) -> dict[str, Tensor]:
-    """By result, the tokens that need `terms` to pass while their peers show no sign of such rounding.
+    """By result, the rows (one token of one head) that need `terms` to pass while their peers show no sign of such rounding.
 
     Rounding shows all over a tensor, a fault in a few rows. Peers are rows that `terms` loosen about as much.
     """
@@ -80,9 +79,8 @@ def standing_out(oracle: Oracle, results: Tensors, terms: frozenset[str]) -> dic
     for name, got in results.items():
         base, loose = oracle.expected(NONE)[name], oracle.expected(terms)[name]
         z, loosening = z_scores(got, base).abs(), (loose.sigma / base.sigma).nan_to_num(1.0)
-        if not z.numel() or z.max() <= z_limit(z.numel()):
+        if not z.numel() or z.max() <= (limit := z_limit(z.numel())):
             continue
-        wrong = z > z_limit(z.numel())
         worst_loosening = loosening.flatten()[z.argmax()]
         if oracle.op.slot(name).axes[-1] not in oracle.op.token_axes:
             z, loosening = z.amax(-1), loosening.amax(-1)
@@ -92,8 +90,8 @@ def standing_out(oracle: Oracle, results: Tensors, terms: frozenset[str]) -> dic
         usual = torch.kthvalue(peers, 9 * len(peers) // 10).values
         if usual >= _QUIET:
             return {}  # the rounding is real, and sparse results show it only here and there
-        if z.max() > _STANDS_OUT * usual and (tokens := token_axis(oracle.sharding, name, wrong.cpu())):
-            found[name] = tokens[1]
+        if z.max() > _STANDS_OUT * usual:
+            found[name] = (z > limit).cpu()
     return found
 
 

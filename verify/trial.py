@@ -155,13 +155,13 @@ class Trial:
         return again is not None and again[0] == first[0] and abs(again[1] - first[1]) < 0.2 * abs(first[1] - 1)
 
     def _stays_in_place(self, results: Tensors, terms: frozenset[str]) -> list[str]:
-        """The results in which a few tokens stand out, and do so again on other values: bad luck would move."""
+        """The results in which a few rows stand out, and do so again on other values: bad luck would move."""
         if self.case.period or not (suspects := standing_out(self.oracle, results, terms)):
             return []
         for step, values in enumerate(self.op.plain_values, 1):
             oracle = self.crew.oracle(self.case.replace(values=values, seed=self.case.seed + step))
             again = self.run_on(oracle.inputs)
             recurring = standing_out(oracle, {name: again[name] for name in suspects if name in again}, terms)
-            if faulty := [name for name, tokens in recurring.items() if (tokens & suspects[name]).any()]:
+            if faulty := [name for name, rows in recurring.items() if (rows & suspects[name]).any()]:
                 return faulty
         return []

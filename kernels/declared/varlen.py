@@ -24,6 +24,11 @@ def _outruns_the_keys(case: Case) -> bool:
     known=[
         (_outruns_the_keys, "values", "a window's right side is cut to the longest document's keys"),
         (lambda c: c.q_len > sum(c.q_lens), "poison", "rows after the last document get uninitialised gradients"),
+        (
+            lambda c: max(c.q_lens) == 1 and c.q_len != c.batch and c.heads > c.kv_heads,
+            "values",
+            "under GQA it raises if no document has more than one query and some have none",
+        ),
         NOT_POSITIVE,
         OVERFLOWS,
         NAN_MISSES_DV,

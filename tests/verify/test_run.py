@@ -116,6 +116,16 @@ def test_real_rounding_that_sparse_results_show_in_few_rows_is_no_fault():
         assert examine(trial, ()).finding is None and trial.terms
 
 
+def test_the_heavy_tail_of_many_short_rows_is_no_fault():
+    declared = declare(styles.Eager())
+    options = {"causal": True, "scale": 1.0, "window": (32, 64), "softcap": 30.0}
+    shape = {"batch": 17, "heads": (65, 65), "dims": (3, 3), "options": options, "seed": 2129692658}
+    case = make_case("attention", declared.__kernvet__.space(), "float16", (9,), (4,), **shape)
+    with Crew(Target.of(declared), "cpu", Settings()) as crew:
+        trial = Trial(crew, Precision(), case)
+        assert examine(trial, ()).finding is None and trial.terms
+
+
 def test_a_lost_key_that_rounding_could_hide_still_fails():
     """One key of 2,048 in one row is within all terms together, but no other row shows such rounding."""
     sizes = {"q_len": [2048], "kv_len": [2048], "heads": [1], "head_dim": [16], "value_dim": [16]}
