@@ -9,6 +9,7 @@ from ..fixtures.sampling import examples
 from .op import Op
 from .settings import Settings
 
+_MOST_HUGE_WORK = 2**41
 _MOST_REJECTIONS = 2000  # in a row
 
 
@@ -25,12 +26,20 @@ class Plan:
                 f"{outside} of {len(named)} named cases were skipped: they lie outside the declaration or --ranks."
             )
         self.directed = op.directed(space, device) if settings.draws != 0 else []
-        self.huge = (
-            [case for case in op.huge(space) if op.admits(space, case)] if settings.huge and not space.padding else []
-        )
-        if settings.huge and not self.huge:
-            reason = "context-parallel kernels have none" if space.padding else "the declaration admits none"
-            self.notes.append(f"No huge case was run: {reason}.")
+        self.huge = self._huge() if settings.huge else []
+
+    def _huge(self) -> list[Case]:
+        if self.space.padding:
+            self.notes.append("No huge case was run: context-parallel kernels have none.")
+            return []
+        cases = self.op.huge(self.space)
+        usable = [x for x in cases if self.op.work(x) <= _MOST_HUGE_WORK and self.op.admits(self.space, x)]
+        if len(usable) < len(cases) or not cases:
+            self.notes.append(
+                f"{len(usable)} huge cases were run; the others lie outside the declaration, or would take hours at "
+                "the sizes that it allows."
+            )
+        return usable
 
     @property
     def total(self) -> int | None:

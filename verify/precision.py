@@ -71,7 +71,7 @@ def _explains(terms: frozenset[str], oracle: Oracle, results: Tensors) -> bool:
 
 
 def standing_out(oracle: Oracle, results: Tensors, terms: frozenset[str]) -> dict[str, Tensor]:
-    """By result, the rows (one token of one head) that need `terms` to pass while their peers show no sign of such rounding.
+    """By result, the rows that need `terms` to pass while their peers show no sign of such rounding.
 
     Rounding shows all over a tensor, a fault in a few rows. Peers are rows that `terms` loosen about as much.
     """

@@ -164,7 +164,10 @@ class IdleWorkerNeverArrives(Tiled):
 
 def _declare_masked(implementation: Any) -> Any:
     @kernel(
-        "attention", backward=False, sizes={"heads": [1], "head_dim": [8], "value_dim": [8]}, options={"mask": [True]}
+        "attention",
+        backward=False,
+        sizes={"kv_len": [4096], "heads": [1], "head_dim": [8], "value_dim": [8]},
+        options={"mask": [True]},
     )
     def masked(q: Tensor, k: Tensor, v: Tensor, *, scale: float, mask: Tensor) -> Tensor:
         return implementation(q, k, v, scale, mask.expand(len(q), 1, q.shape[1], k.shape[1]))
