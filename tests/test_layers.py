@@ -11,7 +11,9 @@ MAY_IMPORT = {
     "fixtures/**/*.py": {"refs", "fixtures"},
     "verify/**/*.py": {"refs", "fixtures", "verify"},
     "kernels/*.py": {"kernels"},
-    "kernels/*/*.py": {"fixtures", "verify", "kernels"},
+    "kernels/[!dp]*/*.py": {"kernels"},
+    "kernels/declared/*.py": {"fixtures", "verify", "kernels"},
+    "kernels/planted/*.py": {"fixtures", "verify", "kernels"},
 }
 
 

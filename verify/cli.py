@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from . import cli_cases
 from .errors import UsageError
 from .ranks.server import shared_server
 from .report import KernelReport, ensure_writable, exit_status, write_json, write_report
@@ -27,6 +28,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(cli_cases.app)
 
 _QUICK_RANKS, _QUICK_CASES = "1,2,4", 100
 _TARGET = "file.py, file.py:name, module:name or a built-in kernel's name."

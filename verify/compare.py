@@ -24,6 +24,7 @@ class Mismatch:
     expected: float
     sigma: float
     wrong: Tensor | None
+    detail: str = ""  # of a discrete output: what is wrong with the worst element, in words
 
     @property
     def finite(self) -> bool:
@@ -75,7 +76,7 @@ def compare_values(output: str, got: Tensor, expected: Estimate) -> Mismatch | N
     if max(by_largest, by_mean) <= 1:
         return None
     size = z.abs()
-    index = tuple(int(i) for i in torch.unravel_index(size.argmax(), size.shape))
+    index = tuple(int(i) for i in torch.unravel_index(size.argmax(), size.shape)) if size.dim() else ()
     return Mismatch(
         output=output,
         excess=max(by_largest, by_mean),

@@ -50,6 +50,7 @@ class Declaration:
     causal_align: str
     lse_base: str
     lse_includes_sink: bool
+    empty_index: int | str
     empty_rows: bool
     context: Callable[..., Any] | None
     partition: str | Callable[..., Any] | None
@@ -90,6 +91,9 @@ class Declaration:
             counts = ranks or (allowed if allowed and len(allowed) <= 8 else DEFAULT_RANKS)
             counts = [n for n in counts if n in (allowed or [n]) and math.prod(self.mesh_shape(n).values()) == n]
         drawn = [name for name in self.op.options if name in self.parameters.named or name in self.options]
+        drawn += [
+            name for name, size in self.op.size_keywords.items() if name in self.parameters.named or size in self.sizes
+        ]
         return Space(
             dtypes=self.dtypes,
             sizes=self.sizes,
@@ -147,14 +151,17 @@ def kernel(
     for name in misspelt:
         raise unknown("keyword of @kernel", name, list(inspect.signature(kernel).parameters)[1:-1])
     results = [*record.outputs, *record.gradients]
-    _one_of("empty_index", empty_index, (-1, "kv_len"))  # only ops with indices have a use for it
-    if partition is None and (pad_multiple or mesh or "ranks" in _table("sizes", sizes)):
+    sizes, options = dict(_table("sizes", sizes)), dict(_table("options", options))
+    sized = {name: options.pop(name) for name in record.size_keywords if name in options}
+    sizes |= {record.size_keywords[name]: values for name, values in sized.items()}
+    backward = backward if record.gradients else False
+    if partition is None and (pad_multiple or mesh or "ranks" in sizes):
         raise UsageError("pad_multiple, mesh and the size 'ranks' are for context parallelism: declare a partition too")
     keywords: dict[str, Any] = {
         "dtypes": [_one_of("dtype", dtype_name(dtype), DTYPES) for dtype in _listed("dtypes", dtypes)],
         "devices": None if devices is None else [_device_type(device) for device in _listed("devices", devices)],
-        "sizes": {name: _size_values(record, name, values) for name, values in _table("sizes", sizes).items()},
-        "options": {name: _option_values(record, name, values) for name, values in _table("options", options).items()},
+        "sizes": {name: _size_values(record, name, values) for name, values in sizes.items()},
+        "options": {name: _option_values(record, name, values) for name, values in options.items()},
         "where": _guarded("where", where),
         "backward": backward if callable(backward) else _one_of("backward", backward, (True, False)),
         "deterministic": results * deterministic
@@ -165,6 +172,7 @@ def kernel(
         "causal_align": _one_of("causal_align", causal_align, ALIGNMENTS),
         "lse_base": _one_of("lse_base", str(lse_base), ("e", "2")),
         "lse_includes_sink": _one_of("lse_includes_sink", lse_includes_sink, (True, False)),
+        "empty_index": _one_of("empty_index", empty_index, (-1, "kv_len")),
         "empty_rows": _one_of("empty_rows", empty_rows, (True, False)),
         "context": _function("context", context),
         "partition": partition
@@ -180,6 +188,9 @@ def kernel(
 
     def declare(function: F) -> F:
         parameters = read_parameters(function, record, keywords["options"], partition is not None, context)
+        for name in sized.keys() - parameters.named.keys():
+            if len(keywords["sizes"][record.size_keywords[name]]) > 1:
+                raise UsageError(f"options gives {name} several values, but the kernel has no parameter {name}")
         if callable(backward):
             check_backward(backward, record, partition is not None)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..fixtures import Case
 from .declaration import Declaration
 from .errors import BrokenContract
-from .op import GRAD_OUT, Tensors
+from .op import Tensors
 
 
 def to_kernel(declaration: Declaration, name: str, x: Tensor) -> Tensor:
@@ -27,11 +27,17 @@ def from_kernel(declaration: Declaration, name: str, x: Tensor) -> Tensor:
     return x.double() * math.log(2) if slot.logarithm and declaration.lse_base == "2" else x
 
 
+def with_sentinel(declaration: Declaration, name: str, x: Tensor, extents: Mapping[str, int]) -> Tensor:
+    """Empty slots hold the declared `empty_index`."""
+    size = declaration.op.inputs[name].positions_in if name in declaration.op.inputs else None
+    return x.masked_fill(x < 0, extents[size]) if size and declaration.empty_index != -1 else x
+
+
 def arguments(declaration: Declaration, case: Case, tensors: Tensors) -> tuple[list[Tensor], dict[str, Any]]:
     """The positional tensors, and every keyword that the op has for this case."""
     op, named = declaration.op, declaration.parameters.named
-    keywords: dict[str, Any] = {}
-    for name in op.options:
+    keywords: dict[str, Any] = {name: case.sizes[size] for name, size in op.size_keywords.items()}
+    for name in (*op.options, *(name for name, slot in op.inputs.items() if slot.keyword)):
         value = tensors.get(name) if name in op.inputs else case.options[name]
         keywords[name] = named.get(name) if value is None else value
     if "seqlens" in tensors:
@@ -55,18 +61,21 @@ def outputs_of(declaration: Declaration, case: Case, returned: Any, tensors: Ten
         outputs = dict(zip(names, returned))
     else:
         outputs = {names[0]: returned}
-    if outputs.get(names[0]) is None:
-        raise BrokenContract(f"the kernel returned no {names[0]}; {op.name} returns {forms}", names[0])
+    for name in names:
+        if outputs.get(name) is None and (name == names[0] or op.outputs[name].required):
+            raise BrokenContract(f"the kernel returned no {name}; {op.name} returns {forms}", name)
 
-    main = tensors[GRAD_OUT]
-    sizes = {**case.sizes, **dict(zip(op.slot(GRAD_OUT).axes, from_kernel(declaration, GRAD_OUT, main).shape))}
+    first = next(iter(op.inputs))  # it has this rank's share of the tokens
+    main = tensors[first]
+    sizes = op.extents(case) | dict(zip(op.slot(first).axes, from_kernel(declaration, first, main).shape))
     for name, x in list(outputs.items()):
         if x is None:
             del outputs[name]
             continue
         slot = op.slot(name)
         like = to_kernel(declaration, name, torch.empty([sizes[axis] for axis in slot.axes], device="meta"))
-        _vet(declaration, name, x, like.shape, [torch.float32 if slot.float32 else main.dtype], main.device)
+        dtypes = slot.dtypes(case) if slot.dtypes else [torch.float32 if slot.float32 else main.dtype]
+        _vet(declaration, name, x, like.shape, dtypes, main.device)
     return outputs
 
 

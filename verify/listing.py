@@ -16,7 +16,7 @@ def print_catalogue() -> None:
     ops = _table("Op", "What it is", "Tensors", "Options")
     for op in OPS.values():
         tensors = (name for name, slot in op.inputs.items() if not slot.keyword)
-        ops.add_row(op.name, op.summary, ", ".join(tensors), ", ".join([*op.options, *op.on_request]))
+        ops.add_row(op.name, op.summary, ", ".join(tensors), ", ".join(op.keywords))
     kernels = _table("Built-in kernel", "Op", "Runs here on", "What it is")
     for target in built_in():
         declaration = target.declaration

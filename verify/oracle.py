@@ -6,9 +6,9 @@ import torch
 
 from ..fixtures import Case
 from ..refs import Estimate
-from .compare import Mismatch, tells_from_zero
+from .compare import Mismatch, compare_values, tells_from_zero
 from .declaration import Declaration
-from .op import Tensors
+from .op import GRAD_OUT, Tensors
 from .sharding import Sharding
 
 _WORTH_A_GPU = 2**24  # work
@@ -17,10 +17,11 @@ _WORTH_A_GPU = 2**24  # work
 class Oracle:
     """The oracle of a context-parallel case is the unsharded reference, with `sharding` as the index map."""
 
-    def __init__(self, declaration: Declaration, case: Case, device: str) -> None:
+    def __init__(self, declaration: Declaration, case: Case, device: str, inputs: Tensors | None = None) -> None:
+        """`inputs` stand in for the case's own."""
         self.declaration, self.op, self.case = declaration, declaration.op, case
         self.device = device if self.op.work(case) > _WORTH_A_GPU else "cpu"
-        self.inputs = self.op.build(case, declaration.space())
+        self.inputs = self.op.build(case, declaration.space()) if inputs is None else inputs
         self.sharding = Sharding(declaration, case, self.inputs)
         self._expected: dict[frozenset[str], dict[str, Estimate]] = {}
 
@@ -36,18 +37,21 @@ class Oracle:
         """With the declared rounding and `terms`. `changes` replace inputs, options or conventions."""
         declaration = self.declaration
         arguments = {name: getattr(declaration, name) for name in self.op.conventions}
+        arguments |= {name: self.case.sizes[size] for name, size in self.op.size_keywords.items()}
         arguments |= {**self.case.options, **self.inputs, **changes}
         if not declaration.backward:
-            del arguments["grad_out"]
+            arguments.pop(GRAD_OUT, None)
         arguments = {name: x.to(self.device) if isinstance(x, torch.Tensor) else x for name, x in arguments.items()}
         return self.op.reference(**arguments, rounds=declaration.rounds | terms, ranks=self.case.ranks)
 
     def mismatches(self, results: Tensors, expected: dict[str, Estimate]) -> list[Mismatch]:
         """Outputs first, then gradients."""
-        names = [name for name in (*self.op.outputs, *self.op.gradients) if name in results]
-        return [found for name in names if (found := self.op.compare(name, results[name], expected[name]))]
+        names = self.op.numeric(results)
+        discrete = self.op.judge(self.case, results, expected) if self.op.judge and len(names) < len(results) else []
+        return discrete + [found for name in names if (found := compare_values(name, results[name], expected[name]))]
 
     def proves_something(self, terms: frozenset[str]) -> bool:
         """False if a kernel that returned nothing but zeros would pass."""
         expected = self.expected(terms)
-        return any(tells_from_zero(expected[name]) for name in expected if not self.op.slot(name).logarithm)
+        logarithms = [name for name, slot in self.op.outputs.items() if slot.logarithm]
+        return any(tells_from_zero(x) for name, x in expected.items() if name not in logarithms)

@@ -58,7 +58,7 @@ def place(sharding: "Sharding", name: str, wrong: Tensor) -> str:
     for axis, size in enumerate(op.slot(name).axes):
         marked = along(wrong, axis)
         text = spans(marked, op.axis_words[size])
-        if axis == wrong.dim() - 1 > 1 and size not in op.token_axes:
+        if axis == wrong.dim() - 1 > 0 and op.axis_words[size][0] == "channel":
             # Channels are worth naming only as one run that leaves most of them right.
             parts += [text] * (marked.sum() * 2 <= len(marked) and ".." in text and "," not in text)
         elif len(marked) > 1 or size != "batch":
@@ -68,6 +68,11 @@ def place(sharding: "Sharding", name: str, wrong: Tensor) -> str:
 
 def describe(sharding: "Sharding", mismatch: "Mismatch") -> str:
     m = mismatch
+    if m.detail:
+        where = "" if m.wrong is None else f" on {place(sharding, m.output, m.wrong)}"
+        return f"{m.output} is wrong{where}: {m.detail}"
+    if not m.index:
+        return f"{m.output} is {m.got:.6g}, expected {m.expected:.6g} ± {m.sigma:.2g}"
     worst = f"{m.output}{list(m.index)} is {m.got:.6g}, expected {m.expected:.6g} ± {m.sigma:.2g}"
     if m.wrong is None:
         return f"{m.output} is wrong all over ({m.sigmas:.2g} sigma on average): {worst}"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..refs import ROUNDING_TERMS
-from .compare import slope, z_limit, z_scores
+from .compare import compare_values, slope, z_limit, z_scores
 from .op import Tensors
 from .oracle import Oracle
 
@@ -37,7 +37,7 @@ class Precision:
         """Whether a kernel that rounds there could hardly have passed a case that this one has."""
         for oracle in self._clean:
             base, loose = oracle.expected(NONE), oracle.compute(frozenset([term]))
-            names = (name for name in base if not oracle.op.slot(name).float32)
+            names = (name for name in oracle.op.numeric(base) if not oracle.op.slot(name).float32)
             if any((loose[name].sigma / base[name].sigma).median() > _WOULD_HAVE_SHOWN for name in names):
                 return True
         return False
@@ -76,10 +76,10 @@ def standing_out(oracle: Oracle, results: Tensors, terms: frozenset[str]) -> dic
     Rounding shows all over a tensor, a fault in a few rows. Peers are rows that `terms` loosen about as much.
     """
     found = {}
-    for name, got in results.items():
-        base, loose = oracle.expected(NONE)[name], oracle.expected(terms)[name]
+    for name in oracle.op.numeric(results):
+        got, base, loose = results[name], oracle.expected(NONE)[name], oracle.expected(terms)[name]
         z, loosening = z_scores(got, base).abs(), (loose.sigma / base.sigma).nan_to_num(1.0)
-        if not z.numel() or z.max() <= (limit := z_limit(z.numel())):
+        if z.numel() < _FEWEST_PEERS or z.max() <= (limit := z_limit(z.numel())):
             continue
         worst_loosening = loosening.flatten()[z.argmax()]
         if oracle.op.slot(name).axes[-1] not in oracle.op.token_axes:
@@ -101,14 +101,14 @@ def bias(oracle: Oracle, results: Tensors, try_options: bool) -> tuple[str, floa
     Rounding goes both ways. The ratio must account for the error with no undeclared term.
     """
     expected = oracle.expected(NONE)
-    if not (mismatches := oracle.mismatches(results, expected)):
+    if not (mismatches := oracle.mismatches(results, expected)) or oracle.op.slot(mismatches[0].output).discrete:
         return None
     name, least = mismatches[0].output, max(torch.finfo(oracle.case.torch_dtype).eps, _LARGEST_TF32_BIAS)
     got, estimate = results[name].double(), expected[name]
     if got.numel() < _FEWEST_PEERS * (got.shape[-1] if got.dim() > 2 else 1):
         return None  # one row's rounding can be a ratio
     ratio = slope(got, estimate, estimate.value)
-    if abs(ratio - 1) > least and not oracle.op.compare(name, got / ratio, estimate):
+    if abs(ratio - 1) > least and not compare_values(name, got / ratio, estimate):
         return name, ratio
     for option, asked in oracle.case.options.items() if try_options else ():
         if type(asked) is float and asked:

@@ -137,11 +137,8 @@ def _print_totals(out: Console, card: Scorecard) -> None:
     table = Table("", "kernvet", *peers.RULES, box=box.SIMPLE_HEAD, pad_edge=False)
 
     def add(title: str, scores: list[Score]) -> None:
-        counts = [
-            sum(score.flagged for score in scores),
-            *(sum(score.peers[rule] for score in scores) for rule in peers.RULES),
-        ]
-        table.add_row(title, *(f"{count} of {len(scores)}" for count in counts))
+        columns = [[x.flagged for x in scores], *([x.peers[rule] for x in scores if x.peers] for rule in peers.RULES)]
+        table.add_row(title, *(f"{sum(column)} of {len(column)}" for column in columns))
 
     for kind in dict.fromkeys(score.kind for score in card.faults):
         add(f"  {kind}", [score for score in card.faults if score.kind == kind])
@@ -152,5 +149,6 @@ def _print_totals(out: Console, card: Scorecard) -> None:
         table.add_row("Median time to first failure", f"{card.median_seconds:.1f} s")
     out.print(table)
     out.print(
-        "The other rules judge out, dq, dk and dv on one causal bf16 case: 512 tokens of randn, 8/2 heads of 128."
+        "The other rules judge the output and the gradients on one round bf16 case of randn; for attention, 512 causal "
+        "tokens and 8/2 heads of 128. They have nothing to say of sets or quantised values."
     )

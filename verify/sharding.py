@@ -47,7 +47,7 @@ class Sharding:
             parts = [share[name] for share in shares]
             if self.op.slot(name).replicated:
                 whole[name] = torch.stack(parts).double().sum(0)
-                for axis in self._token_axes(name, self.inputs[self.op.gradients[name]]):
+                for axis in self._token_axes(name, self.inputs.get(self.op.gradients.get(name, name))):
                     whole[name] = whole[name].index_select(axis, self.real)
             else:
                 axis = self._token_axes(name, None)[0]
@@ -58,6 +58,11 @@ class Sharding:
     def owners(self) -> Tensor:
         """The rank of each real token."""
         return torch.arange(self.case.ranks).repeat_interleave(torch.tensor(self.share_sizes))[self._gathered_row]
+
+    @property
+    def padded_extents(self) -> dict[str, int]:
+        padded = dict.fromkeys(self.op.token_axes, self.offsets[-1]) if self.padding else {}
+        return self.op.extents(self.case) | padded
 
     @property
     def share_sizes(self) -> list[int]:
@@ -106,12 +111,14 @@ class Sharding:
         return [axis for axis in axes if x is None or not slot.replicated or x.shape[axis] > 1]
 
     def _padded(self, name: str) -> Tensor:
-        x = self.inputs[name]
-        if self.op.slot(name).offsets_of:
+        x, slot = self.inputs[name], self.op.slot(name)
+        if slot.offsets_of:
             return torch.tensor(self.offsets, dtype=x.dtype)
         for axis in self._token_axes(name, x) if self.offsets[-1] > len(self.real) else ():
             shape = (*x.shape[:axis], self.offsets[-1], *x.shape[axis + 1 :])
-            if name == GRAD_OUT or not x.is_floating_point():
+            if slot.filler is not None:
+                junk = torch.full(shape, slot.filler, dtype=x.dtype)
+            elif name == GRAD_OUT or not x.is_floating_point():
                 junk = torch.full(shape, name != GRAD_OUT, dtype=x.dtype)
             else:
                 junk = torch.randn(shape, generator=torch.Generator().manual_seed(self.case.seed + axis)).to(x.dtype)

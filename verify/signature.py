@@ -31,7 +31,7 @@ def read_parameters(
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError) as error:
         raise UsageError(f"cannot read the signature of {title} ({error}); wrap it in a plain function") from error
-    known = [*op.options, *op.on_request, "empty", *DISTRIBUTED]
+    known = [*op.keywords, "empty", *DISTRIBUTED]
     tensors = [name for name, slot in op.inputs.items() if not slot.keyword]
     leading = [p for p in parameters[: len(tensors)] if p.kind < _Parameter.VAR_POSITIONAL and p.name not in known]
     if len(leading) < len(tensors) and not any(p.kind is _Parameter.VAR_POSITIONAL for p in parameters):
@@ -71,7 +71,7 @@ def read_parameters(
 
 def check_backward(backward: Callable[..., Any], op: Op, distributed: bool) -> None:
     tensors = [name for name, slot in op.inputs.items() if not slot.keyword]
-    offered = {*op.options, *op.on_request, "empty", *(DISTRIBUTED if distributed else ())}
+    offered = {*op.keywords, "empty", *(DISTRIBUTED if distributed else ())}
     try:
         inspect.signature(backward).bind(None, None, *tensors, **dict.fromkeys(offered & keywords_of(backward)))
     except TypeError as error:

@@ -64,7 +64,11 @@ class Stage:
 
     def share(self, case: Case, whole: Tensors) -> Tensors:
         """This rank's part of `whole`, on its device and in the kernel's layout."""
-        local = Sharding(self.declaration, case, whole).local(self.rank)
+        sharding = Sharding(self.declaration, case, whole)
+        local = {
+            name: edge.with_sentinel(self.declaration, name, x, sharding.padded_extents)
+            for name, x in sharding.local(self.rank).items()
+        }
         return {
             name: edge.to_kernel(self.declaration, name, x.to(self.device)).contiguous() for name, x in local.items()
         }

@@ -79,7 +79,7 @@ def shortest_path(path: str | Path) -> str:
 
 def built_in(quick: bool = False) -> list[Target]:
     module = importlib.import_module(BUILT_IN)
-    return [target for target in _kernels_of(module) if not quick or target.name not in module.SLOW]
+    return [target for target in _kernels_of(module) if not quick or target.name in module.QUICK]
 
 
 def resolve(text: str) -> list[Target]:

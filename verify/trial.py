@@ -107,6 +107,8 @@ class Trial:
     def whole(self, packed: Sequence[Packed], oracle: Oracle | None = None) -> Tensors:
         """Puts the ranks' results together, leaving out those that every rank repeated bit for bit."""
         changed = {name for share in packed for name, x in share.items() if x is not None}
+        if self.op.judge and changed & self.op.outputs.keys():  # it reads them together
+            changed |= self.op.outputs.keys()
         shares: list[Any] = [
             {name: self._first[rank][name] if x is None else x for name, x in share.items() if name in changed}
             for rank, share in enumerate(packed)

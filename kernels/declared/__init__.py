@@ -1,23 +1,19 @@
-"""The built-in kernels, by the names that the command line takes."""
+"""The built-in kernels, by the names that the command line takes: all that this package's modules declare.
 
-from .allgather import allgather_cp
-from .flex import flex_attention
-from .sdpa import sdpa_cudnn, sdpa_efficient, sdpa_flash_cpu, sdpa_flash_cuda, sdpa_math
-from .tiled import tiled_attention, tiled_varlen_attention
-from .varlen import varlen_attn
+A module lists in `QUICK` those of its kernels that a plain `kernvet check` runs.
+"""
 
-__all__ = [
-    "allgather_cp",
-    "flex_attention",
-    "sdpa_cudnn",
-    "sdpa_efficient",
-    "sdpa_flash_cpu",
-    "sdpa_flash_cuda",
-    "sdpa_math",
-    "tiled_attention",
-    "tiled_varlen_attention",
-    "varlen_attn",
-]
+import importlib
+import pkgutil
 
-# Left out of the quick set: `kernvet check --all` has them.
-SLOW = ("flex_attention", "tiled_attention", "tiled_varlen_attention")
+from ...verify.marker import is_kernel
+
+QUICK: list[str] = []
+__all__: list[str] = []
+
+for _found in pkgutil.iter_modules(__path__):
+    _module = importlib.import_module(f"{__name__}.{_found.name}")
+    _kernels = {name: x for name, x in vars(_module).items() if is_kernel(x) and not name.startswith("_")}
+    globals().update(_kernels)
+    __all__ += _kernels
+    QUICK += getattr(_module, "QUICK", ())

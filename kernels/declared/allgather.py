@@ -19,3 +19,6 @@ def allgather_cp(
 ) -> Tensor:
     """Context parallelism by KV all-gather, with each document split zigzag"""
     return allgather_attention(q, k, v, cu_seqlens_q, group=group, scale=scale)
+
+
+QUICK = ["allgather_cp"]

@@ -151,3 +151,6 @@ def sdpa_efficient(
 def sdpa_cudnn(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, mask: Tensor | None) -> Tensor:
     """torch's SDPA, cuDNN back end"""
     return _run(SDPBackend.CUDNN_ATTENTION, q, k, v, scale, causal, mask)
+
+
+QUICK = ["sdpa_cudnn", "sdpa_efficient", "sdpa_flash_cpu", "sdpa_flash_cuda", "sdpa_math"]

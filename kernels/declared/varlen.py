@@ -50,3 +50,6 @@ def varlen_attn(
     """torch's varlen_attn"""
     window = window[0], 0 if causal else window[1]
     return torch_varlen.varlen_attn(q, k, v, cu_seqlens_q, cu_seqlens_k, (max_seqlen_q, max_seqlen_k), scale, window)
+
+
+QUICK = ["varlen_attn"]

@@ -3,10 +3,13 @@
 Every one is also an attribute of this module, so `kernvet check kernvet.kernels.planted:NAME` runs it alone.
 """
 
-from . import distributed, honest, maths, memory, state
-from .catalogue import FAULTS, Fault
+import importlib
+import pkgutil
 
-HONEST = honest.KERNELS
+from .catalogue import FAULTS, HONEST, Fault
+
+for _module in pkgutil.iter_modules(__path__):  # each enters its kernels in the catalogue
+    importlib.import_module(f"{__name__}.{_module.name}")
 globals().update({name: fault.kernel for name, fault in FAULTS.items()} | HONEST)
 
-__all__ = ["FAULTS", "HONEST", "Fault", "distributed", "maths", "memory", "state"]
+__all__ = ["FAULTS", "HONEST", "Fault"]

@@ -21,6 +21,7 @@ class Fault:
 
 
 FAULTS: dict[str, Fault] = {}
+HONEST: dict[str, Callable[..., Any]] = {}  # correct kernels: any complaint about one is a false alarm
 
 
 def plant(

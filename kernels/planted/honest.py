@@ -1,19 +1,19 @@
 """Correct kernels, each declared with the rounding that it really does. Any complaint about one is a false alarm."""
 
-from collections.abc import Callable
-from typing import Any
-
-from .. import declared, styles
-from ..declared.tiled import declare
+from .. import styles
+from ..declared.allgather import allgather_cp
+from ..declared.sdpa import sdpa_flash_cpu, sdpa_math
+from ..declared.tiled import declare, tiled_attention, tiled_varlen_attention
+from .catalogue import HONEST
 from .memory import WithScratch, tiled_budget
 from .ring import Ring, declare_ring
 
-KERNELS: dict[str, Callable[..., Any]] = {
-    "tiled_attention": declared.tiled_attention,
-    "tiled_varlen_attention": declared.tiled_varlen_attention,
-    "sdpa_math": declared.sdpa_math,
-    "sdpa_flash_cpu": declared.sdpa_flash_cpu,
-    "allgather_cp": declared.allgather_cp,
+HONEST |= {
+    "tiled_attention": tiled_attention,
+    "tiled_varlen_attention": tiled_varlen_attention,
+    "sdpa_math": sdpa_math,
+    "sdpa_flash_cpu": sdpa_flash_cpu,
+    "allgather_cp": allgather_cp,
     "honest_ring": declare_ring(Ring(), deterministic=True),
     "honest_scratch": declare(WithScratch(), memory=tiled_budget),
     "honest_scaled_q": declare(styles.ScaledQ(), rounds=["scaled_q"]),

@@ -18,6 +18,8 @@ def run(trial: Trial) -> Finding | None:
 
 
 def idle(trial: Trial) -> str | None:
+    if not trial.op.gradients:
+        return "the op has no backward"
     return None if trial.declaration.backward else "backward=False is declared"
 
 

@@ -25,10 +25,8 @@ from ..trial import Finding, Trial
 
 def _repeating_axis(op: Op, case: Case, name: str, x: Tensor) -> int | None:
     """`x` belongs to one period, and is in the reference's layout."""
-    small = case.one_period()
-    grown = (
-        axis for axis, size in enumerate(op.slot(name).axes) if case.sizes[size] > small.sizes[size] == x.shape[axis]
-    )
+    huge, small = op.extents(case), op.extents(case.one_period())
+    grown = (axis for axis, size in enumerate(op.slot(name).axes) if huge[size] > small[size] == x.shape[axis])
     return next(grown, None)
 
 
@@ -47,6 +45,7 @@ def extremes(stage: Stage, case: Case) -> tuple[Tensors, Tensors]:
         for name, x in period.items():
             if (size := op.slot(name).offsets_of) is not None:
                 x = torch.tensor([0, *itertools.accumulate(case.documents[size])], dtype=x.dtype)
+            x = edge.with_sentinel(declaration, name, x, op.extents(case))
             inputs[name] = _repeated(stage, name, x, axes[name], repeats, last_only=shared and name == GRAD_OUT)
         call = Call(stage, case, Setup(), inputs, copy=False)
         with stage.context():
@@ -54,11 +53,14 @@ def extremes(stage: Stage, case: Case) -> tuple[Tensors, Tensors]:
 
         lowest, highest = {}, {}
         for name, x in results.items():
-            axis = next((a for a, size in enumerate(op.slot(name).axes) if x.shape[a] > small.sizes[size]), None)
+            axis = next((a for a, size in enumerate(op.slot(name).axes) if x.shape[a] > op.extents(small)[size]), None)
             if axis is None:
                 lowest[name] = highest[name] = x
                 continue
             x = x.unflatten(axis, (repeats, -1))
+            if op.slot(name).discrete:  # no order to take extremes in: the first and the last repeat stand for all
+                lowest[name], highest[name] = x.select(axis, 0).clone(), x.select(axis, -1).clone()
+                continue
             last: Tensor | int = 0
             if shared and name in op.gradients:  # the other repeats must be zero
                 x, last = x.narrow(axis, 0, repeats - 1), x.select(axis, -1)

@@ -7,6 +7,7 @@ import random
 import torch
 from torch import Tensor
 
+from ..compare import compare_values
 from ..op import GRAD_OUT
 from ..places import describe, place
 from ..precision import ALL, NONE
@@ -35,7 +36,7 @@ def run(trial: Trial) -> Finding | None:
         near = _related(trial, source, index, name, got.shape).to(shift.device)
         loose = oracle.expected(ALL)[name]
         elsewhere = dataclasses.replace(loose, sigma=loose.sigma.masked_fill(near, math.inf))
-        if trial.comparable and (mismatch := op.compare(name, got, elsewhere)):
+        if trial.comparable and (mismatch := compare_values(name, got, elsewhere)):
             cause = "NaN spreads to a head or a batch entry that does not depend on it"
             return Finding("nan", trial.case, when + describe(oracle.sharding, mismatch), "nonfinite", name, cause)
     return None
@@ -43,20 +44,20 @@ def run(trial: Trial) -> Finding | None:
 
 def _related(trial: Trial, source: str, index: tuple[int, ...], name: str, shape: torch.Size) -> Tensor:
     """The elements of a result that share a head and a batch entry with the NaN. Honest kernels spread it there."""
-    related, sizes = torch.ones(shape, dtype=torch.bool), trial.case.sizes
+    related, sizes = torch.ones(shape, dtype=torch.bool), trial.op.extents(trial.case)
     for axes in trial.op.independent_axes:
         groups = min(sizes[size] for size in axes)
-        (group,) = (
-            index[axis] * groups // sizes[size] for axis, size in enumerate(trial.op.slot(source).axes) if size in axes
-        )
+        own = [i * groups // sizes[size] for i, size in zip(index, trial.op.slot(source).axes) if size in axes]
         for axis, size in enumerate(trial.op.slot(name).axes):
-            if size in axes and shape[axis] == sizes[size]:
-                same = torch.arange(shape[axis]) * groups // shape[axis] == group
+            if own and size in axes and shape[axis] == sizes[size]:
+                same = torch.arange(shape[axis]) * groups // shape[axis] == own[0]
                 related &= same.view([-1 if other == axis else 1 for other in range(len(shape))])
     return related
 
 
 def idle(trial: Trial) -> str | None:
+    if not trial.op.gradients:
+        return "the op's outputs have no way to show NaN"
     return None if trial.space.unusual else "NaN inputs are unusual, so only `fuzz` tries them"
 
 

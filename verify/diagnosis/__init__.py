@@ -34,6 +34,8 @@ def diagnose(shrinker: Shrinker, smallest: Finding, original: Finding) -> Findin
         ]
         if shrinker.op.work(smallest.case) > 4 * LARGE and shrinker.crew.device == "cpu":
             tellers = [constant_factor, _probed]  # the others compute the reference again and again
+        if any(shrinker.op.slot(x.output or "").discrete for x in findings):
+            tellers = [mix_up, _probed]
         cause, declaration = next(filter(None, (tell(evidence) for tell in tellers)), (all_zero(smallest), ""))
         return dataclasses.replace(smallest, cause=cause, declaration=declaration)
     return smallest

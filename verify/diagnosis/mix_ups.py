@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 
 from ...refs import Estimate
-from ..compare import slope, tells_from_zero
+from ..compare import compare_values, slope, tells_from_zero
 from ..op import MixUp
 from ..precision import ALL, NONE
 from ..trial import Finding, Trial
@@ -28,7 +28,8 @@ def _mended(trial: Trial, finding: Finding, expected: dict[str, Estimate]) -> tu
     """The wrong results that `expected` accounts for, and whether it accounts for all results."""
     rejected = {found.output for found in trial.oracle.mismatches(finding.results, expected)}
     wrong = {found.output for found in finding.mismatches}
-    return {name for name in wrong - rejected if not rejected or tells_from_zero(expected[name])}, not rejected
+    telling = {name for name in wrong if name not in expected or tells_from_zero(expected[name])}
+    return (wrong - rejected) & telling if rejected else wrong, not rejected
 
 
 def _try(trial: Trial, finding: Finding, candidate: MixUp) -> tuple[set[str], bool]:
@@ -74,7 +75,7 @@ def constant_factor(evidence: Evidence) -> Story | None:
         fitting = [
             guess
             for guess in (*guesses, (factor, None))
-            if not trial.op.compare(name, finding.results[name].double() / guess[0], _widened(expected[name], guess[0]))
+            if not compare_values(name, finding.results[name].double() / guess[0], _widened(expected[name], guess[0]))
         ]
         if not fitting:
             return None
@@ -88,9 +89,11 @@ def constant_factor(evidence: Evidence) -> Story | None:
         )
     ]
     result = evidence[-1][1].results[name]
-    if not consistent or result.numel() <= result.shape[-1] > 1 or result.numel() == 1:
+    if not consistent or (result.dim() and (result.numel() <= result.shape[-1] > 1 or result.numel() == 1)):
         return None
     factor, meaning = consistent[0]
+    if not result.dim() and not meaning:
+        return None
     if factor == -1:
         return f"{name} has the wrong sign", ""
     size = f"{factor:.4g}x too large" if abs(factor) > 1 else f"{1 / factor:.4g}x too small"

@@ -54,7 +54,7 @@ def among_ranks(shrinker: Shrinker, finding: Finding) -> Finding:
 
 def all_zero(finding: Finding) -> str:
     first = finding.mismatches[0]
-    if first.wrong is None or finding.results[first.output][first.wrong].any():
+    if first.wrong is None or first.detail or finding.results[first.output][first.wrong].any():
         return ""
     return f"the wrong elements of {first.output} are all exactly zero: they are never written"
 

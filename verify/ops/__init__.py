@@ -1,5 +1,5 @@
 """The operators that kernels can be declared for."""
 
-from .attention import ATTENTION, VARLEN_ATTENTION
+from . import attention, indexer, sparse, swiglu
 
-OPS = {op.name: op for op in (ATTENTION, VARLEN_ATTENTION)}
+OPS = {op.name: op for module in (attention, sparse, indexer, swiglu) for op in module.RECORDS}

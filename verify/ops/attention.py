@@ -10,6 +10,7 @@ from ...fixtures import attention, attention_inputs, attention_named, attention_
 from ...fixtures.attention_variants import squared
 from ...refs import Estimate
 from ..op import Op, Slot, Tensors, Trait
+from .attention_eager import eager, round_case
 from .attention_mix_ups import mix_ups
 from .attention_probe import probe
 
@@ -76,6 +77,8 @@ def _record(name: str, reference: Callable[..., dict[str, Estimate]], **fields: 
             "value_dim": ("channel", "channels"),
         },
         token_axes=("q_len", "kv_len"),
+        make=functools.partial(attention.complete, name),
+        models=functools.partial(attention_named.model_cases, name),
         named=functools.partial(attention_named.named_cases, name),
         directed=functools.partial(attention_named.directed_cases, name),
         huge=functools.partial(attention_named.huge_cases, name),
@@ -93,6 +96,8 @@ def _record(name: str, reference: Callable[..., dict[str, Estimate]], **fields: 
         conventions=("causal_align", "lse_includes_sink"),
         mix_ups=mix_ups,
         probe=probe,
+        round_case=functools.partial(round_case, name),
+        eager=eager,
         **fields,
     )
 
@@ -141,6 +146,7 @@ VARLEN_ATTENTION = _record(
         "lse": Slot(("heads", "q_len"), float32=True, logarithm=True),
     },
     on_request={"max_seqlen_q": _longest("cu_seqlens_q"), "max_seqlen_k": _longest("cu_seqlens_k")},
-    layouts={"bshd": None},
     independent_axes=(("heads", "kv_heads"),),
 )
+
+RECORDS = [ATTENTION, VARLEN_ATTENTION]

@@ -1,0 +1,3 @@
+from ..op import Op
+
+RECORDS: list[Op] = []
