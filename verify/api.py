@@ -1,16 +1,16 @@
 """`check`, for Python."""
 
 import contextlib
-import os
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from .display import Live
 from .errors import KernelFault, UsageError
-from .report import KernelReport, ensure_writable, write_report
+from .report import KernelReport
+from .report_files import File, ReportFiles
 from .run import verify
-from .settings import DEFAULT_TIMEOUT, Settings, rank_counts
+from .settings import DEFAULT_TIMEOUT, Settings, case_names, rank_counts
 from .targets import Target, resolve_one, stop_if_importing
 
 
@@ -19,6 +19,7 @@ def check(
     *,
     cases: int | None = None,
     seconds: float | None = None,
+    case: Iterable[str] | str | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     compile_timeout: float | None = None,
     seed: int = 0,
@@ -27,7 +28,9 @@ def check(
     huge: bool = False,
     strict: bool = False,
     exitfirst: bool = False,
-    json: str | os.PathLike[str] | None = None,
+    json: File = None,
+    junit: File = None,
+    html: File = None,
     raises: bool = True,
     isolate: bool = True,
 ) -> KernelReport:
@@ -44,6 +47,7 @@ def check(
     settings = Settings(
         cases=cases,
         seconds=seconds,
+        case=case_names(case),
         timeout=timeout,
         compile_timeout=compile_timeout,
         seed=seed,
@@ -54,12 +58,11 @@ def check(
         exitfirst=exitfirst,
         isolate=isolate,
     )
-    if json is not None:
-        ensure_writable(json)
+    files = ReportFiles(json, junit, html)
+    files.ensure_writable()
     with contextlib.closing(Live(None)) as progress:
         report = verify(target, settings, progress)
-    if json is not None:
-        write_report(json, [report])
+    files.write([report])
     if report.interrupted:
         raise KeyboardInterrupt(str(report))
     if raises and report.failed:

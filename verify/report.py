@@ -127,16 +127,29 @@ class KernelReport:
         return plain_text(self)
 
 
+@dataclass(frozen=True)
+class Measurement:
+    """One kernel's time and memory on one case. A figure that was not measured is None, and `note` says why."""
+
+    kernel: str
+    case: str  # its name
+    forward_ms: float | None = None
+    backward_ms: float | None = None
+    peak_bytes: int | None = None
+    overhead: float | None = None  # of forward + backward against the first kernel: 0.12 is 12% slower
+    device: str = ""
+    note: str = ""
+
+    def to_json(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
 def exit_status(reports: Sequence[KernelReport]) -> int:
     """A kernel that is meant for another device may be skipped beside others; one that could run must be checked."""
     if any(report.failed for report in reports):
         return 1
     unchecked = [report for report in reports if report.verdict == "skipped"]
     return 2 if len(unchecked) == len(reports) or any(report.device for report in unchecked) else 0
-
-
-def write_report(path: str | os.PathLike[str], reports: Sequence[KernelReport]) -> None:
-    write_json(path, {"format": FORMAT, "kernels": [report.to_json() for report in reports]})
 
 
 def ensure_writable(path: str | os.PathLike[str]) -> None:
@@ -155,8 +168,12 @@ def ensure_writable(path: str | os.PathLike[str]) -> None:
 
 
 def write_json(path: str | os.PathLike[str], data: Any) -> None:
+    write_text(path, json.dumps(data, indent=1, ensure_ascii=False) + "\n")
+
+
+def write_text(path: str | os.PathLike[str], text: str) -> None:
     """Whole or not at all, also when two processes write the same file."""
-    file, text = Path(path), json.dumps(data, indent=1, ensure_ascii=False) + "\n"
+    file = Path(path)
     if file.is_symlink() or (file.exists() and not file.is_file()):  # such as /dev/stdout
         file.write_text(text, encoding="utf-8", errors="backslashreplace")
         return

@@ -19,6 +19,7 @@ MOST_RANKS = 256
 class Settings:
     cases: int | None = None
     seconds: float | None = None
+    case: tuple[str, ...] = ()  # names of model-sized cases, which then run alone
     timeout: float = DEFAULT_TIMEOUT
     compile_timeout: float | None = None
     seed: int = 0
@@ -40,6 +41,8 @@ class Settings:
             value = getattr(self, name)
             if not ((value is None and name != "timeout") or (isinstance(value, int | float) and 0 < value < math.inf)):
                 raise UsageError(f"{name}={value!r} must be a positive number of seconds")
+        if not all(isinstance(name, str) for name in self.case):
+            raise UsageError(f"case={self.case!r} must be names of cases; `kernvet list` shows them")
         if self.device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", self.device):
             raise UsageError(f"device={self.device!r} must be cpu, cuda or cuda:N")
 
@@ -51,6 +54,12 @@ class Settings:
     def draws(self) -> int | None:
         """How many cases to draw; None for as many as time, or the user's patience, allows."""
         return DEFAULT_CASES if self.cases is None and self.seconds is None and not self.fuzz else self.cases
+
+
+def case_names(case: Any) -> tuple[str, ...]:
+    """From one name, several or None."""
+    several = isinstance(case, Iterable) and not isinstance(case, str)
+    return () if case is None else tuple(case) if several else (case,)
 
 
 def rank_counts(ranks: Any) -> tuple[int, ...] | None:
