@@ -1,0 +1,116 @@
+"""The mistakes that authors of SwiGLU kernels usually make, and what the place of an error gives away."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ...fixtures import Case
+from ...fixtures.sizes import TILES
+from ...refs import Estimate
+from ...refs.swiglu import Limits, live_rows
+from ..compare import Mismatch
+from ..errors import Breakdown
+from ..op import MixUp, Tensors
+
+if TYPE_CHECKING:
+    from ..declaration import Declaration
+    from ..trial import Trial
+
+Results = dict[str, Estimate]
+_EXP_OVERFLOWS = {"float16": 11.0, "bfloat16": 88.0, "float32": 88.0}
+
+
+def mix_ups(declaration: "Declaration", case: Case, inputs: Tensors) -> Iterator[MixUp]:
+    x, channels = inputs["x"], torch.arange(2 * case.hidden)
+    orders = {
+        "the halves of x are swapped: the gate must come first": channels.roll(case.hidden),
+        "gates and values are read interleaved, but must be the two halves of x": channels.view(-1, 2).T.flatten(),
+    }
+    for sentence, order in orders.items():
+        yield MixUp(sentence, {"x": x[:, order]}, convert=_reordered(order.argsort()))
+    if case.clamp:
+        yield from _clamps(case.clamp, x)
+    if case.weight:
+        yield from _weights(inputs["weight"])
+    if case.group_counts:
+        yield from _groups(inputs["group_counts"])
+    gate = x[:, : case.hidden].double().clamp(max=case.clamp or math.inf)
+    factor = torch.cat([1 / (1 + gate * (-gate).sigmoid()), torch.ones_like(gate)], -1)
+    yield MixUp("silu's derivative lacks its second term: sigmoid is taken as a constant", convert=_times("dx", factor))
+
+
+def _reordered(order: Tensor) -> Callable[[Results], Results]:
+    return lambda results: {name: x.map(lambda y: y[:, order]) if name == "dx" else x for name, x in results.items()}
+
+
+def _times(name: str, factor: Tensor) -> Callable[[Results], Results]:
+    def scaled(x: Estimate) -> Estimate:
+        by = factor.to(x.value.device)
+        return Estimate(x.value * by, x.sigma * by.abs().clamp(min=1) * 2)
+
+    return lambda results: {key: scaled(x) if key == name else x for key, x in results.items()}
+
+
+def _clamps(c: float, x: Tensor) -> Iterator[MixUp]:
+    right, free = Limits.of(c), Limits()
+    wrong = {
+        "clamp is ignored": free,
+        "the gate is clamped from below too, but has only an upper limit": right._replace(gate=right.up),
+        "the gate is not clamped": right._replace(gate=free.gate),
+        "the second half of x is not clamped": right._replace(up=free.up),
+        "the second half of x is clamped only from above, but has a lower limit too": right._replace(up=right.gate),
+    }
+    yield from (MixUp(sentence, {"clamp": limits}) for sentence, limits in wrong.items())
+    gate, up = x.chunk(2, -1)
+    clamped = torch.cat([gate.clamp(max=c), up.clamp(-c, c)], -1)
+    yield MixUp("clamped elements get a gradient, but must get none", {"x": clamped, "clamp": None})
+
+
+def _weights(weight: Tensor) -> Iterator[MixUp]:
+    sentence = "dweight is summed from the weighted output, but needs the unweighted activation (y_origin)"
+    yield MixUp(sentence, convert=_times("dweight", weight.double()))
+    yield MixUp("weight is ignored", {"weight": torch.ones_like(weight)})
+    yield MixUp("weight is applied twice", {"weight": weight * weight})
+    yield MixUp("every token uses the first one's weight", {"weight": weight[:1].expand_as(weight)})
+
+
+def _groups(counts: Tensor) -> Iterator[MixUp]:
+    yield MixUp("group_counts is ignored: rows past its sum get gradients, but must get zeros", {"group_counts": None})
+    if len(counts) > 1:
+        yield MixUp("group_counts is read as offsets, but holds counts", {"group_counts": counts[-1:]})
+        before_a_gap = counts * (counts > 0).cumprod(0)
+        yield MixUp("the groups after the first empty one are dropped", {"group_counts": before_a_gap})
+
+
+def probe(trial: "Trial", mismatch: Mismatch) -> tuple[str, str] | None:
+    case, inputs, name = trial.case, trial.oracle.inputs, mismatch.output
+    if (wrong := mismatch.wrong) is None:
+        return None
+    live = live_rows(case.tokens, inputs.get("group_counts"))
+    if not wrong[:live].any():
+        return f"rows past the sum of group_counts must have a zero {name}, and some or all are not filled", ""
+    if wrong.dim() < 2:
+        return None
+    wrong = wrong.view(case.tokens, -1, case.hidden).any(1)
+    if not mismatch.finite and inputs["x"][:, : case.hidden][wrong].abs().min() > _EXP_OVERFLOWS[case.dtype]:
+        return "only large gates are affected: an exponential overflows, and infinity meets zero or infinity", ""
+    if case.dtype != "float32" and mismatch.finite and _right_in_float32(trial):
+        return "the same values are right in float32: the fault is in code that only 16-bit inputs reach", ""
+    first = int(wrong.any(0).nonzero()[0])
+    for tile in (*TILES, 512, 1024, 2048):
+        if case.hidden % tile and 0 < case.hidden // tile * tile <= first:
+            return f"only the channels after the last whole tile of {tile} are wrong: the tail is mishandled", ""
+    return None
+
+
+def _right_in_float32(trial: "Trial") -> bool:
+    if not trial.op.admits(trial.space, wide := trial.case.replace(dtype="float32")):
+        return False
+    twin = type(trial)(trial.crew, trial.precision, wide)
+    try:
+        return not twin.judge("values", twin.open(twin.calm).results)
+    except Breakdown:
+        return False
