@@ -1,0 +1,92 @@
+"""The mistakes that authors of top-k and indexer kernels usually make."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+
+from ...fixtures import Case
+from ...refs import Estimate
+from ..op import GRAD_OUT, MixUp, Tensors
+
+if TYPE_CHECKING:
+    from ..declaration import Declaration
+
+Results = dict[str, Estimate]
+
+
+def of_loss(declaration: "Declaration", case: Case, inputs: Tensors) -> Iterator[MixUp]:
+    indices, mask = inputs["indices"], inputs.get("loss_mask")
+    kept = torch.ones(indices.shape[:2], dtype=torch.bool) if mask is None else mask
+    count = max(int(kept.sum()), 1)
+    if case.ranks > 1:
+        yield from _counts_among_ranks(declaration, case, inputs, count)
+    if mask is not None:
+        yield MixUp("loss_mask is ignored", {"loss_mask": None})
+        yield MixUp("rows that loss_mask leaves out are counted in N", {"coeff": case.coeff * count / mask.numel()})
+        yield MixUp("loss_mask is inverted: True must mean kept", {"loss_mask": ~mask})
+    yield MixUp("empty rows are left out of N, but must count", {"loss_mask": kept & (indices >= 0).any(-1)})
+    yield MixUp("the rows are summed, but not divided by N", {"coeff": case.coeff * count})
+    if case.coeff != 1:
+        yield MixUp("coeff is ignored", {"coeff": 1.0})
+    yield MixUp("the incoming gradient is ignored, so a loss scale would be lost", {GRAD_OUT: torch.tensor(1.0)})
+    as_keys = inputs["target"].masked_fill(indices < 0, 0)
+    for key, word in ((0, "first"), (case.kv_len - 1, "last")):
+        filled = {"indices": indices.masked_fill(indices < 0, key), "target": as_keys}
+        yield MixUp(f"empty slots take part in the softmax: -1 is read as the {word} key", filled)
+    yield MixUp("the logarithms lack their 1e-10", {"eps": 1e-300})
+    yield from _of_scores(case, inputs)
+
+
+def _counts_among_ranks(declaration: "Declaration", case: Case, inputs: Tensors, count: int) -> Iterator[MixUp]:
+    from ..sharding import Sharding  # it is written against the records
+
+    sharding, whole = Sharding(declaration, case, inputs), case.coeff * count
+    own = case.batch * torch.tensor(sharding.share_sizes)
+    if case.loss_mask:
+        own = torch.zeros_like(own).index_add_(0, sharding.owners, inputs["loss_mask"].sum(0))
+    sentence = "the loss lacks its CP factor: N counts only a rank's own rows, but must count those of all ranks"
+    yield MixUp(sentence, {"coeff": whole / own.clamp(min=1).double()[sharding.owners]})
+    sentence = "the loss is a mean of the ranks' means, but N must count the rows of all ranks together"
+    yield MixUp(sentence, {"coeff": whole / case.ranks / own.clamp(min=1).double()[sharding.owners]})
+    yield MixUp("the loss is divided by the number of ranks once too often", {"coeff": case.coeff / case.ranks})
+    yield MixUp("the partition's padding is counted in N", {"coeff": whole / (case.batch * sum(sharding.share_sizes))})
+
+    def on_every_rank(results: Results) -> Results:
+        return results | {"loss": results["loss"].map(lambda x: x * case.ranks)}
+
+    yield MixUp("every rank returns the whole loss, but must return only its own rows' part", convert=on_every_rank)
+
+
+def _of_scores(case: Case, inputs: Tensors) -> Iterator[MixUp]:
+    q, w = inputs["q"], inputs["w"]
+
+    def folded(results: Results) -> Results:
+        """From the heads and their negatives back to the heads."""
+        halves = {name: results[name].map(lambda x: x.unflatten(2, (2, -1))) for name in results.keys() & {"dq", "dw"}}
+        return results | {
+            name: Estimate(x.value[:, :, 0] - x.value[:, :, 1], x.sigma.sum(2)) for name, x in halves.items()
+        }
+
+    # x = relu(x) - relu(-x)
+    yield MixUp("relu is left out", {"q": torch.cat([q, -q], 2), "w": torch.cat([w, -w], 2)}, convert=folded)
+
+    def signed(results: Results) -> Results:
+        signs = {"dq": w.sign()[..., None], "dw": w.sign()}
+        return results | {
+            name: dataclasses.replace(x, value=x.value * signs[name].to(x.value))
+            for name, x in results.items()
+            if name in signs
+        }
+
+    weighted_first = {"q": q * w.sign()[..., None].to(q.dtype), "w": w.abs()}
+    yield MixUp("relu comes after the weights, but must come before", weighted_first, convert=signed)
+    yield MixUp("the weights are ignored", {"w": torch.ones_like(w)})
+    scales = {
+        "the scale is applied twice": case.scale**2,
+        "scale is ignored: the kernel uses head_dim ** -0.5": case.head_dim**-0.5,
+        "the products are not scaled": 1.0,
+        "the scores are also scaled by heads ** -0.5, which belongs in w": case.scale * case.heads**-0.5,
+    }
+    yield from (MixUp(sentence, {"scale": scale}) for sentence, scale in scales.items() if scale != case.scale)
