@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .band import Band
 from .estimate import Estimate
-from .rounding import SHARED, RoundedSum, Rounding, drift, estimate, lookalikes
+from .rounding import RoundedSum, Rounding, add_broadcast, estimate, finish_broadcast, lookalikes
 from .softmax import Scores, Softmax
 
 # Scores held at once: what stays in a CPU's cache, or keeps a GPU busy.
@@ -88,8 +88,7 @@ def attention(
             )
 
     for name in totals.keys() & {"dbias", "dsinks"}:
-        value, variance = totals[name]
-        variance += (1 + SHARED) * problem.rounding.operand * value * value + problem.rounding.underflow
+        finish_broadcast(totals[name], problem.rounding)
     results = {name: estimate(value, variance) for name, (value, variance) in totals.items()}
     results["lse"] = results["lse"].map(lambda x: x.squeeze(-1).transpose(1, 2))
     return results
@@ -143,7 +142,7 @@ class _Problem:
             scores = Scores(q_rows, k_seen, self.scale, self.softcap, bias, r)
             visible = self._visible(x, rows, keys)
             soft = Softmax(scores, visible, sink, r.steps(visible.sum(-1, keepdim=True).double(), kv_len), r)
-            out = self._over_keys(soft, soft.p, soft.var_p, v_seen, copies, common=0.0)
+            out = soft.over_keys(soft.p, soft.var_p, v_seen, copies, kv_len)
             lse = (soft.lse, soft.var_lse) if self.lse_includes_sink else (soft.lse_of_keys, soft.var_lse_of_keys)
             _store(into["out"], rows, out)
             _store(into["lse"], rows, lse)
@@ -157,17 +156,14 @@ class _Problem:
                 lined_up = lined_up * (soft.terms if bias.shape[-1] == 1 else 1.0)
                 self._add([_block(total, rows, keys) for total in into["dbias"]], ds, var_ds * lined_up)
             if sink is not None:
-                variance = soft.p_sink**2 * (var_delta * (1 + soft.relative_sink) + delta**2 * soft.relative_sink)
-                variance += r.underflow * (1 + delta**2 + var_delta)
-                self._add(into["dsinks"], -soft.p_sink * delta, variance * grad_copies[..., rows, :])
+                dsinks, variance = soft.sink_gradient(delta, var_delta)
+                self._add(into["dsinks"], dsinks, variance * grad_copies[..., rows, :])
             if scores.slope is not None:
                 var_ds = var_ds * (scores.slope**2 + scores.var_slope) + ds * ds * scores.var_slope
                 ds = ds * scores.slope
-            ds = ds * self.scale
-            var_ds = (var_ds * self.scale**2).add_(soft.visible, alpha=r.underflow * max(1, self.scale**2))
-            _store(into["dq"], rows, self._over_keys(soft, ds, var_ds, k_seen, copies, soft.common))
-            if "scaled_q" in r and self.scale:
-                var_ds += ds * ds * (r.storage + r.underflow / (self.scale * q_rows).square().mean(-1, True).add(1e-60))
+            ds, var_ds = soft.scaled(ds, var_ds, self.scale)
+            _store(into["dq"], rows, soft.over_keys(ds, var_ds, k_seen, copies, kv_len, soft.common))
+            var_ds = soft.for_keys(ds, var_ds, q_rows, self.scale)
             tilt = None if soft.tilt is None else soft.tilt.mT
             dk.add(keys, ds.mT, var_ds.mT, q_rows, query_copies[..., rows, :], tilt)
             dv.add(keys, soft.p.mT, soft.var_p.mT, grad_rows, query_copies[..., rows, :], tilt)
@@ -183,23 +179,10 @@ class _Problem:
             visible = visible & (_block(x["bias"], rows, keys) != -math.inf)
         return visible
 
-    def _over_keys(
-        self, soft: Softmax, a: Tensor, variance: Tensor, b: Tensor, copies: Tensor, common: Tensor | float
-    ) -> tuple[Tensor, Tensor]:
-        steps = self.rounding.narrow_steps(soft.terms, self.band.kv_len)
-        total = RoundedSum((*a.shape[:-1], b.shape[-1]), soft.terms, steps, self.rounding, over_heads=False)
-        total.add(_ALL, a, variance, b, copies, soft.tilt)
-        return total.total(common)
-
     def _add(self, into: list[Tensor], terms: Tensor, variance: Tensor) -> None:
-        """Adds to the gradient of an input that broadcasts."""
-        r, (total, total_variance) = self.rounding, into
+        total = into[0]
         count = terms.numel() // total.numel() * (self.band.q_len // terms.shape[-2] if total.shape[-2] == 1 else 1)
-        narrow = drift(-(-count // _MIN_ROWS) + r.ranks) if "running" in r else 0
-        part = terms.sum_to_size(total.shape)
-        total += part
-        total_variance += (variance + (r.accumulator * count + r.storage * narrow) * terms**2).sum_to_size(total.shape)
-        total_variance += (r.accumulator * drift(count) + r.storage * narrow) * part * part
+        add_broadcast(into, terms, variance, count, self.rounding)
 
 
 def _store(into: list[Tensor], rows: slice, result: tuple[Tensor, Tensor]) -> None:

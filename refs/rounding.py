@@ -1,6 +1,6 @@
 """How much an honest kernel rounds, and what that does to a sum. docs/pass-rule.md gives the reasoning."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -102,6 +102,21 @@ class RoundedSum:
         return x.sum(-3, keepdim=True) if self.over_heads else x
 
 
+def add_broadcast(into: Sequence[Tensor], terms: Tensor, variance: Tensor, count: int, rounding: Rounding) -> None:
+    """Adds to the value and the variance of a broadcast input's gradient, each element a sum of `count` terms."""
+    r, (total, total_variance) = rounding, into
+    narrow = drift(-(-count // TILE) + r.ranks) if "running" in r else 0
+    part = terms.sum_to_size(total.shape)
+    total += part
+    total_variance += (variance + (r.accumulator * count + r.storage * narrow) * terms**2).sum_to_size(total.shape)
+    total_variance += (r.accumulator * drift(count) + r.storage * narrow) * part * part
+
+
+def finish_broadcast(into: Sequence[Tensor] | Tensor, rounding: Rounding) -> None:
+    value, variance = into
+    variance += (1 + SHARED) * rounding.operand * value * value + rounding.underflow
+
+
 def estimate(value: Tensor, variance: Tensor) -> Estimate:
     return Estimate(value, variance.sqrt() + FLOOR)
 
@@ -119,7 +134,11 @@ def lookalikes(*tensors: Tensor) -> Tensor:
     digits = torch.cat(channels, -1)
     # Odd multipliers that wrap round: an exact hash, which a floating-point projection would not be.
     weights = torch.full(digits.shape[-1:], 0x2545F4914F6CDD1D, device=digits.device).cumprod(0)
-    keys = (digits * weights).sum(-1).flatten(-2).contiguous()
-    ordered = keys.sort().values
-    counts = torch.searchsorted(ordered, keys, right=True) - torch.searchsorted(ordered, keys)
-    return counts.view(*digits.shape[:-1], 1).double()
+    return occurrences((digits * weights).sum(-1).flatten(-2)).view(*digits.shape[:-1], 1)
+
+
+def occurrences(x: Tensor) -> Tensor:
+    """How often each integer occurs along the last axis."""
+    x = x.contiguous()
+    ordered = x.sort().values
+    return (torch.searchsorted(ordered, x, right=True) - torch.searchsorted(ordered, x)).double()

@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from .rounding import EXP, SHARED, Rounding, drift
+from .rounding import EXP, SHARED, RoundedSum, Rounding, drift
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -108,6 +108,31 @@ class Softmax:
         if not (slope * slope * spread * self.terms > 4 * self.common).any():
             return None
         return (centred * slope).clamp_(-1, 1)
+
+    def over_keys(
+        self, a: Tensor, variance: Tensor, b: Tensor, copies: Tensor, length: int, common: Tensor | float = 0.0
+    ) -> tuple[Tensor, Tensor]:
+        """`a @ b` and its variance, for a kernel that walks `length` keys."""
+        steps = self.rounding.narrow_steps(self.terms, length)
+        total = RoundedSum((*a.shape[:-1], b.shape[-1]), self.terms, steps, self.rounding, over_heads=False)
+        total.add(slice(None), a, variance, b, copies, self.tilt)
+        return total.total(common)
+
+    def sink_gradient(self, delta: Tensor, var_delta: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's share, and its variance."""
+        variance = self.p_sink**2 * (var_delta * (1 + self.relative_sink) + delta**2 * self.relative_sink)
+        return -self.p_sink * delta, variance + self.rounding.underflow * (1 + delta**2 + var_delta)
+
+    def scaled(self, ds: Tensor, var_ds: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        """From the gradient of the scores to that of `q . k`."""
+        return ds * scale, (var_ds * scale**2).add_(self.visible, alpha=self.rounding.underflow * max(1, scale**2))
+
+    def for_keys(self, ds: Tensor, var_ds: Tensor, q: Tensor, scale: float) -> Tensor:
+        """The variance of `ds` where it multiplies q, which the kernel may have rounded after scaling."""
+        r = self.rounding
+        if "scaled_q" not in r or not scale:
+            return var_ds
+        return var_ds + ds * ds * (r.storage + r.underflow / (scale * q).square().mean(-1, True).add(1e-60))
 
     def backward(self, v: Tensor, grad: Tensor, out: Tensor, var_out: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The gradient of the scores and its variance, then `delta = grad . out` and its variance."""

@@ -31,6 +31,7 @@ class Slot:
     replicated: bool = False  # every rank gets all of it; the ranks' results are summed
     offsets_of: str | None = None  # it holds the document offsets of this size
     positions_in: str | None = None  # it holds positions along this size, and -1 for none
+    comes_with: str | None = None  # the option that makes no sense without it
     filler: int | None = None  # what its padding holds, instead of junk
     follows_layout: bool = False
     float32: bool = False  # whatever the case's dtype
@@ -75,6 +76,7 @@ class Op:
     layouts: Mapping[str, tuple[int, ...] | None] = field(default_factory=lambda: {"bshd": None})  # axis orders
     axis_words: Mapping[str, tuple[str, str]]  # how to speak of one entry of an axis, and of several
     token_axes: Sequence[str]  # split among ranks
+    context_parallel: bool = True  # False if there is no defined way to split them
     independent_axes: Sequence[Sequence[str]]  # sets of axes whose matching entries do not affect the others
 
     make: Callable[..., Case]  # (dtype, sizes, options, documents): the rest is filled in, and nothing is checked

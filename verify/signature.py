@@ -56,6 +56,11 @@ def read_parameters(
             raise UsageError(
                 f"options gives {name} the values {values}, but {title} has no parameter {name} to take them"
             )
+    for name, slot in op.inputs.items():
+        if slot.comes_with in named and name not in named and any(options.get(slot.comes_with or "", [True])):
+            raise UsageError(f"{title} names {slot.comes_with}, so it must also name {name}, which comes with it")
+    if distributed and not op.context_parallel:
+        raise UsageError(f"a partition is declared, but {op.name} has no context-parallel form")
     of_context = keywords_of(context) if context else set()
     if isinstance(context, contextlib.AbstractContextManager):
         raise UsageError("context must be a function that returns a context manager, not the manager itself")

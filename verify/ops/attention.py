@@ -1,6 +1,5 @@
 """The records of `attention` and `varlen_attention`."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -13,24 +12,7 @@ from ..op import Op, Slot, Tensors, Trait
 from .attention_eager import eager, round_case
 from .attention_mix_ups import mix_ups
 from .attention_probe import probe
-
-
-def _judging(reference: Callable[..., dict[str, Estimate]]) -> Callable[..., dict[str, Estimate]]:
-    """The reference, with the latitude that kernels have for the lse of a row that sees no key."""
-
-    def judged(**arguments: Any) -> dict[str, Estimate]:
-        results = reference(**arguments)
-        lse, sinks = results["lse"], arguments["sinks"]
-        if sinks is None:
-            empty, value = lse.value.isneginf(), lse.value
-        else:
-            sink = sinks.double().view(-1, 1)
-            empty = lse.value.isneginf() | (lse.value == sink)
-            value = lse.value.where(~empty, sink)
-            lse = dataclasses.replace(lse, sigma=lse.sigma.where(~empty, lse.sigma + 1e-6 * (1 + sink.abs())))
-        return results | {"lse": Estimate(value, lse.sigma, or_infinite=empty)}
-
-    return judged
+from .lse import with_lse_latitude
 
 
 def _option_on(name: str) -> Trait:
@@ -92,7 +74,7 @@ def _record(name: str, reference: Callable[..., dict[str, Estimate]], **fields: 
         unusual=attention.unusual_inputs,
         traits=_TRAITS,
         build=attention_inputs,
-        reference=_judging(reference),
+        reference=with_lse_latitude(reference, heads_last=False),
         conventions=("causal_align", "lse_includes_sink"),
         mix_ups=mix_ups,
         probe=probe,

@@ -18,10 +18,10 @@ Results = dict[str, Estimate]
 
 
 def mix_ups(declaration: "Declaration", case: Case, inputs: Tensors) -> Iterator[MixUp]:
-    yield from _conventions(declaration, case)
-    yield from _dropped_options(case, inputs)
+    yield from conventions(declaration, case)
+    yield from dropped_options(case, inputs)
     if case.window:
-        yield from _windows(*case.window)
+        yield from windows(*case.window)
     if case.heads != case.kv_heads:
         yield from _grouped_heads(case, inputs)
     if case.documents and case.batch > 1:
@@ -29,8 +29,8 @@ def mix_ups(declaration: "Declaration", case: Case, inputs: Tensors) -> Iterator
         yield MixUp("document borders are ignored: queries see keys of other documents", whole)
 
 
-def _conventions(declaration: "Declaration", case: Case) -> Iterator[MixUp]:
-    if case.causal or case.window:
+def conventions(declaration: "Declaration", case: Case) -> Iterator[MixUp]:
+    if "causal_align" in declaration.op.conventions and (case.causal or case.options.get("window")):
         other = "top_left" if declaration.causal_align == "bottom_right" else "bottom_right"
         sentence = f"the causal mask or window is aligned {other}, but {declaration.causal_align} is declared"
         yield MixUp(sentence, {"causal_align": other}, f'causal_align="{other}"')
@@ -49,7 +49,7 @@ def _conventions(declaration: "Declaration", case: Case) -> Iterator[MixUp]:
         yield MixUp(sentence, {"lse_includes_sink": includes}, f"lse_includes_sink={includes}")
 
 
-def _dropped_options(case: Case, inputs: Tensors) -> Iterator[MixUp]:
+def dropped_options(case: Case, inputs: Tensors) -> Iterator[MixUp]:
     for name, off in (("causal", False), ("window", None), ("mask", None), ("softcap", None)):
         if case.options.get(name):
             yield MixUp(f"{name} is ignored", {name: off})
@@ -68,14 +68,14 @@ def _dropped_options(case: Case, inputs: Tensors) -> Iterator[MixUp]:
     scales = {
         "scale is ignored: the kernel uses head_dim ** -0.5": case.head_dim**-0.5,
         "the scores are not scaled": 1.0,
-        "the scale comes from value_dim, not head_dim": case.value_dim**-0.5,
+        "the scale comes from value_dim, not head_dim": case.sizes.get("value_dim", case.head_dim) ** -0.5,
         "the scale is applied twice": case.scale**2,
         "exp2 is used without multiplying the scores by log2(e)": case.scale * math.log(2),
     }
     yield from (MixUp(sentence, {"scale": scale}) for sentence, scale in scales.items() if scale != case.scale)
 
 
-def _windows(left: int, right: int) -> Iterator[MixUp]:
+def windows(left: int, right: int) -> Iterator[MixUp]:
     for step, word in ((-1, "narrow"), (1, "wide")):
         moved = [n + step if n >= 0 and n + step >= 0 else n for n in (left, right)]
         yield MixUp(f"the window is off by one: one key too {word} on the left", {"window": (moved[0], right)})

@@ -18,15 +18,15 @@ from ..places import spans
 if TYPE_CHECKING:
     from ..trial import Trial
 
-_SECONDS = 12.0
-_MOST_SCORES = 2**27
+SECONDS = 12.0
+MOST_SCORES = 2**27
 # For each result: the input that carries the code, and whether channels then stand for keys or for queries.
 _CODED = {"out": ("v", "keys"), "dq": ("k", "keys"), "dk": ("q", "queries"), "dv": (GRAD_OUT, "queries")}
 
 
 def probe(trial: "Trial", mismatch: Mismatch) -> tuple[str, str] | None:
     case, name = trial.case, "out" if mismatch.output == "lse" else mismatch.output
-    if name not in _CODED or case.q_len * case.kv_len > _MOST_SCORES or (name in ("dq", "dk") and not case.scale):
+    if name not in _CODED or case.q_len * case.kv_len > MOST_SCORES or (name in ("dq", "dk") and not case.scale):
         return None
     packed = bool(case.documents)
     batch, head = 0 if packed else mismatch.index[0], mismatch.index[-2]
@@ -36,15 +36,19 @@ def probe(trial: "Trial", mismatch: Mismatch) -> tuple[str, str] | None:
     if mismatch.output == "out" and mismatch.wrong is not None:
         rows = (mismatch.wrong if packed else mismatch.wrong[batch])[:, head].any(-1)
         if not _visible(trial, batch, head)[rows].any():
-            result = "is not 0" if mismatch.finite else "is NaN (0 / 0)"
-            return f"a row that sees no key must give 0, but its output {result}", "empty_rows=False"
+            return empty_row_story(mismatch)
     token = mismatch.index[-1 if mismatch.output == "lse" else -3]
     for result in dict.fromkeys(("out", name)):
-        deadline = time.monotonic() + _SECONDS
+        deadline = time.monotonic() + SECONDS
         for query_head in heads:
             if sentence := _compare(trial, result, batch, query_head, token, deadline):
                 return ("" if result == "out" else f"in the backward ({result}), ") + sentence, ""
     return None
+
+
+def empty_row_story(mismatch: Mismatch) -> tuple[str, str]:
+    result = "is not 0" if mismatch.finite else "is NaN (0 / 0)"
+    return f"a row that sees no key must give 0, but its output {result}", "empty_rows=False"
 
 
 def _visible(trial: "Trial", batch: int, head: int) -> Tensor:
@@ -69,7 +73,7 @@ def _compare(trial: "Trial", name: str, batch: int, head: int, token: int, deadl
     for start in sorted(range(0, length, width), key=lambda n: min(n, length - n, abs(n + width // 2 - token))):
         if time.monotonic() > deadline:
             break
-        count, inputs = min(width, length - start), _blank(trial.oracle.inputs)
+        count, inputs = min(width, length - start), blank(trial.oracle.inputs)
         _one_head(trial, inputs, carrier, batch, head)[start : start + count, :count] = torch.eye(count)
         if name in ("dq", "dk"):
             _one_head(trial, inputs, "v", batch, head)[:, 0] = signs
@@ -78,30 +82,32 @@ def _compare(trial: "Trial", name: str, batch: int, head: int, token: int, deadl
         if not matrix.isfinite().all():
             return None
         (observed if coded == "keys" else observed.T)[:, start : start + count] = matrix
+    return difference(observed, expected, visible, forward=name == "out")
 
+
+def difference(observed: Tensor, expected: Tensor, visible: Tensor, forward: bool) -> str | None:
+    """What a `[queries, keys]` matrix of weights gives away."""
     faint = expected.abs() < 1e-6  # might round to zero
     ratio = (observed / expected).masked_fill(faint, torch.nan)
     typical = ratio.nanmedian(1, keepdim=True).values
     for pairs, verb in (
         ((observed != 0) & ~visible, "also sees"),
         ((observed == 0) & ~faint, "does not see"),
-        (((ratio / typical - 2).abs() < 0.05) & (name == "out"), "counts twice"),
+        (((ratio / typical - 2).abs() < 0.05) & forward, "counts twice"),
     ):
         if pairs.any():
             return _sentence(pairs, verb)
-    if (
-        name == "out"
-        and (diluted := (typical[:, 0] < 0.98) & ((ratio / typical - 1).abs().nan_to_num() < 0.02).all(1)).any()
-    ):
+    if forward and (diluted := (typical[:, 0] < 0.98) & ((ratio / typical - 1).abs().nan_to_num() < 0.02).all(1)).any():
         query = int(diluted.nonzero()[0])
         extra = int(visible[query].sum()) * (1 / float(typical[query]) - 1)
         return f"query {query} also gives weight to about {extra:.0f} keys that do not exist, such as a tile's padding"
     return None
 
 
-def _blank(inputs: Tensors) -> Tensors:
-    blank = {name: torch.zeros_like(x) if x.is_floating_point() else x for name, x in inputs.items()}
-    return blank | ({"sinks": blank["sinks"] - 50} if "sinks" in blank else {})
+def blank(inputs: Tensors) -> Tensors:
+    """All scores are zero, and the sink takes no weight."""
+    zeros = {name: torch.zeros_like(x) if x.is_floating_point() else x for name, x in inputs.items()}
+    return zeros | ({"sinks": zeros["sinks"] - 50} if "sinks" in zeros else {})
 
 
 def _one_head(trial: "Trial", tensors: Tensors, name: str, batch: int, head: int) -> Tensor:
