@@ -11,14 +11,15 @@ class Estimate:
     """A float64 `value`, and for each element the standard deviation `sigma` of an honest kernel's error.
 
     An infinite sigma marks an element that may hold anything. Where `or_infinite` is True, either infinity is as
-    right as the value.
+    right as the value; so is anything between the value and `or_up_to`, as where a function has a kink.
     """
 
     value: Tensor
     sigma: Tensor
     or_infinite: Tensor | None = None
+    or_up_to: Tensor | None = None
 
     def map(self, reshape: Callable[[Tensor], Tensor]) -> "Estimate":
         """Applies one view, index or move to all parts."""
-        or_infinite = None if self.or_infinite is None else reshape(self.or_infinite)
-        return Estimate(reshape(self.value), reshape(self.sigma), or_infinite)
+        latitude = (None if x is None else reshape(x) for x in (self.or_infinite, self.or_up_to))
+        return Estimate(reshape(self.value), reshape(self.sigma), *latitude)

@@ -14,6 +14,7 @@ ROUNDING_TERMS = {
     "scores": "scores and their gradients are held in the input's dtype",
     "lse": "the log-sum-exp is held in the input's dtype",
     "running": "running sums are held in the input's dtype",
+    "intermediates": "the steps of an elementwise formula are held in the input's dtype",
     "tf32": "matrix products cut their operands to TF32",
 }
 

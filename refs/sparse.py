@@ -27,7 +27,7 @@ def sparse_mla(
     rounds: Iterable[str] = (),
     ranks: int = 1,
 ) -> dict[str, Estimate]:
-    """Attention of `q [B,S,H,D]` over the rows of `kv [B,Skv,D]` in `indices [B,S,K]`; values are `kv[..., :value_dim]`.
+    """Attention of `q [B,S,H,D]` over the rows of `kv [B,Skv,D]` in `indices [B,S,K]`; the values are their start.
 
     Returns `out [B,S,H,value_dim]` and `lse [B,S,H]`; given `grad_out`, also `dq`, `dkv` and `dsinks`. An index of -1
     is an empty slot, and one that is listed twice counts twice. Slots past `topk_length [B,S]` are ignored, and with

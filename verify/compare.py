@@ -25,6 +25,7 @@ class Mismatch:
     sigma: float
     wrong: Tensor | None
     detail: str = ""  # of a discrete output: what is wrong with the worst element, in words
+    errors: Tensor | None = None  # |z| of every element; a discrete output has none
 
     @property
     def finite(self) -> bool:
@@ -39,7 +40,10 @@ def z_scores(got: Tensor, expected: Estimate) -> Tensor:
     """Signed errors in sigmas; infinite where the result is NaN or infinite and may not be."""
     largest = torch.finfo(got.dtype).max
     got = got.to(expected.value.device).double()
-    z = (got - expected.value) / expected.sigma
+    nearest = expected.value
+    if expected.or_up_to is not None:
+        nearest = got.clamp(nearest.minimum(expected.or_up_to), nearest.maximum(expected.or_up_to))
+    z = (got - nearest) / expected.sigma
     if z.isfinite().all():
         return z
     overflows = expected.value * got.sign() + z_limit(z.numel()) * expected.sigma > largest
@@ -56,7 +60,7 @@ def excess(z: Tensor) -> tuple[float, float]:
     largest = z.abs().max().item()
     if largest == 0 or largest == math.inf:
         return largest, 0.0
-    unit = (z / largest).reshape(-1, z.shape[-1] if z.dim() > 2 else 1)
+    unit = (z / largest).reshape(-1, z.shape[-1] if z.dim() > 1 else 1)
     mean_square = (unit * unit).mean().item() * largest**2
     freedom = _degrees_of_freedom(unit) if mean_square > 0.5 else 1.0
     mean_limit = 1 + 2 * math.sqrt(_LOG_ODDS / freedom) + 2 * _LOG_ODDS / freedom
@@ -86,6 +90,7 @@ def compare_values(output: str, got: Tensor, expected: Estimate) -> Mismatch | N
         expected=expected.value[index].item(),
         sigma=expected.sigma[index].item(),
         wrong=(size > z_limit(z.numel())).cpu() if by_largest > 1 else None,
+        errors=size,
     )
 
 

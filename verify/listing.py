@@ -5,6 +5,7 @@ import inspect
 from rich import box
 from rich.table import Table
 
+from ..fixtures import Space
 from .checks import CHECKS
 from .display import console
 from .ops import OPS
@@ -13,10 +14,10 @@ from .targets import built_in
 
 
 def print_catalogue() -> None:
-    ops = _table("Op", "What it is", "Tensors", "Options")
+    ops = _table("Op", "What it is", "Tensors", "Options", "Model cases (--case)")
     for op in OPS.values():
         tensors = (name for name, slot in op.inputs.items() if not slot.keyword)
-        ops.add_row(op.name, op.summary, ", ".join(tensors), ", ".join(op.keywords))
+        ops.add_row(op.name, op.summary, ", ".join(tensors), ", ".join(op.keywords), ", ".join(op.models(Space())))
     kernels = _table("Built-in kernel", "Op", "Runs here on", "What it is")
     for target in built_in():
         declaration = target.declaration

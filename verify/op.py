@@ -99,6 +99,7 @@ class Op:
     conventions: Sequence[str] = ()  # keywords of a declaration
     # For discrete outputs: gets all the outputs at once, and all that the reference returned, under any names.
     judge: Callable[[Case, Tensors, dict[str, Estimate]], list[Mismatch]] | None = None
+    may_hide_nan: Callable[[Case, str, str], bool] = lambda case, source, result: False  # as a clamp's gradient does
     mix_ups: Callable[["Declaration", Case, Tensors], Iterator[MixUp]]
     probe: Callable[["Trial", Mismatch], tuple[str, str] | None] | None = None  # a cause and a declaration
     # For the scorecard's other pass rules: the case that a usual suite runs, and plain PyTorch in the case's dtype.

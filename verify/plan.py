@@ -6,7 +6,9 @@ from collections.abc import Iterator
 
 from ..fixtures import Case, Space
 from ..fixtures.sampling import examples
+from .errors import unknown
 from .op import Op
+from .ops import OPS
 from .settings import Settings
 
 _MOST_HUGE_WORK = 2**41
@@ -19,14 +21,23 @@ class Plan:
     def __init__(self, op: Op, space: Space, device: str, settings: Settings) -> None:
         self.op, self.space, self.settings = op, space, settings
         self.notes: list[str] = []
-        named = op.named(space)
+        self.draws = 0 if settings.case else settings.draws
+        named = self._models() if settings.case else op.named(space)
         self.named = [case for case in named if op.admits(space, case)]
         if outside := len(named) - len(self.named):
             self.notes.append(
                 f"{outside} of {len(named)} named cases were skipped: they lie outside the declaration or --ranks."
             )
-        self.directed = op.directed(space, device) if settings.draws != 0 else []
+        self.directed = op.directed(space, device) if self.draws != 0 else []
         self.huge = self._huge() if settings.huge else []
+
+    def _models(self) -> list[Case]:
+        models = self.op.models(self.space)
+        everywhere = dict.fromkeys(name for op in OPS.values() for name in op.models(Space()))
+        for name in (name for name in self.settings.case if name not in everywhere):
+            raise unknown("case", name, models or everywhere)
+        self.notes += [f"{self.op.name} has no case {name}." for name in self.settings.case if name not in models]
+        return [models[name] for name in self.settings.case if name in models]
 
     def _huge(self) -> list[Case]:
         if self.space.padding:
@@ -43,15 +54,15 @@ class Plan:
 
     @property
     def total(self) -> int | None:
-        draws = None if self.settings.seconds else self.settings.draws
+        draws = None if self.settings.seconds else self.draws
         return None if draws is None else len(self.named) + len(self.directed) + draws + len(self.huge)
 
     def __iter__(self) -> Iterator[Case]:
         yield from self.named
-        endless = self.settings.draws is None and self.settings.seconds is None
+        endless = self.draws is None and self.settings.seconds is None
         yield from self.huge if endless else ()
         start, seconds = time.monotonic(), self.settings.seconds or float("inf")
-        drawn = itertools.islice(self._drawn(), self.settings.draws)
+        drawn = itertools.islice(self._drawn(), self.draws)
         for case in itertools.chain(self.directed, drawn):
             yield case
             if time.monotonic() - start > seconds:

@@ -1,8 +1,11 @@
 """Results that are declared deterministic must repeat bit for bit."""
 
+from torch import Tensor
+
 from ...fixtures import Case
 from ...fixtures.strides import bits
 from ..places import place
+from ..precision import NONE
 from ..ranks.crew import LARGE
 from ..stage import Call, Packed, Setup, Stage
 from ..trial import Check, Finding, Trial
@@ -33,7 +36,7 @@ def run(trial: Trial) -> Finding | None:
     trial.repeats = times
     for number, packed in enumerate(zip(*by_rank), 1):
         for name, x in trial.whole(packed).items():
-            if (differs := bits(x) != bits(first[name])).any():
+            if (differs := _judged(trial, name, bits(x) != bits(first[name]))).any():
                 largest = (x.double() - first[name].double())[differs].abs().max().item()
                 message = (
                     f"{name} is declared deterministic, but repeat {number} of {times} differs from the first call in "
@@ -46,6 +49,14 @@ def run(trial: Trial) -> Finding | None:
                     "determinism", trial.case, message, output=name, cause=f"{name} is not deterministic: {cause}"
                 )
     return None
+
+
+def _judged(trial: Trial, name: str, marked: Tensor) -> Tensor:
+    """Leaves out the elements that may hold anything."""
+    expected = trial.oracle.expected(NONE).get(name)
+    if expected is None or expected.sigma.shape != marked.shape:
+        return marked
+    return marked & ~expected.sigma.isinf().to(marked.device)
 
 
 def idle(trial: Trial) -> str | None:

@@ -29,7 +29,7 @@ def run(trial: Trial) -> Finding | None:
     for name, got in trial.run_on({**oracle.inputs, source: spoilt}).items():
         shift = (after_move[name].value - expected[name].value).abs()
         swallowed = (shift > _DEPENDS * (expected[name].sigma + after_move[name].sigma)).cpu() & got.isfinite()
-        if swallowed.any():
+        if swallowed.any() and not op.may_hide_nan(trial.case, source, name):
             message = f"{when}{name} is finite on {place(oracle.sharding, name, swallowed)}, which depend on it"
             cause = "the kernel swallows NaN, so a diverged run would go unnoticed"
             return Finding("nan", trial.case, message, output=name, cause=cause)
@@ -37,8 +37,9 @@ def run(trial: Trial) -> Finding | None:
         loose = oracle.expected(ALL)[name]
         elsewhere = dataclasses.replace(loose, sigma=loose.sigma.masked_fill(near, math.inf))
         if trial.comparable and (mismatch := compare_values(name, got, elsewhere)):
-            cause = "NaN spreads to a head or a batch entry that does not depend on it"
-            return Finding("nan", trial.case, when + describe(oracle.sharding, mismatch), "nonfinite", name, cause)
+            apart = " or a ".join(op.axis_words[axes[0]][0] for axes in reversed(op.independent_axes))
+            cause, message = f"NaN spreads to a {apart} that does not depend on it", describe(oracle.sharding, mismatch)
+            return Finding("nan", trial.case, when + message, "nonfinite", name, cause, mismatches=[mismatch])
     return None
 
 

@@ -3,6 +3,7 @@
 Each returns a sentence and the declaration that would fix it, if there is one.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -102,7 +103,7 @@ def constant_factor(evidence: Evidence) -> Story | None:
 
 def _widened(expected: Estimate, factor: float) -> Estimate:
     """A result that is too small was rounded more coarsely in proportion, if it came near underflow."""
-    return Estimate(expected.value, expected.sigma * max(1, min(2, 1 / abs(factor))), expected.or_infinite)
+    return dataclasses.replace(expected, sigma=expected.sigma * max(1, min(2, 1 / abs(factor))))
 
 
 def _factors(trial: Trial) -> list[tuple[float, str]]:

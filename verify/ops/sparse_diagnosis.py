@@ -70,7 +70,7 @@ def _of_indices(inputs: Tensors, prefix: str) -> Iterator[MixUp]:
 
 
 def probe(trial: "Trial", mismatch: Mismatch) -> tuple[str, str] | None:
-    """With zero scores, one-hot keys make `out` the attention matrix, and a one-hot gradient makes `dkv` its transpose."""
+    """With zero scores, one-hot keys make `out` the attention matrix; a one-hot gradient makes `dkv` its transpose."""
     case, inputs = trial.case, trial.oracle.inputs
     if mismatch.output == "dsinks" or case.q_len * case.kv_len > MOST_SCORES:
         return None
