@@ -1,6 +1,7 @@
 """Reports for people: progress, failures and the closing table. Users' words are always text, never markup."""
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 
 from rich import box
@@ -9,16 +10,17 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from .report import Failure, KernelReport
+from .report import Failure, KernelReport, printable
 from .run import Observer
 
 _STYLES = {"pass": "bold green", "imprecise": "bold yellow", "fail": "bold red", "skipped": "dim"}
-_MEANINGS = {
+MEANINGS = {
     "pass": "right on every case, to within honest rounding",
     "imprecise": "right, but it rounds more than it declares; a failure only with --strict",
     "fail": "see above",
     "skipped": "not checked, so not passed",
 }
+_SAVED_OUTCOMES = {"fails": "still fails", "passes": "now passes", "refused": "is now refused"}
 _SHORT_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 _SECONDS_BETWEEN_LINES = 15
 
@@ -30,34 +32,55 @@ def console(stderr: bool = False) -> Console:
     return made
 
 
+def failure_details(failure: Failure) -> list[tuple[str, str]]:
+    labelled = [("Known bug", failure.known), *failure.explanations()]
+    labelled += [("Smallest case" if failure.shrunk else "Case", str(failure.case))]
+    labelled += [("After", str(case)) for case in failure.after[:3]]
+    return [(label, text) for label, text in labelled if text]
+
+
 def failure_lines(report: KernelReport, failure: Failure) -> list[str]:
     label = "KNOWN" if failure.known else "IMPRECISE" if failure.kind == "imprecise" else "FAIL"
     lines = [f"{label} {report.name} [{failure.check}]: {failure.symptom}"]
-    details = [("Known bug", failure.known), *failure.explanations()]
-    shrunk = failure.first_case not in (None, failure.case)
-    details += [
-        ("Smallest case" if shrunk else "Case", str(failure.case)),
-        *(("After", str(x)) for x in failure.after[:3]),
-    ]
-    lines += [f"  {label}: {text}" for label, text in details if text]
+    lines += [f"  {label}: {text}" for label, text in failure_details(failure)]
     lines += [f"    {line}" for line in failure.stack.splitlines()]
-    return lines + [f"  Replay: {failure.replay_command}"] * bool(failure.replay_command)
+    return [*map(printable, lines + [f"  Replay: {failure.replay_command}"] * bool(failure.replay_command))]
 
 
 def summary_lines(report: KernelReport) -> list[str]:
     """What was and was not covered."""
     if report.device is None:
         return []
+    counts = ", ".join(f"{name} {count}" for name, count in report.checks.items())
+    return [*map(printable, [f"Cases per check: {counts}."] * bool(counts) + efforts(report) + gaps(report))]
+
+
+def efforts(report: KernelReport) -> list[str]:
+    """What was done besides the cases of the plan."""
     lines = []
-    if report.checks:
-        lines.append("Cases per check: " + ", ".join(f"{name} {count}" for name, count in report.checks.items()) + ".")
     if report.repeats:
         lines.append(f"{report.repeats} repeats were compared bit for bit, up to {report.most_repeats} of one case.")
+    if report.saved:
+        outcomes = ", ".join(f"{path} {_SAVED_OUTCOMES[outcome]}" for path, outcome in report.saved.items())
+        lines.append(f"Saved failures ran first: {outcomes}.")
+    return lines
+
+
+def gaps(report: KernelReport) -> list[str]:
+    lines = []
     if report.not_run:
         lines.append("Not run: " + "; ".join(f"{name} ({why})" for name, why in report.not_run.items()) + ".")
     if report.uninformative:
-        lines.append(f"Not counted: {_cases(report.uninformative)} that a result of all zeros would have passed.")
+        lines.append(f"Not counted: {cases(report.uninformative)} that a result of all zeros would have passed.")
     return lines + _caveats(report)
+
+
+def headline(reports: Sequence[KernelReport]) -> str:
+    """Such as "1 kernel failed, 3 passed"."""
+    verdicts = Counter(report.verdict for report in reports)
+    words = {"fail": "failed", "imprecise": "imprecise", "pass": "passed", "skipped": "skipped"}
+    (count, word), *others = ((verdicts[verdict], word) for verdict, word in words.items() if verdicts[verdict])
+    return ", ".join([f"{count} kernel{'s' * (count != 1)} {word}", *(f"{count} {word}" for count, word in others)])
 
 
 def remarks(report: KernelReport) -> list[str]:
@@ -66,39 +89,39 @@ def remarks(report: KernelReport) -> list[str]:
     if report.imprecision:
         lines.insert(0, f"{report.imprecision.cause}. If that is intended, declare {report.imprecision.declaration}")
     return (
-        [f"{report.name}: {report.verdict} ({_cases(report.cases)})", *(f"  {line}" for line in lines)] if lines else []
+        [f"{report.name}: {report.verdict} ({cases(report.cases)})", *(f"  {line}" for line in lines)] if lines else []
     )
 
 
 def _caveats(report: KernelReport) -> list[str]:
     lines = [f"Check {name} is skipped: {why}" for name, why in report.skipped_checks.items()]
-    lines += [f"Refused {_cases(count)}: {why}" for why, count in report.refused.most_common(5)]
+    lines += [f"Refused {cases(count)}: {why}" for why, count in report.refused.most_common(5)]
     if rest := sum(count for _, count in report.refused.most_common()[5:]):
-        lines.append(f"Refused {_cases(rest)} for other reasons.")
-    lines += [f"Known bug in {x.check}, seen on {_cases(x.count)}: {x.known}" for x in report.known]
+        lines.append(f"Refused {cases(rest)} for other reasons.")
+    lines += [f"Known bug in {x.check}, seen on {cases(x.count)}: {x.known}" for x in report.known]
     return lines + report.notes
 
 
-def _cases(count: int) -> str:
+def cases(count: int) -> str:
     return f"{count} case{'s' * (count != 1)}"
 
 
 def plain_text(report: KernelReport) -> str:
-    lines = [f"{report.name}: {report.verdict} ({report.skipped or _cases(report.cases)})"]
+    lines = [f"{report.name}: {report.verdict} ({report.skipped or cases(report.cases)})"]
     for failure in (*report.failures, *filter(None, [report.imprecision])):
         lines += failure_lines(report, failure)
     return "\n".join([*lines, *summary_lines(report)])
 
 
-def _details(report: KernelReport) -> str:
+def details(report: KernelReport) -> str:
     if report.verdict == "fail":
         checks = ", ".join(dict.fromkeys(failure.check for failure in report.failures))
-        return f"{checks}: {_cases(report.failed_cases)} failed"
-    details = [report.skipped or "", f"needs rounds={report.rounds}".replace("'", '"') * bool(report.rounds)]
-    details += [f"{len(report.known)} known bug{'s' * (len(report.known) > 1)}" * bool(report.known)]
-    details += [f"{report.refused.total()} refused" * bool(report.refused)]
-    details += [f"skips {', '.join(report.skipped_checks)}" * bool(report.skipped_checks)]
-    return "; ".join(filter(None, details))
+        return f"{checks}: {cases(report.failed_cases)} failed"
+    parts = [report.skipped or "", f"needs rounds={report.rounds}".replace("'", '"') * bool(report.rounds)]
+    parts += [f"{len(report.known)} known bug{'s' * (len(report.known) > 1)}" * bool(report.known)]
+    parts += [f"{report.refused.total()} refused" * bool(report.refused)]
+    parts += [f"skips {', '.join(report.skipped_checks)}" * bool(report.skipped_checks)]
+    return "; ".join(filter(None, parts))
 
 
 def print_table(out: Console, reports: Sequence[KernelReport]) -> None:
@@ -117,10 +140,10 @@ def print_table(out: Console, reports: Sequence[KernelReport]) -> None:
         facts = (
             (str(report.cases), report.device, dtypes, ranks, f"{report.seconds:.0f} s") if report.device else ("",) * 5
         )
-        table.add_row(Text(report.name), Text(report.verdict, _STYLES[report.verdict]), *facts, Text(_details(report)))
+        table.add_row(Text(report.name), Text(report.verdict, _STYLES[report.verdict]), *facts, Text(details(report)))
     out.print(table)
-    for verdict in (verdict for verdict in _MEANINGS if any(report.verdict == verdict for report in reports)):
-        out.print(Text.assemble((verdict, _STYLES[verdict]), f": {_MEANINGS[verdict]}"), soft_wrap=True)
+    for verdict in (verdict for verdict in MEANINGS if any(report.verdict == verdict for report in reports)):
+        out.print(Text.assemble((verdict, _STYLES[verdict]), f": {MEANINGS[verdict]}"), soft_wrap=True)
 
 
 class Live(Observer):

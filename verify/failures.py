@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from ..fixtures import Case
 from .diagnosis import diagnose
 from .diagnosis.patterns import needs, patterns
+from .page.heat import ErrorMap, error_map
 from .report import Failure, KernelReport
 from .saved import save
 from .shrink import Shrinker, signature
@@ -24,14 +25,15 @@ class Failures:
         # A later finding with this signature, whose case has all that this one needed, is taken for the same bug.
         self._seen: list[tuple[tuple[str, ...], set[str], Failure]] = []
 
-    def add(self, finding: Finding, earlier: Sequence[Case]) -> None:
-        """`earlier` are the cases that ran before, in case the failure depends on them."""
+    def add(self, finding: Finding, earlier: Sequence[Case], larger: Case | None = None) -> None:
+        """`earlier` are the cases that ran before, in case the failure depends on them. `larger` is the case that a
+        saved one was shrunk from: the diagnosis needs more than a tiny case."""
         if duplicate := self._duplicate(finding):
             return self._count(duplicate, finding)
         seconds = time.monotonic() - self.start
         self.investigations += 1
         try:
-            smallest, failure = self._investigate(finding, earlier, seconds)
+            smallest, failure = self._investigate(finding, earlier, larger, seconds)
         except KeyboardInterrupt:
             self._file(self.describe(finding, seconds=seconds), finding)
             raise
@@ -69,6 +71,7 @@ class Failures:
         unusual = [*self.op.unusual(finding.case), *[_NAN_INPUT] * (finding.check == "nan")]
         failure = Failure(finding.check, finding.kind, finding.output, finding.message, finding.case, unusual=unusual)
         failure.cause, failure.declaration, failure.stack = finding.cause, finding.declaration, finding.stack
+        failure.maps = self._maps(finding)
         if shrunk:
             incidental = self.shrinker.incidental(finding)
             failure.needs = [need for need in self._needs(finding.case) if need not in incidental]
@@ -90,7 +93,9 @@ class Failures:
         forced |= {"several ranks"} if 1 not in self.shrinker.space.ranks else set()
         return [need for need in needs(self.op, case) if need not in forced]
 
-    def _investigate(self, finding: Finding, earlier: Sequence[Case], seconds: float) -> tuple[Finding, Failure]:
+    def _investigate(
+        self, finding: Finding, earlier: Sequence[Case], larger: Case | None, seconds: float
+    ) -> tuple[Finding, Failure]:
         again = self.shrinker.reproduce(finding, earlier)
         if again.after or not again.steady:
             check = "history" if again.after and finding.check == "values" else finding.check
@@ -98,10 +103,21 @@ class Failures:
                 again.finding, check=check, after=list(again.after), steady=again.steady, seconds=seconds
             )
         smallest = self.shrinker.shrink(again.finding)
-        smallest = diagnose(self.shrinker, smallest, again.finding)
-        found = patterns(self.shrinker, [smallest, again.finding])
+        original = (larger and self.shrinker.same_failure(again.finding, larger)) or again.finding
+        smallest = diagnose(self.shrinker, smallest, original)
+        found = patterns(self.shrinker, [smallest, original])
         shrunk = not smallest.case.period
-        return smallest, self.describe(smallest, shrunk, patterns=found, first_case=finding.case, seconds=seconds)
+        failure = self.describe(smallest, shrunk, patterns=found, first_case=original.case, seconds=seconds)
+        failure.maps += self._maps(original) if failure.shrunk else []
+        return smallest, failure
+
+    def _maps(self, finding: Finding) -> list[ErrorMap]:
+        case = finding.case.one_period()
+        if finding.check == "history":  # the wrong results may be those of a sibling with other documents
+            case = case.replace(documents={}, ranks=1)
+        owners = self.crew.oracle(case).sharding.owners if case.ranks > 1 and finding.mismatches else None
+        maps = (error_map(self.op, case, mismatch, owners) for mismatch in finding.mismatches)
+        return [dataclasses.replace(heat, case=finding.case) for heat in maps if heat]
 
     def _duplicate(self, finding: Finding) -> Failure | None:
         key, has = signature(finding), set(needs(self.op, finding.case))

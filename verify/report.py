@@ -2,6 +2,8 @@
 
 import json
 import os
+import platform
+import re
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
@@ -13,8 +15,10 @@ from .errors import UsageError
 
 if TYPE_CHECKING:
     from ..fixtures import Case
+    from .page.heat import ErrorMap
 
 FORMAT = 1
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
 @dataclass
@@ -40,6 +44,11 @@ class Failure:
     seconds: float = 0.0  # into the run, when it was first seen
     replay: str | None = None  # the saved file
     replay_command: str | None = None
+    maps: "list[ErrorMap]" = field(default_factory=list, repr=False)  # for the page alone
+
+    @property
+    def shrunk(self) -> bool:
+        return self.first_case not in (None, self.case)
 
     @property
     def message(self) -> str:
@@ -59,7 +68,7 @@ class Failure:
         return [(label, text) for label, text in lines.items() if text]
 
     def to_json(self) -> dict[str, Any]:
-        plain = {name: value for name, value in vars(self).items() if name not in ("case", "first_case", "after")}
+        plain = {name: value for name, value in vars(self).items() if name != "maps"}
         return plain | {
             "message": self.message,
             "seconds": round(self.seconds, 3),
@@ -88,6 +97,9 @@ class KernelReport:
     checks: Counter[str] = field(default_factory=Counter)  # cases by check
     not_run: dict[str, str] = field(default_factory=dict)  # checks, with the reason
     skipped_checks: dict[str, str] = field(default_factory=dict)  # by the declaration
+    sizes: dict[str, Counter[int]] = field(default_factory=dict)  # cases by each size's value
+    options: Counter[str] = field(default_factory=Counter)  # cases that had each on
+    saved: dict[str, str] = field(default_factory=dict)  # the saved failures that ran first: fails, passes or refused
     repeats: int = 0  # calls compared bit for bit with a first one
     most_repeats: int = 0  # of one case
     rounds: list[str] = field(default_factory=list)  # undeclared, and needed
@@ -95,6 +107,7 @@ class KernelReport:
     failures: list[Failure] = field(default_factory=list)
     known: list[Failure] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    fuzz: bool = False
     interrupted: bool = False
     seconds: float = 0.0
 
@@ -108,13 +121,24 @@ class KernelReport:
     def failed(self) -> bool:
         return self.verdict == "fail" or (self.strict and self.verdict == "imprecise")
 
+    def count(self, case: "Case") -> None:
+        """Notes that a case was judged."""
+        self.cases += 1
+        self.dtypes[str(case.dtype)] += 1
+        self.ranks[case.ranks] += 1
+        self.options.update({name: int(name in case.active_options) for name in case.options})
+        for name, size in case.sizes.items():
+            if name != "ranks":
+                self.sizes.setdefault(name, Counter())[size] += 1
+
     def to_json(self) -> dict[str, Any]:
         return {
             "name": self.name,
             "op": self.op,
             "verdict": self.verdict,
             **vars(self),
-            "ranks": {str(count): cases for count, cases in sorted(self.ranks.items())},
+            "ranks": _by_number(self.ranks),
+            "sizes": {name: _by_number(values) for name, values in self.sizes.items()},
             "imprecision": self.imprecision and self.imprecision.to_json(),
             "failures": [failure.to_json() for failure in self.failures],
             "known": [failure.to_json() for failure in self.known],
@@ -125,6 +149,10 @@ class KernelReport:
         from .display import plain_text
 
         return plain_text(self)
+
+
+def _by_number(cases: Counter[int]) -> dict[str, int]:
+    return {str(number): count for number, count in sorted(cases.items())}
 
 
 @dataclass(frozen=True)
@@ -152,6 +180,24 @@ def exit_status(reports: Sequence[KernelReport]) -> int:
     return 2 if len(unchecked) == len(reports) or any(report.device for report in unchecked) else 0
 
 
+def environment() -> dict[str, str]:
+    """The versions that a result may depend on."""
+    import importlib.metadata
+
+    import torch
+
+    versions = {"torch": str(torch.__version__), "python": platform.python_version()}
+    try:
+        return {"kernvet": importlib.metadata.version("kernvet"), **versions}
+    except importlib.metadata.PackageNotFoundError:  # a checkout on the path
+        return versions
+
+
+def printable(text: str) -> str:
+    """Spells out the control characters and lone surrogates, which XML cannot hold and a terminal would obey."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
 def ensure_writable(path: str | os.PathLike[str]) -> None:
     """Called before a run, so that a mistyped path does not cost its results."""
     file = Path(path)
@@ -168,7 +214,11 @@ def ensure_writable(path: str | os.PathLike[str]) -> None:
 
 
 def write_json(path: str | os.PathLike[str], data: Any) -> None:
-    write_text(path, json.dumps(data, indent=1, ensure_ascii=False) + "\n")
+    write_text(path, json_text(data))
+
+
+def json_text(data: Any) -> str:
+    return json.dumps(data, indent=1, ensure_ascii=False) + "\n"
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:

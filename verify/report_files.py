@@ -4,7 +4,8 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .report import FORMAT, KernelReport, Measurement, ensure_writable, write_json
+from .errors import UsageError
+from .report import FORMAT, KernelReport, Measurement, ensure_writable, environment, json_text, write_text
 
 File = str | os.PathLike[str] | None
 
@@ -15,12 +16,40 @@ class ReportFiles:
     junit: File = None
     html: File = None
 
+    @property
+    def paths(self) -> dict[str, str | os.PathLike[str]]:
+        return {kind: path for kind, path in vars(self).items() if path is not None}
+
     def ensure_writable(self) -> None:
-        for path in vars(self).values():
-            if path is not None:
-                ensure_writable(path)
+        taken: dict[str, str] = {}
+        for kind, path in self.paths.items():
+            if not isinstance(path, str | os.PathLike):
+                raise UsageError(f"{kind}={path!r} must be the path of the file to write")
+            if (other := taken.setdefault(os.path.realpath(path), kind)) != kind:
+                raise UsageError(f"cannot write both the {other} and the {kind} report to {path}")
+            ensure_writable(path)
 
     def write(self, reports: Sequence[KernelReport], benchmark: Sequence[Measurement] = ()) -> None:
-        if self.json is not None:
-            kernels, rows = [report.to_json() for report in reports], [row.to_json() for row in benchmark]
-            write_json(self.json, {"format": FORMAT, "kernels": kernels, "benchmark": rows})
+        """A file that cannot be written does not cost the others."""
+        problems = []
+        for kind, path in self.paths.items():
+            text = _text(kind, reports, benchmark)
+            try:
+                write_text(path, text)
+            except OSError as error:
+                problems.append(f"cannot write {path}: {error.strerror}")
+        if problems:
+            raise UsageError("; ".join(problems))
+
+
+def _text(kind: str, reports: Sequence[KernelReport], benchmark: Sequence[Measurement]) -> str:
+    if kind == "junit":
+        from .junit import junit_xml
+
+        return junit_xml(reports)
+    if kind == "html":
+        from .page.render import render
+
+        return render(reports, benchmark)
+    kernels, rows = [report.to_json() for report in reports], [row.to_json() for row in benchmark]
+    return json_text({"format": FORMAT, "kernels": kernels, "benchmark": rows, "versions": environment()})

@@ -1,5 +1,6 @@
 """Verifying one kernel: the loop over its cases."""
 
+import dataclasses
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -18,7 +19,9 @@ from .places import describe
 from .plan import Plan
 from .precision import NONE, Precision
 from .ranks.crew import Crew
+from .regressions import affordable, earlier_failures
 from .report import Failure, KernelReport
+from .saved import Saved
 from .settings import Settings
 from .shrink import Shrinker
 from .targets import Target
@@ -62,7 +65,7 @@ def verify(target: Target, settings: Settings, observer: Observer, replayed: Seq
     """Runs the kernel's plan; or, given `replayed` cases, all checks on the last after those of the others."""
     declaration = target.declaration
     device = choose_device(declaration, settings.device)
-    report = KernelReport(target.name, declaration.op.name, settings.seed, settings.strict, device)
+    report = KernelReport(target.name, declaration.op.name, settings.seed, settings.strict, device, fuzz=settings.fuzz)
     report.skipped_checks = dict(declaration.skip)
     if device is None:
         here = f"{settings.device} was asked for" if settings.device else "this machine has no such device"
@@ -108,7 +111,8 @@ class _Run:
                 plan = Plan(self.op, self.space, self.crew.device, self.settings)
                 self.observer.started(self.report, plan.total)
                 try:
-                    self._follow(plan)
+                    if not self._fails_as_before():
+                        self._follow(plan)
                 finally:
                     self.report.notes += plan.notes
         except KeyboardInterrupt:
@@ -125,6 +129,40 @@ class _Run:
         self._tally(trial, outcome)
         if outcome.finding:
             self.failures.add_replayed(outcome.finding)
+
+    def _fails_as_before(self) -> bool:
+        """Runs the kernel's saved failures, and tells whether they are reason enough to stop."""
+        if self.settings.fuzz or self.settings.case:
+            return False
+        for path, saved in earlier_failures(self.crew, self.report.notes).items():
+            self.observer.advanced(self.report, f"running {path}")
+            outcome = self._run_saved(saved)
+            fails = outcome.finding or outcome.known
+            self.report.saved[path] = "fails" if fails else "refused" if outcome.refusal else "passes"
+            if self._has_failed_enough(outcome):
+                return True
+        return False
+
+    def _run_saved(self, saved: Saved) -> Outcome:
+        """Leaves nothing behind that would change how the plan's cases run: no cache, and no rounding learnt."""
+        self.crew.settings = dataclasses.replace(self.settings, fuzz=saved.check == "nan")  # idle otherwise
+        try:
+            for case in saved.after:
+                examine(Trial(self.crew, self.precision, case, thorough=False))
+            trial = Trial(self.crew, self.precision, saved.case)
+            outcome = examine(trial)
+            self._tally(trial, outcome)
+            if outcome.finding:
+                self.failures.add(outcome.finding, saved.after, self._if_affordable(saved.first_case))
+            return outcome
+        finally:
+            self.crew.settings = self.settings
+            if saved.after or saved.check == "history" or self.crew.device == "cpu":  # a GPU's start takes seconds
+                self.crew.restart()
+
+    def _if_affordable(self, case: Case | None) -> Case | None:
+        admitted = case and self.op.admits(self.declaration.space(self.settings.ranks), case)
+        return case if case and admitted and affordable(self.op, case) else None
 
     def _follow(self, cases: Iterable[Case]) -> None:
         for case in cases:
@@ -181,7 +219,8 @@ class _Run:
         if trial.rough and trial.learns and report.imprecision is None:
             oracle, results = trial.rough
             first = oracle.mismatches(results, oracle.expected(NONE))[0]
-            finding = Finding("values", oracle.case, describe(oracle.sharding, first), output=first.output)
+            symptom = describe(oracle.sharding, first)
+            finding = Finding("values", oracle.case, symptom, output=first.output, mismatches=[first])
             report.imprecision = self.failures.describe(
                 finding, kind="imprecise", seconds=time.monotonic() - self.failures.start
             )
@@ -192,10 +231,8 @@ class _Run:
             return
         if not findings and not trial.terms:
             self.precision.passed(trial.oracle)
-        report.cases += 1
+        report.count(case)
         report.failed_cases += bool(outcome.finding)
-        report.dtypes[str(case.dtype)] += 1
-        report.ranks[case.ranks] += 1
         report.checks.update(outcome.ran)
         report.repeats += trial.repeats
         report.most_repeats = max(report.most_repeats, trial.repeats)

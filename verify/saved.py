@@ -11,7 +11,7 @@ from ..fixtures import Case
 from .checks import CHECKS
 from .errors import UsageError, unknown
 from .ops import OPS
-from .report import FORMAT, Failure, write_json
+from .report import FORMAT, Failure, environment, write_json
 from .targets import Target, resolve_one, shortest_path
 
 _LARGEST_FILE = 2**24
@@ -24,20 +24,25 @@ class Saved:
     check: str
     case: Case
     after: list[Case]
+    kernel: str | None = None
+    first_case: Case | None = None  # before shrinking; older files have none
+
+
+def file_stem(target: Target) -> str:
+    return re.sub(r"[^\w.-]", "_", target.name)[:80]
 
 
 def save(failure: Failure, target: Target, device: str, folder: str) -> None:
     """Writes the file, and notes in `failure` where it is and how to replay it."""
     identity = json.dumps([target.locator, failure.check, failure.case.to_json()], sort_keys=True)
-    stem = re.sub(r"[^\w.-]", "_", target.name)[:80]
-    path = Path(folder) / f"{stem}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}.json"
+    path = Path(folder) / f"{file_stem(target)}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}.json"
     about = {"format": FORMAT, "kernel": target.name, "target": target.locator, "device": device}
     details = {
         name: value
         for name, value in failure.to_json().items()
-        if name in ("check", "output", "message", "case", "after")
+        if name in ("check", "output", "message", "case", "after", "first_case")
     }
-    write_json(path, about | details)
+    write_json(path, about | details | {"versions": environment()})
     failure.replay = shortest_path(path)
     failure.replay_command = f"kernvet replay {shlex.quote(failure.replay)}" + (
         "" if target.locator else " FILE.py:NAME"
@@ -66,14 +71,18 @@ def load(path: Path) -> Saved:
             f"{path} has format {data.get('format')!r}, and this kernvet reads format {FORMAT}; a newer one may read it"
         )
     try:
-        for name in ("target", "device"):
+        for name in ("kernel", "target", "device"):
             if not isinstance(data.get(name), str | None):
                 raise ValueError(f"its {name} cannot be {data[name]!r}")
         if not isinstance(check := data.get("check"), str) or check not in CHECKS:
             raise unknown("check", check, CHECKS)
         if not isinstance(after := data.get("after", []), list):
             raise ValueError(f"its after cannot be {after!r}")
-        return Saved(data.get("target"), data.get("device"), check, _case(data["case"]), [*map(_case, after)])
+        case, after = _case(data["case"]), [*map(_case, after)]
+        first_case = None if data.get("first_case") is None else _case(data["first_case"])
+        if any(other.op != case.op for other in filter(None, [*after, first_case])):
+            raise ValueError("its cases are of different ops")
+        return Saved(data.get("target"), data.get("device"), check, case, after, data.get("kernel"), first_case)
     except ValueError as error:
         raise UsageError(f"{path} is damaged: {error}") from error
 
@@ -89,15 +98,19 @@ def _case(data: object) -> Case:
 
 def replay_plan(path: Path, saved: Saved, asked: str | None) -> tuple[Target, str | None]:
     """The kernel to replay on, and the saved device if both this machine and the kernel have it."""
+    command = f"kernvet replay {shlex.quote(str(path))} FILE.py:NAME"
     if not (text := asked or saved.target):
-        raise UsageError(
-            f"{path} is of a kernel that no file holds by name; name one: kernvet replay {path} FILE.py:NAME"
-        )
+        raise UsageError(f"{path} is of a kernel that no file holds by name; name one: {command}")
     # A relative TARGET was written from the folder that holds .kernvet.
     beside = path.resolve().parent.parent / text
     if not asked and not Path(text.rpartition(":")[0]).is_file() and Path(str(beside).rpartition(":")[0]).is_file():
         text = str(beside)
-    target = resolve_one(text)
+    try:
+        target = resolve_one(text)
+    except UsageError as error:
+        if asked:
+            raise
+        raise UsageError(f"{error}\nIf the kernel is elsewhere now, name it: {command}") from error
     declaration = target.declaration
     if declaration.op.name != saved.case.op:
         raise UsageError(
