@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 
@@ -79,6 +79,16 @@ def verify(target: Target, settings: Settings, observer: Observer, replayed: Seq
     return report
 
 
+def verify_case(
+    crew: Crew, report: KernelReport, observer: Observer, case: Case, checks: Collection[str], shrink: bool
+) -> None:
+    """Puts one case through `checks`. Without `shrink` a failure is diagnosed as it is, and not saved."""
+    run, start = _Run(crew, report, observer), time.monotonic()
+    run.one(case, checks, shrink)
+    run.conclude()
+    report.seconds = time.monotonic() - start
+
+
 def checks_in_turn(trial: Trial) -> list[str]:
     """Every cheap check, and the costly one whose turn the seed says it is."""
     costly = [name for name, check in CHECKS.items() if check.takes_turns and not check.idle(trial)]
@@ -117,17 +127,22 @@ class _Run:
                     self.report.notes += plan.notes
         except KeyboardInterrupt:
             self.report.interrupted = True
-        self._conclude()
+        self.conclude()
         self.report.seconds = time.monotonic() - start
 
     def _replay(self, cases: Sequence[Case]) -> None:
         self.observer.started(self.report, 1)
         for case in cases[:-1]:
             examine(Trial(self.crew, self.precision, case, thorough=False))
-        trial = Trial(self.crew, self.precision, cases[-1], learns=True)
-        outcome = examine(trial)
+        self.one(cases[-1], CHECKS, shrink=False)
+
+    def one(self, case: Case, checks: Collection[str], shrink: bool) -> None:
+        trial = Trial(self.crew, self.precision, case, learns=not self.declaration.known_bug(case, "values"))
+        outcome = examine(trial, checks)
         self._tally(trial, outcome)
-        if outcome.finding:
+        if outcome.finding and shrink:
+            self.failures.add(outcome.finding, ())
+        elif outcome.finding:
             self.failures.add_replayed(outcome.finding)
 
     def _fails_as_before(self) -> bool:
@@ -141,10 +156,13 @@ class _Run:
             self.report.saved[path] = "fails" if fails else "refused" if outcome.refusal else "passes"
             if self._has_failed_enough(outcome):
                 return True
+        if self.report.saved:
+            self.crew.restart()  # what the kernel cached on them must not change how the plan's cases go
         return False
 
     def _run_saved(self, saved: Saved) -> Outcome:
-        """Leaves nothing behind that would change how the plan's cases run: no cache, and no rounding learnt."""
+        if saved.after or saved.check == "history":
+            self.crew.restart()
         self.crew.settings = dataclasses.replace(self.settings, fuzz=saved.check == "nan")  # idle otherwise
         try:
             for case in saved.after:
@@ -157,8 +175,6 @@ class _Run:
             return outcome
         finally:
             self.crew.settings = self.settings
-            if saved.after or saved.check == "history" or self.crew.device == "cpu":  # a GPU's start takes seconds
-                self.crew.restart()
 
     def _if_affordable(self, case: Case | None) -> Case | None:
         admitted = case and self.op.admits(self.declaration.space(self.settings.ranks), case)
@@ -241,7 +257,7 @@ class _Run:
             self.breakdowns[known] += finding.kind in ("crash", "hang") or "CUDA error" in finding.message
             self.failures.add_known(finding, known.reason, shrink=self.settings.fuzz)
 
-    def _conclude(self) -> None:
+    def conclude(self) -> None:
         report, declaration = self.report, self.declaration
         report.not_run = {name: why for name, why in report.not_run.items() if not report.checks[name]}
         report.notes += self.crew.notes
