@@ -14,6 +14,7 @@ from .shrink import Shrinker, signature
 from .trial import Finding
 
 _NAN_INPUT = "NaN in an input"
+_WIDE_ENOUGH = 256  # tokens of a heat map
 
 
 class Failures:
@@ -132,3 +133,9 @@ class Failures:
     def _count(self, failure: Failure, finding: Finding) -> None:
         failure.count += 1
         self.cases[id(failure)].append(finding.case)
+        # A pattern such as "the last query of every tile" shows only across several tiles.
+        widest = max((heat.columns.length for heat in failure.maps), default=0)
+        if widest < _WIDE_ENOUGH and finding.output == failure.output:
+            maps = self._maps(finding)
+            if maps and widest < maps[0].columns.length <= 4 * _WIDE_ENOUGH:
+                failure.maps = [heat for heat in failure.maps if heat.case == failure.case] + maps
