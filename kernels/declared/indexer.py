@@ -4,7 +4,40 @@ from typing import Any
 from torch import Tensor
 
 from ...verify import kernel
+from ..indexer import Indexer, IndexerProblem
 from ..indexer_loss import IndexerLoss, LossProblem
+from ..topk import TopK
+
+
+def declare_topk(implementation: TopK, summary: str = "", **keywords: Any) -> Callable[..., Any]:
+    def topk(scores: Tensor, starts: Tensor, ends: Tensor, *, k: int) -> Tensor:
+        return implementation(scores, starts, ends, k)
+
+    topk.__doc__ = summary
+    return kernel("topk", **keywords)(topk)
+
+
+def declare_indexer(
+    implementation: Indexer, summary: str = "", returns_scores: bool = True, **keywords: Any
+) -> Callable[..., Any]:
+    def indexer(
+        q: Tensor,
+        k: Tensor,
+        w: Tensor,
+        *,
+        topk: int,
+        scale: float,
+        causal: bool = False,
+        window: int = 0,
+        ratio: int = 1,
+        starts: Tensor | None = None,
+        ends: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        indices, scores = implementation(IndexerProblem(q, k, w, topk, scale, causal, window, ratio, starts, ends))
+        return indices, scores if returns_scores else None
+
+    indexer.__doc__ = summary
+    return kernel("indexer", **keywords)(indexer)
 
 
 def declare_loss(implementation: IndexerLoss, summary: str = "", **keywords: Any) -> Callable[..., Any]:
@@ -25,6 +58,10 @@ def declare_loss(implementation: IndexerLoss, summary: str = "", **keywords: Any
     return kernel("indexer_loss", **keywords)(loss)
 
 
+torch_topk = declare_topk(TopK(), "torch.topk within each row's range", deterministic=True)
+torch_indexer = declare_indexer(
+    Indexer(), "The lightning indexer in plain PyTorch, with every option", deterministic=True
+)
 torch_indexer_loss = declare_loss(IndexerLoss(), "The indexer's loss in plain PyTorch, on the chosen keys alone")
 
-QUICK = ["torch_indexer_loss"]
+QUICK = ["torch_topk", "torch_indexer", "torch_indexer_loss"]

@@ -6,11 +6,15 @@ import torch
 
 from ...fixtures import Case, Space
 from ...fixtures.family import Recipe
+from ...fixtures.indexer import INDEXER
 from ...fixtures.indexer_loss import INDEXER_LOSS
 from ...fixtures.indexer_values import GLM5
+from ...fixtures.topk import TOPK
+from ...refs.indexer import indexer
 from ...refs.indexer_loss import indexer_loss
+from ...refs.topk import topk
 from ..op import GRAD_OUT, Op, Slot, Tensors, Trait, cases_of, option_traits
-from . import indexer_mix_ups
+from . import indexer_mix_ups, topk_probe, topk_sets
 
 _WORDS = {
     "batch": ("batch entry", "batch entries"),
@@ -60,7 +64,55 @@ def _eager_loss(case: Case, space: Space, inputs: Tensors) -> Tensors:
     return dict(zip(("loss", "dq", "dk", "dw"), (loss.detach(), *torch.autograd.grad(loss, leaves, inputs[GRAD_OUT]))))
 
 
-LOSS = Op(
+def _indices(*rows: str) -> Slot:
+    return Slot((*rows, "topk"), discrete=True, dtypes=lambda case: (torch.int32, torch.int64))
+
+
+_TOPK = Op(
+    **cases_of(TOPK),
+    summary="the best keys of each row's range, judged as a set",
+    inputs={
+        "scores": Slot(("tokens", "kv_len")),
+        "starts": Slot(("tokens",), filler=0),
+        "ends": Slot(("tokens",), filler=0),
+    },
+    outputs={"indices": _indices("tokens")},
+    size_keywords={"k": "topk"},
+    axis_words=_WORDS,
+    token_axes=("tokens",),
+    independent_axes=(),
+    plain_values=((),),
+    traits=(_WIDER_THAN_KEYS,),
+    reference=topk_sets.with_sentinel(topk),
+    conventions=("empty_index",),
+    judge=topk_sets.judge,
+    mix_ups=indexer_mix_ups.of_topk,
+    probe=topk_probe.probe,
+)
+
+_INDEXER = Op(
+    **cases_of(INDEXER),
+    summary="the lightning indexer: it scores keys and chooses the best",
+    inputs={
+        **_operands(differentiable=False),
+        "starts": Slot(_ROWS, keyword=True, filler=0),
+        "ends": Slot(_ROWS, keyword=True, filler=0),
+    },
+    outputs={"indices": _indices(*_ROWS), "scores": Slot((*_ROWS, "kv_len"), float32=True)},
+    size_keywords={"topk": "topk"},
+    axis_words=_WORDS,
+    token_axes=("q_len", "kv_len"),
+    independent_axes=(("batch",),),
+    plain_values=((), ("offset",)),
+    traits=(*option_traits(INDEXER), *_SHAPE_TRAITS),
+    reference=topk_sets.with_sentinel(indexer),
+    conventions=("causal_align", "empty_index"),
+    judge=topk_sets.judge,
+    mix_ups=indexer_mix_ups.of_indexer,
+    probe=topk_probe.spare_slots,
+)
+
+_LOSS = Op(
     **cases_of(INDEXER_LOSS),
     summary="the KL loss that trains the indexer on its chosen keys",
     inputs={
@@ -81,4 +133,4 @@ LOSS = Op(
     eager=_eager_loss,
 )
 
-RECORDS = [LOSS]
+RECORDS = [_TOPK, _INDEXER, _LOSS]

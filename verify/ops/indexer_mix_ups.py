@@ -1,10 +1,12 @@
 """The mistakes that authors of top-k and indexer kernels usually make."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
 from ...fixtures import Case
 from ...refs import Estimate
@@ -14,6 +16,80 @@ if TYPE_CHECKING:
     from ..declaration import Declaration
 
 Results = dict[str, Estimate]
+
+
+def of_topk(declaration: "Declaration", case: Case, inputs: Tensors) -> Iterator[MixUp]:
+    scores, starts, ends = inputs["scores"].nan_to_num(0, math.inf, -math.inf), inputs["starts"], inputs["ends"]
+    yield _other_sentinel(declaration)
+    yield from _ranges(case, starts, ends)
+    shifted = scores.gather(1, (torch.arange(case.kv_len) + starts[:, None]) % case.kv_len)
+    relative = {"scores": shifted, "starts": starts * 0, "ends": ends - starts}
+    yield MixUp("the indices count from the range's start, but must count from the row's", relative)
+    orders = {
+        "the lowest scores are chosen, not the highest": -scores,
+        "negative scores are ranked in reverse: their bits are compared as integers": scores.view(torch.int32).double(),
+        "scores are ranked by their absolute value": scores.abs(),
+        "scores are compared after rounding to float16": scores.half().float(),
+        "scores are compared after rounding to bfloat16": scores.bfloat16().float(),
+        "only the first 16 bits of a score are compared": (scores.view(torch.int32) >> 16 << 16).view(torch.float32),
+    }
+    yield from (MixUp(sentence, {"scores": ranked}) for sentence, ranked in orders.items())
+
+
+def of_indexer(declaration: "Declaration", case: Case, inputs: Tensors) -> Iterator[MixUp]:
+    yield _other_sentinel(declaration)
+    if case.causal or case.window or case.ratio:
+        yield from _causal(declaration, case, inputs)
+    else:
+        yield MixUp("the kernel is causal even when not asked to be", {"causal": True}, 'options={"causal": [True]}')
+    yield from _ranges(case, inputs.get("starts"), inputs.get("ends"))
+    yield from _of_scores(case, inputs)
+    yield MixUp("the lowest scores are chosen, not the highest", {"w": -inputs["w"]})
+
+
+def _other_sentinel(declaration: "Declaration") -> MixUp:
+    if declaration.empty_index == -1:
+        return MixUp("spare slots hold the number of keys, not -1", {"empty_index": "kv_len"}, 'empty_index="kv_len"')
+    return MixUp("spare slots hold -1, not the number of keys", {"empty_index": -1}, "empty_index=-1")
+
+
+def _ranges(case: Case, starts: Tensor | None, ends: Tensor | None) -> Iterator[MixUp]:
+    if ends is not None:
+        yield MixUp(
+            "the range's end is taken as inclusive, but is exclusive", {"ends": (ends + 1).clamp(max=case.kv_len)}
+        )
+        yield MixUp("the range's last key is left out", {"ends": (ends - 1).clamp(min=0)})
+        yield MixUp("ends is ignored", {"ends": torch.full_like(ends, case.kv_len)})
+    if starts is not None:
+        yield MixUp("the range's first key is left out", {"starts": (starts + 1).clamp(max=case.kv_len)})
+        yield MixUp("the range starts one key too early", {"starts": (starts - 1).clamp(min=0)})
+        yield MixUp("starts is ignored", {"starts": torch.zeros_like(starts)})
+
+
+def _causal(declaration: "Declaration", case: Case, inputs: Tensors) -> Iterator[MixUp]:
+    align, window = declaration.causal_align, case.window or 0
+    other = "top_left" if align == "bottom_right" else "bottom_right"
+    yield MixUp(
+        f"queries are aligned {other}, but {align} is declared", {"causal_align": other}, f'causal_align="{other}"'
+    )
+    yield from (MixUp(f"{name} is ignored", {name: None}) for name in ("window", "ratio") if case.options[name])
+    off = {"causal": False, "window": None, "ratio": None}
+    yield MixUp("causal is ignored", off)
+
+    def ending(sentence: str, ends: Tensor) -> MixUp:
+        ends = ends.clamp(0, case.kv_len).expand(case.batch, -1)
+        return MixUp(sentence, {**off, "ends": ends.minimum(inputs.get("ends", ends))})
+
+    token, ratio = torch.arange(case.q_len), case.ratio or 1
+    earlier = (case.kv_len - case.q_len // ratio) * (align == "bottom_right") - window
+    if case.ratio:
+        yield ending("a compressed key is seen before all of its tokens have come", earlier + token // ratio + 1)
+        yield ending("a compressed key is seen one token too late", earlier + token // ratio)
+    limit = "the window" if window else "the causal limit"
+    for step, word in ((1, "many"), (-1, "few")):
+        yield ending(
+            f"{limit} is off by one: each query has one candidate too {word}", earlier + (token + 1) // ratio + step
+        )
 
 
 def of_loss(declaration: "Declaration", case: Case, inputs: Tensors) -> Iterator[MixUp]:
