@@ -41,8 +41,7 @@ class ErrorMap:
 
 def error_map(op: Op, case: Case, mismatch: Mismatch, owners: Tensor | None = None) -> ErrorMap | None:
     """None for a result that has no axis to draw. `owners` has the rank of each token."""
-    sizes_of_errors = getattr(mismatch, "errors", None)
-    errors = mismatch.wrong if sizes_of_errors is None else sizes_of_errors
+    errors = mismatch.wrong if mismatch.errors is None else mismatch.errors
     slot = op.slot(mismatch.output)
     if errors is None or not errors.numel() or not 0 < errors.dim() <= len(slot.axes):
         return None
@@ -62,7 +61,7 @@ def error_map(op: Op, case: Case, mismatch: Mismatch, owners: Tensor | None = No
     cell = (rows.step if rows else 1, columns.step)
     cells = torch.nn.functional.max_pool2d(plane[None], cell, ceil_mode=True)[0]
     bounds = cells.new_tensor([1, 3, z_limit(errors.numel()), 1e2, 1e4, torch.finfo(cells.dtype).max])
-    levels = cells.long() * WRONG if sizes_of_errors is None else torch.bucketize(cells, bounds)
+    levels = cells.long() * WRONG if mismatch.errors is None else torch.bucketize(cells, bounds)
 
     index, lengths = mismatch.index, case.documents.get(sizes[column], ())
     return ErrorMap(
@@ -71,7 +70,7 @@ def error_map(op: Op, case: Case, mismatch: Mismatch, owners: Tensor | None = No
         columns=columns,
         rows=rows,
         levels=levels.tolist(),
-        graded=sizes_of_errors is not None,
+        graded=mismatch.errors is not None,
         worst=(index[column], 0 if row is None else index[row]) if len(index) == len(shape) else None,
         folded=[words[axis][1] for axis in folded],
         tokens=bool(tokens),
