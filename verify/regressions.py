@@ -53,14 +53,14 @@ def _files(folder: Path, stem: str) -> list[Path]:
 
 def _reason_to_leave_out(crew: Crew, saved: Saved) -> str | None:
     declaration, settings, cases = crew.declaration, crew.settings, (saved.case, *saved.after)
-    if not all(declaration.op.admits(declaration.space([case.ranks]), case) for case in cases):
-        return "the declaration excludes its case"
     if declaration.partition and settings.ranks and saved.case.ranks not in settings.ranks:
         return f"it needs --ranks {saved.case.ranks}"
-    if saved.case.period:
-        return None if settings.huge else "it needs --huge"
-    if not all(affordable(declaration.op, case) for case in cases):
+    if saved.case.period and not settings.huge:
+        return "it needs --huge"
+    if not all(affordable(declaration.op, case.one_period()) for case in cases):
         return "its case is too large to run each time; `kernvet replay` runs it"
+    if not all(declaration.op.admits(declaration.space([case.ranks]), case) for case in cases):
+        return "the declaration excludes its case"
     return None
 
 

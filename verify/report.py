@@ -167,6 +167,8 @@ class Measurement:
     overhead: float | None = None  # of forward + backward against the first kernel: 0.12 is 12% slower
     device: str = ""
     note: str = ""
+    bytes_per_second: float | None = None  # inputs and results moved, over forward + backward
+    copy_bytes_per_second: float | None = None  # of a device copy that moves as many
 
     def to_json(self) -> dict[str, Any]:
         return dict(vars(self))

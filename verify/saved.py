@@ -4,17 +4,21 @@ import hashlib
 import json
 import re
 import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ..fixtures import Case
 from .checks import CHECKS
 from .errors import UsageError, unknown
 from .ops import OPS
 from .report import FORMAT, Failure, environment, write_json
+from .settings import MOST_RANKS
 from .targets import Target, resolve_one, shortest_path
 
 _LARGEST_FILE = 2**24
+_MOST_WORK = 2**50
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ def load(path: Path) -> Saved:
         data = json.loads(path.read_bytes())
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not a saved failure: it is not valid JSON ({error})") from error
     if not isinstance(data, dict) or "case" not in data:
         is_report = isinstance(data, dict) and "kernels" in data
@@ -66,10 +70,10 @@ def load(path: Path) -> Saved:
             else "it has no case"
         )
         raise UsageError(f"{path} is not a saved failure: {hint}")
-    if data.get("format") != FORMAT:
-        raise UsageError(
-            f"{path} has format {data.get('format')!r}, and this kernvet reads format {FORMAT}; a newer one may read it"
-        )
+    if type(version := _whole(data.get("format"))) is not int or version < 1:
+        raise UsageError(f"{path} is damaged: its format must be a number such as {FORMAT}, not {version!r}")
+    if version > FORMAT:
+        raise UsageError(f"{path} has format {version}, and this kernvet reads format {FORMAT}; upgrade kernvet")
     try:
         for name in ("kernel", "target", "device"):
             if not isinstance(data.get(name), str | None):
@@ -83,17 +87,37 @@ def load(path: Path) -> Saved:
         if any(other.op != case.op for other in filter(None, [*after, first_case])):
             raise ValueError("its cases are of different ops")
         return Saved(data.get("target"), data.get("device"), check, case, after, data.get("kernel"), first_case)
-    except ValueError as error:
+    except (ValueError, OverflowError, RecursionError) as error:
         raise UsageError(f"{path} is damaged: {error}") from error
 
 
-def _case(data: object) -> Case:
+def _case(data: Any) -> Case:
+    """Also of a file that another tool has written again, with sorted keys or 64.0 for 64."""
+    if isinstance(data, dict) and isinstance(options := data.get("options", {}), dict):
+        data = _whole(data) | {"options": {name: x if type(x) is float else _whole(x) for name, x in options.items()}}
     case = Case.from_json(data)
     if case.op not in OPS:
         raise unknown("op", case.op, OPS)
-    if problem := OPS[case.op].malformed(case):
+    op = OPS[case.op]
+    if case.period and case.period[0] not in list(case.sizes):
+        raise ValueError(f"the case's period cannot be {list(case.period)!r}")
+    if problem := op.malformed(case):
         raise ValueError(f"the case is not valid: {problem}")
-    return case
+    if case.ranks > MOST_RANKS or max(case.sizes.values()) >= 2**40 or op.work(case) > _MOST_WORK:
+        raise ValueError(f"no machine could run the case {case}")
+    return case.replace(sizes=_in_order(case.sizes, op.sizes), options=_in_order(case.options, op.options))
+
+
+def _whole(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {name: _whole(value) for name, value in data.items()}
+    if isinstance(data, list):
+        return [*map(_whole, data)]
+    return int(data) if isinstance(data, float) and data.is_integer() and abs(data) <= 2**53 else data
+
+
+def _in_order(table: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    return {name: table[name] for name in (*names, *table) if name in table}
 
 
 def replay_plan(path: Path, saved: Saved, asked: str | None) -> tuple[Target, str | None]:
