@@ -1,0 +1,72 @@
+"""Correct indexers and losses that round in other places, as kernels in the wild do."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .indexer import Indexer, IndexerProblem
+from .indexer_loss import EPS, IndexerLoss, LossProblem
+
+
+def _tf32_matmul(a: Tensor, b: Tensor) -> Tensor:
+    a, b = ((x.contiguous().view(torch.int32) & -(2**13)).view(torch.float32) for x in (a, b))
+    return a @ b
+
+
+class Tf32Indexer(Indexer):
+    matmul = staticmethod(_tf32_matmul)
+
+
+class EagerIndexer(Indexer):
+    """Whole tensors in the input's dtype."""
+
+    def scores(self, p: IndexerProblem) -> Tensor:
+        products = torch.einsum("bshd,btd->bsht", p.q * p.scale, p.k)
+        return (products.relu() * p.w[..., None].to(p.q.dtype)).sum(2).float()
+
+
+class HeadByHeadIndexer(Indexer):
+    def over_heads(self, p: IndexerProblem, products: Tensor) -> Tensor:
+        return (self.activate(products) * p.w[..., None]).cumsum(2)[:, :, -1]
+
+
+class Tf32Loss(IndexerLoss):
+    matmul = staticmethod(_tf32_matmul)
+
+
+class ScaledLater(IndexerLoss):
+    """As a loss scaler does: the gradients are finished first, and then multiplied by the incoming one."""
+
+    def backward(self, p: LossProblem, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        dq, dk, dw = super().backward(p, torch.ones_like(grad))
+        return (dq * grad).to(dq.dtype), (dk * grad).to(dk.dtype), dw * grad
+
+
+class NarrowAtomics(IndexerLoss):
+    """Each query adds to dk in the input's dtype."""
+
+    def scatter(self, p: LossProblem, dk: Tensor, addresses: Tensor, by_slot: Tensor) -> None:
+        slots = p.indices.shape[2]
+        for keys, terms in zip(addresses.split(slots), by_slot.split(slots)):
+            dk[keys] = p.rounded(dk.index_add_(0, keys, p.rounded(terms))[keys])
+
+
+class AutogradLoss(IndexerLoss):
+    """The formula on all keys, in float32. Its gradient goes through the logarithm's epsilon, and is 1 at the kink."""
+
+    def dense_scores(self, p: LossProblem) -> Tensor:
+        products = torch.einsum("bshd,btd->bsht", p.q.float(), p.k.float()) * p.scale
+        return (products.clamp(min=0) * p.w[..., None]).sum(2)
+
+    def __call__(self, problem: LossProblem) -> Tensor:
+        p, valid = problem, self.valid(problem, slice(None))
+        scores = self.dense_scores(p).gather(-1, p.indices.clamp(min=0).long())
+        scores = scores.masked_fill(~valid, -math.inf).masked_fill(~valid.any(-1, keepdim=True), 0)
+        target = p.target * valid
+        return (target * ((target + EPS).log() - (scores.softmax(-1) + EPS).log())).sum() * p.coeff / self.count(p)
+
+
+class EagerLoss(AutogradLoss):
+    def dense_scores(self, p: LossProblem) -> Tensor:
+        return EagerIndexer().scores(IndexerProblem(p.q, p.k, p.w, p.indices.shape[2], p.scale))
