@@ -28,8 +28,7 @@ class HeadSum:
         self.value, squares = (w @ self.active)[:, 0], (w * w @ self.active**2)[:, 0]
         # Heads that look alike share their errors.
         self.variance = (w * w @ self.var_active + SHARED * (w @ sigma) ** 2)[:, 0]
-        steps = -(-heads // TILE) * (("running" in r) + ("partials" in r))
-        narrow = 2 * ("scores" in r) + ("partials" in r)
+        steps, narrow = -(-heads // TILE) * ("running" in r), 2 * ("scores" in r)
         per_term = r.accumulator * (heads + 2) + 2 * r.truncation + r.storage * (narrow + steps)
         per_sum = r.accumulator * (drift(heads) + 2) + 4 * r.truncation + r.storage * (narrow + drift(steps))
         self.variance += per_term * squares + per_sum * self.value**2

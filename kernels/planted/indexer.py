@@ -56,7 +56,7 @@ class IndexerCrossesDocuments(Indexer):
         return super().ranges(p.but(starts=None))
 
 
-@plant(RANGE, using=declare_indexer, returns_scores=False)
+@plant(RANGE, r"0 may stand where minus infinity should", using=declare_indexer, returns_scores=False)
 class IndexerMasksWithZero(Indexer):
     """Keys out of range score 0 and are removed after the choice, so they crowd out negative scores."""
 

@@ -60,7 +60,7 @@ class LossReadsEmptySlots(IndexerLoss):
         return super().valid(p.but(indices=p.indices.clamp(min=0)), rows)
 
 
-@plant(EMPTY, r"NaN", using=declare_loss)
+@plant(EMPTY, r"rows with no key are mishandled", using=declare_loss)
 class LossOfEmptyRowIsNan(IndexerLoss):
     """The softmax of a row with no key divides 0 by 0."""
 
@@ -68,7 +68,7 @@ class LossOfEmptyRowIsNan(IndexerLoss):
         return scores.masked_fill(~valid, -math.inf).softmax(-1)
 
 
-@plant(OPTION, r"in the backward, relu", using=declare_loss)
+@plant(OPTION, r"the backward mishandles relu", using=declare_loss)
 class LossBackwardForgetsRelu(IndexerLoss):
     """Gradients pass through products that relu cut off."""
 
@@ -92,7 +92,7 @@ class LossDkScaledTwice(IndexerLoss):
         super().scatter(p, dk, addresses, by_slot * p.scale)
 
 
-@plant(RACES, using=declare_loss)
+@plant(RACES, r"queries overwrite each other's dk", using=declare_loss)
 class LossDkOverwritten(IndexerLoss):
     """Queries that chose the same key store to its dk instead of adding."""
 

@@ -14,7 +14,7 @@ from ...refs.indexer import indexer
 from ...refs.indexer_loss import indexer_loss
 from ...refs.topk import topk
 from ..op import GRAD_OUT, Op, Slot, Tensors, Trait, cases_of, option_traits
-from . import indexer_mix_ups, topk_probe, topk_sets
+from . import indexer_mix_ups, indexer_probes, topk_sets
 
 _WORDS = {
     "batch": ("batch entry", "batch entries"),
@@ -87,7 +87,7 @@ _TOPK = Op(
     conventions=("empty_index",),
     judge=topk_sets.judge,
     mix_ups=indexer_mix_ups.of_topk,
-    probe=topk_probe.probe,
+    probe=indexer_probes.of_topk,
 )
 
 _INDEXER = Op(
@@ -109,7 +109,7 @@ _INDEXER = Op(
     conventions=("causal_align", "empty_index"),
     judge=topk_sets.judge,
     mix_ups=indexer_mix_ups.of_indexer,
-    probe=topk_probe.spare_slots,
+    probe=indexer_probes.of_indexer,
 )
 
 _LOSS = Op(
@@ -129,6 +129,7 @@ _LOSS = Op(
     traits=(*option_traits(INDEXER_LOSS), *_SHAPE_TRAITS),
     reference=indexer_loss,
     mix_ups=indexer_mix_ups.of_loss,
+    probe=indexer_probes.of_loss,
     round_case=_round_loss_case,
     eager=_eager_loss,
 )
