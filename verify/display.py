@@ -110,7 +110,7 @@ def plain_text(report: KernelReport) -> str:
     lines = [f"{report.name}: {report.verdict} ({report.skipped or cases(report.cases)})"]
     for failure in (*report.failures, *filter(None, [report.imprecision])):
         lines += failure_lines(report, failure)
-    return "\n".join([*lines, *summary_lines(report)])
+    return printable("\n".join([*lines, *summary_lines(report)]))
 
 
 def details(report: KernelReport) -> str:

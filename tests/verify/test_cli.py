@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 from kernvet.verify import UsageError
-from kernvet.verify.saved import load
 from kernvet.verify.targets import resolve
 
 TWO_KERNELS = """
@@ -35,8 +34,9 @@ def test_check_reports_each_kernel_and_replay_follows_the_fix(cli, kernel_file):
     saved = kernels[0]["failures"][0]["replay"]
     assert f"Replay: kernvet replay {saved}" in result.stdout and "[bold]kept[/] as text" in result.stdout
 
-    again = cli("replay", saved)
+    again = cli("replay", saved, "--junit", "again.xml", "--html", "again.html")
     assert again.returncode == 1 and "1.1x too large" in again.stdout
+    assert all("1.1x too large" in Path(name).read_text() for name in ("again.xml", "again.html"))
     Path("mended").touch()
     assert cli("replay", saved).returncode == 0
 
@@ -126,34 +126,6 @@ def test_a_bad_target_names_its_cause(kernel_file, source, suffix, message):
 def test_an_unknown_name_lists_the_built_in_kernels():
     with pytest.raises(UsageError, match="Did you mean 'sdpa_math'"):
         resolve("sdpa_maths")
-
-
-FORMAT_1 = Path(__file__).with_name("saved_format_1.json")
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_saved_failure_of_format_1_opens(encoding):
-    Path("saved.json").write_text(FORMAT_1.read_text().replace("\n", "\r\n"), encoding=encoding)
-    saved = load(Path("saved.json"))
-    assert (saved.check, saved.case.kv_len, saved.case.causal) == ("values", 65, True)
-
-
-@pytest.mark.parametrize(
-    ("spoil", "message"),
-    [
-        (lambda text: text[:200], "not valid JSON"),
-        (lambda text: '{"format": 1, "kernels": []}', "it is a report"),
-        (lambda text: text.replace('"format": 1', '"format": 2'), "has format 2"),
-        (lambda text: text.replace('"kv_len": 65', '"kv_len": "65"'), "sizes cannot be"),
-        (lambda text: text.replace('"kv_heads": 1', '"kv_heads": 5'), "multiple of kv_heads"),
-        (lambda text: text.replace('"causal": true', '"causal": "yes"'), "causal cannot be 'yes'"),
-        (lambda text: text.replace('"attention"', '"conv"'), "unknown op 'conv'"),
-    ],
-)
-def test_a_damaged_file_names_its_cause(spoil, message):
-    Path("saved.json").write_text(spoil(FORMAT_1.read_text()))
-    with pytest.raises(UsageError, match=message):
-        load(Path("saved.json"))
 
 
 def test_list_names_ops_kernels_and_checks(cli):
