@@ -13,6 +13,8 @@ from torch import Tensor
 from .local import Documents, Gradients, LocalKernel, merge
 
 aten = torch.ops.aten
+_cpu_forward = aten._scaled_dot_product_flash_attention_for_cpu.default
+_cpu_backward = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
 class Fused(LocalKernel):
@@ -126,7 +128,7 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, mask: 
     tensors = _heads_first(*tensors)
     bias = _bias(mask, tensors[0])
     if _on_cpu(q):
-        out, lse = torch._scaled_dot_product_flash_attention_for_cpu(*tensors, 0.0, causal, attn_mask=bias, scale=scale)
+        out, lse = _cpu_forward(*tensors, 0.0, causal, attn_mask=bias, scale=scale)
         if math.isnan(tensors[0].sum() + tensors[1].sum()):  # it takes a row of NaN for an empty one, and gives zeros
             spoilt = (
                 q.isnan().any(-1).mT | k.isnan().any((1, 3)).repeat_interleave(q.shape[2] // k.shape[2], 1)[..., None]
@@ -156,9 +158,7 @@ def _backward(
     *inputs, out, grad_out = _heads_first(*tensors)
     bias = _bias(mask, inputs[0])
     if _on_cpu(q):
-        gradients = aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
-            grad_out, *inputs, out, lse, 0.0, causal, attn_mask=bias, scale=positive
-        )
+        gradients = _cpu_backward(grad_out, *inputs, out, lse, 0.0, causal, attn_mask=bias, scale=positive)
         return _restored([x.transpose(1, 2) for x in gradients], scale, q, v)
     lse = F.pad(lse, (0, -lse.shape[-1] % 32), value=math.inf).clone(memory_format=torch.contiguous_format)
     no_seed = torch.zeros((), dtype=torch.int64)

@@ -4,41 +4,42 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ...verify import kernel
-from ..allgather import AllGatherAttention, Metadata
+from ..cp.algorithm import Block, Job, Queries, Rows
+from ..cp.allgather import AllGather
+from ..cp.collectives import Transfer
 from .catalogue import plant
 from .maths import OFFSETS, RANGE
 from .memory import BREAKDOWNS
-from .ring import Layout, Ring, declare_ring
+from .ring import Ring, declare_ring
 from .state import HISTORY, RACES
 
 GRADIENTS = "distributed gradients"
 
 
-def _declare_allgather(implementation: AllGatherAttention, **keywords: Any) -> Callable[..., Any]:
+def _declare_allgather(implementation: AllGather, **keywords: Any) -> Callable[..., Any]:
     @kernel("varlen_attention", options={"causal": [True]}, **{"partition": "zigzag", **keywords})
     def allgather(
         q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, *, group: Any, scale: float
     ) -> Tensor:
-        return implementation(q, k, v, cu_seqlens_q, group=group, scale=scale)
+        return implementation.packed(q, k, v, cu_seqlens_q, group, scale)[0]
 
     return allgather
 
 
 @plant(GRADIENTS, r"in the backward \(d[kv]\), query \d+ does not see key", using=_declare_allgather)
-class PrefixesCopiedNotAdded(AllGatherAttention):
+class PrefixesCopiedNotAdded(AllGather):
     """Overlapping KV prefixes are copied into dK and dV, not added."""
 
-    def scatter(self, gathered: Tensor, rows: Tensor, gradients: Tensor) -> None:
-        gathered.index_copy_(0, rows, gradients)
+    def scatter(self, gathered: Tensor, rows: Rows, gradients: Tensor) -> None:
+        gathered[:, rows] = gradients.float()
 
 
 @plant(GRADIENTS, r"dk is exactly 2x too small: the number of ranks", using=_declare_allgather)
-class GradientsAveragedOverRanks(AllGatherAttention):
+class GradientsAveragedOverRanks(AllGather):
     """dK and dV are averaged over the ranks, not summed."""
 
     def reduce(self, gathered: Tensor, group: Any) -> Tensor:
@@ -46,14 +47,14 @@ class GradientsAveragedOverRanks(AllGatherAttention):
 
 
 @plant(HISTORY, r"cached by a tensor's identity", using=_declare_allgather)
-class MetadataCachedByIdentity(AllGatherAttention):
+class MetadataCachedByIdentity(AllGather):
     """Partition metadata is cached on the identity of cu_seqlens."""
 
     def __init__(self) -> None:
-        self.cache: dict[int, tuple[Tensor, Metadata]] = {}
+        self.cache: dict[int, tuple[Tensor, Block]] = {}
 
-    def metadata(self, cu_seqlens: Tensor, group: Any, device: torch.device) -> Metadata:
-        return self.cache.setdefault(id(cu_seqlens), (cu_seqlens, super().metadata(cu_seqlens, group, device)))[1]
+    def prefixes(self, cu_seqlens: Tensor, *others: Any) -> Block:
+        return self.cache.setdefault(id(cu_seqlens), (cu_seqlens, super().prefixes(cu_seqlens, *others)))[1]
 
 
 def _flooring_zigzag(cu_seqlens: Tensor, ranks: int, rank: int) -> list[int]:
@@ -68,7 +69,7 @@ def _flooring_zigzag(cu_seqlens: Tensor, ranks: int, rank: int) -> list[int]:
 @plant(
     OFFSETS, r"loses (every )?token", using=_declare_allgather, partition=_flooring_zigzag, pad_multiple=lambda ranks: 1
 )
-class RemainderTokensLost(AllGatherAttention):
+class RemainderTokensLost(AllGather):
     """Documents are not padded, and the split drops what does not divide by 2 x ranks."""
 
 
@@ -76,26 +77,25 @@ class RemainderTokensLost(AllGatherAttention):
 class PaddingTakenAsSpreadEvenly(Ring):
     """Every rank is taken to hold an equal part of the padding, which all sits at the end."""
 
-    def real_keys(self, ring: Layout, owner: int) -> int:
-        return -(-ring.real // ring.ranks)
+    def real_keys(self, job: Job, owner: int) -> int:
+        return -(-job.layout.real // job.ranks)
 
 
 @plant(OFFSETS, r"global rank", using=declare_ring)
 class ChunksChosenByGlobalRank(Ring):
     """A rank finds its place in the sequence by its global rank, not its rank in the group."""
 
-    def position(self, ring: Layout) -> int:
-        return dist.get_rank() % ring.ranks
+    def position(self, job: Job) -> int:
+        return dist.get_rank() % job.ranks
 
 
 @plant(RACES, r"before wait\(\)", using=declare_ring)
 class ReadBeforeItArrives(Ring):
     """A block is read before the wait for it."""
 
-    def collect(self, arriving: Tensor, sending: Any, receiving: Any) -> Tensor:
-        sending.wait()
-        early = arriving.clone()
-        receiving.wait()
+    def collect(self, transfer: Transfer) -> list[Tensor]:
+        early = [x.clone() for x in transfer.read()]
+        transfer.wait()
         return early
 
 
@@ -104,7 +104,7 @@ class MergeOverflows(Ring):
     """The merge exponentiates a difference of lse, which overflows when one rank's keys lead by 90."""
 
     def merge(self, out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> tuple[Tensor, Tensor]:
-        ratio = (part_lse - lse).exp()
+        ratio = (part_lse - lse).float().exp()
         merged = (out + ratio * part) / (1 + ratio), lse + ratio.log1p()
         safe = super().merge(out, lse, part, part_lse)
         return tuple(x.where(lse.isfinite(), y) for x, y in zip(merged, safe))  # type: ignore[return-value]
@@ -114,24 +114,22 @@ class MergeOverflows(Ring):
 class BackwardKeepsTheLocalBlock(Ring):
     """Every ring step of the backward uses the local K and V."""
 
-    def block_for_backward(self, local: Tensor, visiting: Tensor) -> Tensor:
-        return local
+    def keys_for_backward(self, own: Tensor, visiting: Tensor) -> Tensor:
+        return own
 
 
 class ReducedRing(Ring):
-    """Returns dK and dV to their owners with one all-reduce, not round the ring."""
+    """Ends its backward with an all-reduce of dK and dV."""
 
-    def backward(
-        self, ring: Layout, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, grad: Tensor
-    ) -> tuple[Tensor, ...]:
-        dq, dk, dv = super().backward(ring, q, k, v, out, lse, grad)
-        slots = dk.new_zeros(ring.ranks, *dk.shape)
-        slots[ring.rank] = dk
-        if self.joins_the_reduction(ring):
-            dist.all_reduce(slots, group=ring.group)
-        return dq, slots[ring.rank], dv
+    def backward(self, job: Job, queries: Queries, kv: Tensor) -> tuple[Tensor, Tensor]:
+        dq, dkv = super().backward(job, queries, kv)
+        slots = dkv.new_zeros(job.ranks, *dkv.shape)
+        slots[job.rank] = dkv
+        if self.joins_the_reduction(job):
+            dist.all_reduce(slots, group=job.group)
+        return dq, slots[job.rank]
 
-    def joins_the_reduction(self, ring: Layout) -> bool:
+    def joins_the_reduction(self, job: Job) -> bool:
         return True
 
 
@@ -139,5 +137,5 @@ class ReducedRing(Ring):
 class IdleRankSkipsACollective(ReducedRing):
     """A rank that holds only padding skips a collective of the backward."""
 
-    def joins_the_reduction(self, ring: Layout) -> bool:
-        return self.real_keys(ring, ring.rank) > 0
+    def joins_the_reduction(self, job: Job) -> bool:
+        return self.real_keys(job, job.rank) > 0
