@@ -1,15 +1,17 @@
 """From findings to distinct failures: each reproduced, shrunk, diagnosed and saved once."""
 
+import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 from ..fixtures import Case
 from .diagnosis import diagnose
 from .diagnosis.patterns import needs, patterns
 from .page.heat import ErrorMap, error_map
 from .report import Failure, KernelReport
-from .saved import save
+from .saved import path_for, save
 from .shrink import Shrinker, signature
 from .trial import Finding
 
@@ -31,6 +33,22 @@ class Failures:
         saved one was shrunk from: the diagnosis needs more than a tiny case."""
         if duplicate := self._duplicate(finding):
             return self._count(duplicate, finding)
+        with self._saved_meanwhile(finding):
+            self._add_new(finding, earlier, larger)
+
+    @contextlib.contextmanager
+    def _saved_meanwhile(self, finding: Finding) -> Iterator[None]:
+        """Shrinking can take minutes, and a run that is killed in that time must not lose what it found."""
+        draft = Failure(finding.check, finding.kind, finding.output, finding.message, finding.case)
+        folder = self.crew.settings.failures_folder
+        with contextlib.suppress(OSError):  # saving the failure itself will say so
+            if not path_for(draft, self.crew.target, folder).exists():
+                save(draft, self.crew.target, self.crew.device, folder)
+        yield
+        if draft.replay and all(x.replay != draft.replay for x in (*self.report.failures, *self.report.known)):
+            Path(draft.replay).unlink(missing_ok=True)
+
+    def _add_new(self, finding: Finding, earlier: Sequence[Case], larger: Case | None) -> None:
         seconds = time.monotonic() - self.start
         self.investigations += 1
         try:
@@ -109,7 +127,7 @@ class Failures:
         found = patterns(self.shrinker, [smallest, original])
         shrunk = not smallest.case.period
         failure = self.describe(smallest, shrunk, patterns=found, first_case=original.case, seconds=seconds)
-        failure.maps += self._maps(original) if failure.shrunk else []
+        failure.maps[:0] = self._maps(original) if failure.shrunk else []
         return smallest, failure
 
     def _maps(self, finding: Finding) -> list[ErrorMap]:
@@ -138,4 +156,4 @@ class Failures:
         if widest < _WIDE_ENOUGH and finding.output == failure.output:
             maps = self._maps(finding)
             if maps and widest < maps[0].columns.length <= 4 * _WIDE_ENOUGH:
-                failure.maps = [heat for heat in failure.maps if heat.case == failure.case] + maps
+                failure.maps = maps + [heat for heat in failure.maps if heat.case == failure.case]

@@ -36,10 +36,14 @@ def file_stem(target: Target) -> str:
     return re.sub(r"[^\w.-]", "_", target.name)[:80]
 
 
+def path_for(failure: Failure, target: Target, folder: str) -> Path:
+    identity = json.dumps([target.locator, failure.check, failure.case.to_json()], sort_keys=True)
+    return Path(folder) / f"{file_stem(target)}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}.json"
+
+
 def save(failure: Failure, target: Target, device: str, folder: str) -> None:
     """Writes the file, and notes in `failure` where it is and how to replay it."""
-    identity = json.dumps([target.locator, failure.check, failure.case.to_json()], sort_keys=True)
-    path = Path(folder) / f"{file_stem(target)}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}.json"
+    path = path_for(failure, target, folder)
     about = {"format": FORMAT, "kernel": target.name, "target": target.locator, "device": device}
     details = {
         name: value

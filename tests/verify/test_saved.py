@@ -62,6 +62,18 @@ def test_a_second_check_tells_the_same_story_and_saves_nothing_new(small, attend
     assert second.failures[0].message == first.failures[0].message and len([*Path(".kernvet").iterdir()]) == 1
 
 
+def test_a_failure_is_on_disk_while_it_is_shrunk(small, attend):
+    on_disk = set()
+
+    def mine(q, k, v):
+        on_disk.update(load(path).case for path in Path(".kernvet").glob("*.json"))
+        return attend(q, k, v)[0] * 2
+
+    declared = kernel("attention", backward=False, **small)(mine)
+    (failure,) = check(declared, exitfirst=True, raises=False, isolate=False).failures
+    assert on_disk == {failure.first_case} and [*Path(".kernvet").iterdir()] == [Path(failure.replay)]
+
+
 def test_what_only_fuzz_tries_still_fails_in_a_check(small, attend):
     def mine(q, k, v):
         return attend(q, k, v)[0].nan_to_num()
