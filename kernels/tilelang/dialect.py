@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from tilelang import language, tvm
+from tilelang import language
+from tilelang.utils.language import to_buffer_region
 
 # TileLang's C back end has no bfloat16, so such a program is built as float16, with this type in the place of `half`.
 _HALF_IS_BFLOAT16 = """
@@ -26,10 +27,26 @@ struct bfloat16 {
 
 
 class Gpu:
+    """Adds a hand-made pipeline: `T.Pipelined` unrolls into three copies of its body, and takes as long to compile."""
+
     on_gpu = True
 
     def __getattr__(self, name: str) -> Any:
         return getattr(language, name)
+
+    def Prefetch(self, *extents: Any) -> Any:
+        """A parallel loop whose copies into shared memory may be under way until `wait_for_prefetches`."""
+        return language.Parallel(*extents, annotations={"parallel_async_without_async_commit_wait": True})
+
+    def wait_for_prefetches(self) -> None:
+        _wait_for_prefetches()
+
+    def gemm(self, a: Any, b: Any, c: Any, transpose_A: bool = False, transpose_B: bool = False, **more: Any) -> Any:
+        """Tensor cores would cut float32 to TF32, so float32 in shared memory is multiplied without them."""
+        left, right = _Matrix(a, transpose_A), _Matrix(b, transpose_B)
+        if all(x.buffer.dtype == "float32" and "shared" in x.buffer.scope() for x in (left, right)):
+            return _multiply_in_float32(left, right, _Matrix(c), more.get("clear_accum", False))
+        return language.gemm(a, b, c, transpose_A, transpose_B, **more)
 
 
 class Cpu(Gpu):
@@ -48,32 +65,62 @@ class Cpu(Gpu):
         return language.alloc_local(shape, dtype)
 
     def gemm(self, a: Any, b: Any, c: Any, transpose_A: bool = False, transpose_B: bool = False, **more: Any) -> Any:
-        whole = all(isinstance(x, tvm.tirx.Buffer) for x in (a, b, c))
-        multiply = _multiply if whole else language.gemm
-        return multiply(a, b, c, transpose_A, transpose_B, clear_accum=more.get("clear_accum", False))
+        left, right = _Matrix(a, transpose_A), _Matrix(b, transpose_B)
+        return _multiply_serially(left, right, _Matrix(c), more.get("clear_accum", False))
 
     def _nothing(self, *args: Any, **keywords: Any) -> None:
         pass
 
-    alloc_fragment = alloc_shared
-    sync_threads = use_swizzle = annotate_layout = annotate_min_blocks_per_sm = _nothing
+    Prefetch, alloc_fragment = Parallel, alloc_shared
+    wait_for_prefetches = sync_threads = use_swizzle = annotate_layout = annotate_min_blocks_per_sm = _nothing
+
+
+class _Matrix:
+    """An operand of a product: the last two axes of a buffer or of a region of one."""
+
+    def __init__(self, x: Any, transposed: bool = False) -> None:
+        region = to_buffer_region(x)
+        self.buffer, self.transposed, self._order = region.buffer, transposed, -1 if transposed else 1
+        self._corner = [r.min for r in region.region]
+        self.rows, self.columns = [int(r.extent) for r in region.region[-2:]][:: self._order]
+
+    def index(self, i: Any, j: Any) -> tuple[Any, ...]:
+        return *self._corner[:-2], *(start + step for start, step in zip(self._corner[-2:], (i, j)[:: self._order]))
+
+    def at(self, i: Any, j: Any) -> Any:
+        return language.cast(self.buffer[self.index(i, j)], "float32")
 
 
 @language.macro
-def _multiply(a: Any, b: Any, c: Any, transpose_a: bool, transpose_b: bool, clear_accum: bool) -> None:
+def _wait_for_prefetches() -> None:
+    language.ptx_commit_group()
+    language.ptx_wait_group(0)
+    language.sync_threads()
+
+
+@language.macro
+def _multiply_serially(a: _Matrix, b: _Matrix, c: _Matrix, clear: bool) -> None:
     """In a loop order that a C compiler vectorises. A tile's product is summed before it is added to `c`."""
-    rows, columns = c.shape
-    depth = a.shape[0 if transpose_a else 1]
-    wide = language.alloc_local((depth, columns), "float32")
-    row = language.alloc_local((columns,), "float32")
-    for k, j in language.grid(depth, columns):
-        wide[k, j] = b[j, k] if transpose_b else b[k, j]
-    for i in language.serial(rows):
-        for j in language.serial(columns):
+    wide = language.alloc_local((b.rows, b.columns), "float32")
+    row = language.alloc_local((c.columns,), "float32")
+    for k, j in language.grid(b.rows, b.columns):
+        wide[k, j] = b.at(k, j)
+    for i in language.serial(c.rows):
+        for j in language.serial(c.columns):
             row[j] = 0.0
-        for k in language.serial(depth):
-            factor = language.cast(a[k, i] if transpose_a else a[i, k], "float32")
-            for j in language.serial(columns):
+        for k in language.serial(b.rows):
+            factor = a.at(i, k)
+            for j in language.serial(c.columns):
                 row[j] += factor * wide[k, j]
-        for j in language.serial(columns):
-            c[i, j] = row[j] if clear_accum else c[i, j] + row[j]
+        for j in language.serial(c.columns):
+            c.buffer[c.index(i, j)] = row[j] if clear else c.at(i, j) + row[j]
+
+
+@language.macro
+def _multiply_in_float32(a: _Matrix, b: _Matrix, c: _Matrix, clear: bool) -> None:
+    for i, j in language.Parallel(c.rows, c.columns):
+        if clear:
+            c.buffer[c.index(i, j)] = 0.0
+        for turn in language.serial(b.rows):
+            k = (turn + j) % b.rows if b.transposed else turn  # or a warp would read from one bank
+            c.buffer[c.index(i, j)] = c.at(i, j) + a.at(i, k) * b.at(k, j)

@@ -1,0 +1,68 @@
+"""The TileLang kernels for sparse and compressed MLA."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...fixtures import Case
+from ...verify import Unsupported, kernel
+from ..compressed import Lowered
+from ..tilelang import ordered_sum, target
+from ..tilelang.sparse_mla import SCRATCH_BYTES, sparse_mla
+from ..tilelang.sparse_programs import WIDEST, choose_tiles
+from .sparse import declare_compressed
+
+_SIZES = {"head_dim": range(1, WIDEST + 1)}
+
+
+def _run(*tensors: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    if reason := target.missing():
+        raise Unsupported(reason)
+    return sparse_mla(*tensors, **options)
+
+
+def _budget(case: Case, deterministic: bool) -> int:
+    """Padded copies, the slots' keys and a float32 dkv; and for a fixed order, at most `SCRATCH_BYTES`."""
+    dtype, rows = getattr(torch, str(case.dtype)), case.batch * case.q_len
+
+    def on(device: str) -> int:
+        tiles = choose_tiles(case.head_dim, case.value_dim, dtype, device)
+        slots, width = case.topk + tiles.slots, tiles.key_width
+        per_query = case.heads * (3 * width * dtype.itemsize + 32) + 16 * slots
+        ordering = rows * ordered_sum.least_bytes(-(-case.heads // tiles.heads), slots, width) if deterministic else 0
+        per_key = width * (4 + dtype.itemsize)
+        return rows * per_query + case.batch * case.kv_len * per_key + min(ordering, SCRATCH_BYTES) + 2**16
+
+    return max(on("cpu"), on("cuda"))
+
+
+def declare(summary: str, atomic: bool, deterministic: bool | list[str]) -> Callable[..., Any]:
+    def sparse(
+        q: Tensor,
+        kv: Tensor,
+        indices: Tensor,
+        *,
+        scale: float,
+        value_dim: int,
+        sinks: Tensor | None = None,
+        topk_length: Tensor | None = None,
+        causal: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        options = {"scale": scale, "value_dim": value_dim, "sinks": sinks, "topk_length": topk_length}
+        return _run(q, kv, indices, causal=causal, deterministic=not atomic, **options)
+
+    sparse.__doc__ = summary
+    memory = functools.partial(_budget, deterministic=not atomic)
+    return kernel("sparse_mla", sizes=_SIZES, deterministic=deterministic, memory=memory)(sparse)
+
+
+tilelang_sparse_mla = declare("Sparse MLA in TileLang; repeats bit for bit", atomic=False, deterministic=True)
+tilelang_sparse_mla_atomic = declare(
+    "The same, adding dkv with atomics", atomic=True, deterministic=["out", "lse", "dq", "dsinks"]
+)
+tilelang_compressed_mla = declare_compressed(
+    Lowered(_run), "Compressed MLA on top of tilelang_sparse_mla", sizes=_SIZES, deterministic=True
+)

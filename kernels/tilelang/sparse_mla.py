@@ -1,0 +1,165 @@
+"""Sparse MLA for training: each query attends to the rows of `kv` that its indices name."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .ordered_sum import in_order, least_bytes
+from .softmax import LOG2_E, cropped, require, require_alike, row_dots, widened
+from .sparse_programs import WIDEST, Tiles, backward_program, choose_tiles, forward_program
+from .target import dense
+
+SCRATCH_BYTES = 2**30
+
+
+def sparse_mla(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    *,
+    scale: float | None = None,
+    value_dim: int | None = None,
+    sinks: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    causal: bool = False,
+    deterministic: bool = True,
+    scratch_bytes: int = SCRATCH_BYTES,
+) -> tuple[Tensor, Tensor]:
+    """`out [B,S,H,value_dim]`, differentiable, and the natural-log `lse [B,S,H]`, which includes the sink.
+
+    Takes `q [B,S,H,D]`, `kv [B,Skv,D]` and int32 `indices [B,S,K]`; the values are `kv[..., :value_dim]`. A slot is
+    empty if its index is not a row of `kv`, if it is past `topk_length [B,S]`, or, with `causal`, if its index is above
+    `s + Skv - S`. A row of empty slots gives 0. `sinks [H]` is float32.
+
+    A `deterministic` backward repeats bit for bit, and holds at most `scratch_bytes` more than the atomic one does.
+    """
+    value_dim = _validate(q, kv, indices, value_dim, sinks, topk_length)
+    tiles = choose_tiles(q.shape[-1], value_dim, q.dtype, q.device.type)
+    keys = _keys(indices, kv.shape[1], topk_length, causal, tiles.slots)
+    least = least_bytes(-(-q.shape[2] // tiles.heads), keys.shape[1], tiles.key_width)
+    if deterministic and scratch_bytes < least:
+        raise ValueError(f"scratch_bytes={scratch_bytes} cannot hold the slots of one query; use at least {least}")
+    scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
+    return _SparseMla.apply(q, kv, sinks, keys, tiles, scale, value_dim, int(scratch_bytes) if deterministic else None)
+
+
+class _SparseMla(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        kv: Tensor,
+        sinks: Tensor | None,
+        keys: Tensor,
+        tiles: Tiles,
+        scale: float,
+        value_dim: int,
+        budget: int | None,
+    ) -> tuple[Tensor, Tensor]:
+        out = q.new_empty(*q.shape[:3], tiles.value_width)
+        lse = q.new_empty(q.shape[:3], dtype=torch.float32)
+        steps = _steps(keys, tiles.slots)
+        if lse.numel():
+            logits = lse.new_full(q.shape[2:3], -math.inf) if sinks is None else dense(sinks)
+            inputs = *_flattened(q, kv, tiles), keys, steps, logits
+            forward_program(tiles, q.dtype)(*inputs, out.flatten(0, 1), lse.flatten(0, 1), scale * LOG2_E)
+        out = cropped(out, value_dim)
+        ctx.save_for_backward(q, kv, sinks, keys, steps, out, lse)
+        ctx.tiles, ctx.scale, ctx.budget = tiles, scale, budget
+        ctx.mark_non_differentiable(lse)
+        return out, lse
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        q, kv, sinks, keys, steps, out, lse = ctx.saved_tensors
+        tiles, unused = ctx.tiles, (None,) * 5
+        if not lse.numel():
+            return *(None if x is None else torch.zeros_like(x) for x in (q, kv, sinks)), *unused
+        grad, lse = widened(grad_out, tiles.value_width).flatten(0, 1), lse.flatten(0, 1)
+        delta = row_dots(grad, widened(out, tiles.value_width))
+        dq, dkv = _gradients(*_flattened(q, kv, tiles), keys, steps, grad, lse, delta, tiles, ctx.scale, ctx.budget)
+        dkv = dkv[: kv.shape[0] * kv.shape[1], : kv.shape[2]].to(kv.dtype).contiguous()
+        d_sinks = None
+        if ctx.needs_input_grad[2]:
+            d_sinks = -((sinks - lse.masked_fill(lse == -math.inf, 0)).exp_() * delta).sum(0)
+        return cropped(dq, q.shape[-1]).view(q.shape), dkv.view(kv.shape), d_sinks, *unused
+
+
+def _gradients(
+    q: Tensor,
+    kv: Tensor,
+    keys: Tensor,
+    steps: Tensor,
+    grad: Tensor,
+    lse: Tensor,
+    delta: Tensor,
+    tiles: Tiles,
+    scale: float,
+    budget: int | None,
+) -> tuple[Tensor, Tensor]:
+    dq, dkv = torch.empty_like(q), torch.zeros_like(kv, dtype=torch.float32)
+
+    def launch(rows: slice, places: Tensor, spill: Tensor) -> None:
+        per_row = (dense(x[rows]) for x in (keys, steps, grad, lse, delta))
+        backward_program(tiles, q.dtype)(q[rows], kv, *per_row, dq[rows], dkv, places, spill, scale, scale * LOG2_E)
+
+    if budget is None:  # past its end, `places` reads as 0
+        launch(slice(None), keys.new_zeros(1, 1, 1), dkv.new_empty(1, tiles.key_width))
+    else:
+        for chunk in in_order(keys, -(-q.shape[1] // tiles.heads), dkv, budget):
+            launch(*chunk)
+            del chunk  # or it would keep one plan alive while the next is made
+    return dq, dkv
+
+
+def _flattened(q: Tensor, kv: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor]:
+    rows = widened(kv, tiles.key_width).flatten(0, 1) if kv.numel() else kv.new_zeros(1, tiles.key_width)
+    return widened(q, tiles.key_width).flatten(0, 1), rows
+
+
+def _keys(indices: Tensor, kv_len: int, topk_length: Tensor | None, causal: bool, tile: int) -> Tensor:
+    """`[B * S, whole tiles]`: rows of the flattened `kv`, and -1 in every slot that does not count."""
+    batch, q_len, topk = indices.shape
+
+    def count(*bounds: int) -> Tensor:
+        return torch.arange(*bounds, dtype=torch.int32, device=indices.device)
+
+    empty = (indices < 0) | (indices > (count(kv_len - q_len, kv_len)[:, None] if causal else kv_len - 1))
+    if topk_length is not None:
+        empty |= count(topk) >= topk_length[..., None]
+    keys = (indices + count(batch).view(-1, 1, 1) * kv_len).masked_fill_(empty, -1).flatten(0, 1)
+    return dense(F.pad(keys, (0, -topk % tile if topk else tile), value=-1))
+
+
+def _steps(keys: Tensor, tile: int) -> Tensor:
+    in_use = keys.unflatten(1, (-1, tile)).amax(2) >= 0
+    return (in_use * torch.arange(1, in_use.shape[1] + 1, dtype=torch.int32, device=keys.device)).amax(1)
+
+
+def _validate(
+    q: Tensor, kv: Tensor, indices: Tensor, value_dim: int | None, sinks: Tensor | None, topk_length: Tensor | None
+) -> int:
+    """Returns `value_dim`."""
+    if (q.dim(), kv.dim(), indices.dim()) != (4, 3, 3):
+        got = ", ".join(str(list(x.shape)) for x in (q, kv, indices))
+        raise ValueError(f"expected q [B,S,H,D], kv [B,Skv,D] and indices [B,S,K]; got {got}")
+    batch, q_len, heads, head_dim = q.shape
+    require_alike(q=q, kv=kv)
+    require("kv", kv, (batch, kv.shape[1], head_dim), q.dtype, q.device)
+    require("indices", indices, (batch, q_len, indices.shape[2]), torch.int32, q.device)
+    if sinks is not None:
+        require("sinks", sinks, (heads,), torch.float32, q.device)
+    if topk_length is not None:
+        require("topk_length", topk_length, (batch, q_len), torch.int32, q.device)
+    if not 1 <= head_dim <= WIDEST:
+        raise ValueError(f"q has {head_dim} channels; the kernel takes 1 to {WIDEST}")
+    if value_dim is not None and not 1 <= value_dim <= head_dim:
+        raise ValueError(f"value_dim={value_dim} must be from 1 to the {head_dim} channels of kv")
+    if batch * max(q_len, kv.shape[1]) >= 2**31:
+        raise ValueError(f"{batch} x {max(q_len, kv.shape[1])} tokens cannot be numbered in int32; split the batch")
+    return value_dim or head_dim
