@@ -81,9 +81,12 @@ class Fused:
         self.zero_fill(dx, live)
         return dx
 
+    def row_sums(self, p: Rows, x: Tensor) -> Tensor:
+        return x.sum(-1)
+
     def dweight(self, p: Rows, grad: Tensor, y_origin: Tensor) -> Tensor:
         live, dweight = len(y_origin), grad.new_empty(len(grad), dtype=torch.float32)
-        dweight[:live] = (grad[:live].float() * y_origin.float()).sum(-1)
+        dweight[:live] = self.row_sums(p, grad[:live].float() * y_origin.float())
         self.zero_fill(dweight, live)
         return dweight
 

@@ -40,9 +40,10 @@ def swiglu(
 ) -> dict[str, Estimate]:
     """`y [T,H] = silu(min(gate, clamp)) * clip(up, -clamp, clamp) * weight` for `x [T,2H]` = `[gate, up]`.
 
-    Given `grad_out`, also returns `dx`, and `dweight` if there is a `weight [T]`. Rows past the sum of `group_counts`
-    may have any `y`, and have zero gradients. The noise is that of a kernel that computes in float32 and rounds to
-    `x`'s dtype only its results, and the unweighted activation from which it takes `dweight`.
+    Given `grad_out`, also returns `dx`, and `dweight` if there is a `weight [T]`. Exactly at the limit `dx` is 0,
+    or up to what it is just inside. Rows past the sum of `group_counts` may have any `y`, and have zero gradients.
+    The noise is that of a kernel that computes in float32, and rounds to `x`'s dtype only its results and the
+    unweighted activation from which it takes `dweight`.
     """
     validate(x, grad_out, weight, clamp, group_counts)
     rounding, (tokens, width) = Rounding(x.dtype, rounds, ranks), x.shape
@@ -51,6 +52,7 @@ def swiglu(
         shapes |= {"dx": (tokens, width)} | ({} if weight is None else {"dweight": (tokens,)})
     values = {name: x.new_zeros(shape, dtype=torch.float64) for name, shape in shapes.items()}
     sigmas = {name: torch.full_like(value, math.inf if name == "y" else FLOOR) for name, value in values.items()}
+    passed_on = None if grad_out is None or clamp is None else torch.zeros_like(values["dx"])
 
     for rows in live_blocks(x, group_counts):
         activation = Activation(x[rows], None if weight is None else weight[rows], Limits.of(clamp), rounding)
@@ -59,12 +61,14 @@ def swiglu(
             grad = grad_out[rows].double()
             dx, variance = activation.stored(*activation.dx(grad))
             inside, at_limit = activation.unclamped()
-            results["dx"] = dx.where(inside, 0), variance.where(inside, (variance + dx * dx).where(at_limit, 0))
+            results["dx"] = dx.where(inside, 0), variance.where(inside | at_limit, 0)
+            if passed_on is not None:
+                passed_on[rows] = dx.where(inside | at_limit, 0)
             if weight is not None:
                 results["dweight"] = activation.dweight(grad)
         for name, (value, variance) in results.items():
             values[name][rows], sigmas[name][rows] = value, variance.sqrt() + FLOOR
-    return {name: Estimate(values[name], sigmas[name]) for name in shapes}
+    return {name: Estimate(values[name], sigmas[name], or_up_to=passed_on if name == "dx" else None) for name in shapes}
 
 
 def live_rows(tokens: int, group_counts: Tensor | None) -> int:
@@ -75,6 +79,11 @@ def live_blocks(x: Tensor, group_counts: Tensor | None) -> Iterator[slice]:
     live = live_rows(len(x), group_counts)
     step = max(1, 2 * _BLOCK_ELEMENTS.get(x.device.type, _BLOCK_ELEMENTS["cpu"]) // x.shape[1])
     return (slice(start, min(start + step, live)) for start in range(0, live, step))
+
+
+def product_variance(rounding: Rounding) -> float:
+    """The relative variance of a short product."""
+    return _STEPS * (rounding.accumulator + ("intermediates" in rounding) * rounding.storage)
 
 
 class Activation:
@@ -88,7 +97,7 @@ class Activation:
         self.s = self.a.sigmoid()
         self.silu = self.a * self.s
         narrow = "intermediates" in rounding
-        self.relative = _STEPS * (rounding.accumulator + narrow * rounding.storage)
+        self.relative = product_variance(rounding)
         self.underflow = rounding.underflow if narrow else 0.0  # of an intermediate, which later factors magnify
         self.s_variance = self._sigmoid_variance(narrow)
         self.silu_variance = self.a**2 * self.s_variance + self.relative * self.silu**2 + self.underflow
@@ -105,6 +114,9 @@ class Activation:
             variance += (2 * r.storage * square).minimum((1 - s) ** 2) + r.underflow
             variance += square * (s * torch.finfo(self.x.dtype).max < 1)  # exp(-a) overflows
         return variance
+
+    def unweighted(self) -> tuple[Tensor, Tensor]:
+        return self.u, self.u_variance
 
     def weighted(self) -> tuple[Tensor, Tensor]:
         variance = self.u_variance * self.weight**2
@@ -134,7 +146,7 @@ class Activation:
         r, hidden = self.rounding, grad.shape[-1]
         products = grad * self.u
         value, squares = products.sum(-1), products.square().sum(-1)
-        variance = (grad**2 * self.stored(self.u, self.u_variance)[1]).sum(-1)
+        variance = (grad**2 * self.stored(*self.unweighted())[1]).sum(-1)
         # Equal activations have equal errors, which add up instead of averaging out.
         variance += (grad * self._cast_error(self.u)).sum(-1) ** 2
         variance += SHARED * (grad * self.u_variance.sqrt().copysign(self.u)).sum(-1) ** 2

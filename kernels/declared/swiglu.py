@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ...verify import kernel
 from ..swiglu import Fused, Rows
+from ..swiglu_quant import Quantising, Scheme
 
 
 def declare(implementation: Callable[[Rows], Tensor], summary: str = "", **keywords: Any) -> Callable[..., Any]:
@@ -19,8 +20,29 @@ def declare(implementation: Callable[[Rows], Tensor], summary: str = "", **keywo
     return kernel("swiglu", **keywords)(function)
 
 
-fused_swiglu = declare(
-    Fused(), "SwiGLU and its backward in plain PyTorch, with every option", deterministic=["dx", "dweight"]
-)
+def declare_quant(implementation: Quantising, summary: str = "", **keywords: Any) -> Callable[..., Any]:
+    """The same for one that quantises."""
 
-QUICK = ["fused_swiglu"]
+    def function(
+        x: Tensor,
+        *,
+        weight: Tensor | None = None,
+        clamp: float | None = None,
+        group_counts: Tensor | None = None,
+        format: str = "fp8_e4m3",
+        round_scale: bool = False,
+        static_scale: Tensor | None = None,
+        target_amax: float = 15.0,
+        weighted_origin: bool = False,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        scheme = Scheme(format, round_scale, static_scale, target_amax, weighted_origin)
+        return implementation(Rows(x, weight, clamp, group_counts), scheme)
+
+    function.__doc__ = summary
+    return kernel("swiglu_quant", **keywords)(function)
+
+
+fused_swiglu = declare(Fused(), "SwiGLU and its backward in plain PyTorch, with every option", deterministic=True)
+fused_swiglu_quant = declare_quant(Quantising(), "Its forward, quantised to every format", deterministic=True)
+
+QUICK = ["fused_swiglu", "fused_swiglu_quant"]

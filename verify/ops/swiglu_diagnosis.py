@@ -1,6 +1,6 @@
 """The mistakes that authors of SwiGLU kernels usually make, and what the place of an error gives away."""
 
-import math
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
@@ -13,33 +13,52 @@ from ...refs import Estimate
 from ...refs.swiglu import Limits, live_rows
 from ..compare import Mismatch
 from ..errors import Breakdown
-from ..op import MixUp, Tensors
+from ..op import GRAD_OUT, MixUp, Tensors
 
 if TYPE_CHECKING:
     from ..declaration import Declaration
     from ..trial import Trial
 
 Results = dict[str, Estimate]
+_TILES = (*TILES, 512, 1024, 2048)
 _EXP_OVERFLOWS = {"float16": 11.0, "bfloat16": 88.0, "float32": 88.0}
 
 
 def mix_ups(declaration: "Declaration", case: Case, inputs: Tensors) -> Iterator[MixUp]:
-    x, channels = inputs["x"], torch.arange(2 * case.hidden)
+    if case.weight:
+        sentence = "dweight is summed from the weighted output, but needs the unweighted activation (y_origin)"
+        yield MixUp(sentence, convert=_times("dweight", inputs["weight"].double()))
+    yield from forward_mix_ups(case, inputs)
+    gate, up = inputs["x"].chunk(2, -1)
+    if case.clamp:
+        gate, up = gate.clamp(max=case.clamp), up.clamp(-case.clamp, case.clamp)
+        yield MixUp(
+            "clamped elements get a gradient, but must get none", {"x": torch.cat([gate, up], -1), "clamp": None}
+        )
+    if case.group_counts and declaration.backward:  # without gradients, fewer rows would excuse any error
+        yield from _groups(inputs["group_counts"])
+    for tile in (tile for tile in reversed(_TILES) if case.hidden > tile and case.hidden % tile):
+        cut = inputs[GRAD_OUT] * (torch.arange(case.hidden) < case.hidden // tile * tile)
+        yield MixUp(
+            f"the tail is mishandled: channels after the last whole tile of {tile} are left out", {GRAD_OUT: cut}
+        )
+    gate = gate.double()
+    factor = torch.cat([1 / (1 + gate * (-gate).sigmoid()), torch.ones_like(gate)], -1)
+    yield MixUp("silu's derivative lacks its second term: sigmoid is taken as a constant", convert=_times("dx", factor))
+
+
+def forward_mix_ups(case: Case, inputs: Tensors) -> Iterator[MixUp]:
+    channels = torch.arange(2 * case.hidden)
     orders = {
         "the halves of x are swapped: the gate must come first": channels.roll(case.hidden),
         "gates and values are read interleaved, but must be the two halves of x": channels.view(-1, 2).T.flatten(),
     }
     for sentence, order in orders.items():
-        yield MixUp(sentence, {"x": x[:, order]}, convert=_reordered(order.argsort()))
+        yield MixUp(sentence, {"x": inputs["x"][:, order]}, convert=_reordered(order.argsort()))
     if case.clamp:
-        yield from _clamps(case.clamp, x)
+        yield from _clamps(case.clamp)
     if case.weight:
         yield from _weights(inputs["weight"])
-    if case.group_counts:
-        yield from _groups(inputs["group_counts"])
-    gate = x[:, : case.hidden].double().clamp(max=case.clamp or math.inf)
-    factor = torch.cat([1 / (1 + gate * (-gate).sigmoid()), torch.ones_like(gate)], -1)
-    yield MixUp("silu's derivative lacks its second term: sigmoid is taken as a constant", convert=_times("dx", factor))
 
 
 def _reordered(order: Tensor) -> Callable[[Results], Results]:
@@ -49,12 +68,12 @@ def _reordered(order: Tensor) -> Callable[[Results], Results]:
 def _times(name: str, factor: Tensor) -> Callable[[Results], Results]:
     def scaled(x: Estimate) -> Estimate:
         by = factor.to(x.value.device)
-        return Estimate(x.value * by, x.sigma * by.abs().clamp(min=1) * 2)
+        return dataclasses.replace(x.map(lambda part: part * by), sigma=2 * x.sigma * by.abs().clamp(min=1))
 
     return lambda results: {key: scaled(x) if key == name else x for key, x in results.items()}
 
 
-def _clamps(c: float, x: Tensor) -> Iterator[MixUp]:
+def _clamps(c: float) -> Iterator[MixUp]:
     right, free = Limits.of(c), Limits()
     wrong = {
         "clamp is ignored": free,
@@ -64,14 +83,9 @@ def _clamps(c: float, x: Tensor) -> Iterator[MixUp]:
         "the second half of x is clamped only from above, but has a lower limit too": right._replace(up=right.gate),
     }
     yield from (MixUp(sentence, {"clamp": limits}) for sentence, limits in wrong.items())
-    gate, up = x.chunk(2, -1)
-    clamped = torch.cat([gate.clamp(max=c), up.clamp(-c, c)], -1)
-    yield MixUp("clamped elements get a gradient, but must get none", {"x": clamped, "clamp": None})
 
 
 def _weights(weight: Tensor) -> Iterator[MixUp]:
-    sentence = "dweight is summed from the weighted output, but needs the unweighted activation (y_origin)"
-    yield MixUp(sentence, convert=_times("dweight", weight.double()))
     yield MixUp("weight is ignored", {"weight": torch.ones_like(weight)})
     yield MixUp("weight is applied twice", {"weight": weight * weight})
     yield MixUp("every token uses the first one's weight", {"weight": weight[:1].expand_as(weight)})
@@ -79,10 +93,9 @@ def _weights(weight: Tensor) -> Iterator[MixUp]:
 
 def _groups(counts: Tensor) -> Iterator[MixUp]:
     yield MixUp("group_counts is ignored: rows past its sum get gradients, but must get zeros", {"group_counts": None})
-    if len(counts) > 1:
-        yield MixUp("group_counts is read as offsets, but holds counts", {"group_counts": counts[-1:]})
-        before_a_gap = counts * (counts > 0).cumprod(0)
-        yield MixUp("the groups after the first empty one are dropped", {"group_counts": before_a_gap})
+    last_only = counts * (torch.arange(len(counts)) == len(counts) - 1)
+    yield MixUp("group_counts is read as offsets, but holds counts", {"group_counts": last_only})
+    yield MixUp("the groups after the first empty one are dropped", {"group_counts": counts * (counts > 0).cumprod(0)})
 
 
 def probe(trial: "Trial", mismatch: Mismatch) -> tuple[str, str] | None:
@@ -98,9 +111,9 @@ def probe(trial: "Trial", mismatch: Mismatch) -> tuple[str, str] | None:
     if not mismatch.finite and inputs["x"][:, : case.hidden][wrong].abs().min() > _EXP_OVERFLOWS[case.dtype]:
         return "only large gates are affected: an exponential overflows, and infinity meets zero or infinity", ""
     if case.dtype != "float32" and mismatch.finite and _right_in_float32(trial):
-        return "the same values are right in float32: the fault is in code that only 16-bit inputs reach", ""
+        return "the same case is right in float32: the fault is in code that only 16-bit inputs reach", ""
     first = int(wrong.any(0).nonzero()[0])
-    for tile in (*TILES, 512, 1024, 2048):
+    for tile in reversed(_TILES):
         if case.hidden % tile and 0 < case.hidden // tile * tile <= first:
             return f"only the channels after the last whole tile of {tile} are wrong: the tail is mishandled", ""
     return None

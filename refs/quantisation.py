@@ -1,0 +1,144 @@
+"""Number formats of 8 and 4 bits, and the rules by which a block of values gets its scale."""
+
+import dataclasses
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Element:
+    """A sign bit over a code whose value is `magnitudes[code]`."""
+
+    magnitudes: tuple[float, ...]
+    dtype: torch.dtype = torch.uint8  # torch's own, if it has one
+    symmetric: bool = True  # HiFloat8 is not: its negative zero is NaN, and its ties round away from zero
+
+    @property
+    def packed(self) -> bool:
+        """Two to a byte, the even element in the low nibble."""
+        return len(self.magnitudes) == 8
+
+    @functools.cached_property
+    def largest(self) -> float:
+        return max(filter(math.isfinite, self.magnitudes))
+
+    @functools.cached_property
+    def _rising(self) -> tuple[Tensor, Tensor]:
+        """The finite magnitudes, and their codes."""
+        magnitudes, codes = torch.tensor(self.magnitudes, dtype=torch.float64).sort()
+        return magnitudes[magnitudes.isfinite()], codes[magnitudes.isfinite()]
+
+    def decode(self, data: Tensor) -> Tensor:
+        """Bytes as float64 values."""
+        codes = data.view(torch.uint8).long()
+        if self.packed:
+            codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+        values = [*self.magnitudes, -0.0 if self.symmetric else math.nan, *(-x for x in self.magnitudes[1:])]
+        return torch.tensor(values, dtype=torch.float64, device=data.device)[codes]
+
+    def encode(self, x: Tensor) -> Tensor:
+        """The bytes of the nearest values. Those past the largest saturate."""
+        magnitudes, codes = (table.to(x.device) for table in self._rising)
+        size, middles = x.abs().contiguous(), (magnitudes[1:] + magnitudes[:-1]) / 2
+        place = torch.bucketize(size, middles, right=True)
+        if self.symmetric:
+            place = place.where(place % 2 == 0, torch.bucketize(size, middles))
+        negative = x.signbit() if self.symmetric else (x < 0) & (place > 0)
+        data = (codes[place] + negative * len(self.magnitudes)).byte()
+        return data[..., 0::2] | data[..., 1::2] << 4 if self.packed else data
+
+    def nearest(self, x: Tensor) -> Tensor:
+        return self.decode(self.encode(x))
+
+    def truncated(self, x: Tensor) -> Tensor:
+        magnitudes = self._rising[0].to(x.device)
+        return magnitudes[torch.bucketize(x.abs().contiguous(), magnitudes, right=True) - 1].copysign(x)
+
+
+def _float8(dtype: torch.dtype) -> Element:
+    return Element(tuple(torch.arange(128, dtype=torch.uint8).view(dtype).double().tolist()), dtype)
+
+
+def _hifloat8(code: int) -> float:
+    """A prefix says how many bits the exponent has: its sign, then its size without the leading one."""
+    if code < 8:
+        return 2.0 ** (code - 23) * bool(code)
+    if code == 0x6F:
+        return math.inf
+    bits = f"{code:07b}"
+    prefix, width = next(x for x in (("11", 4), ("10", 3), ("01", 2), ("001", 1), ("0001", 0)) if bits.startswith(x[0]))
+    field, fraction = bits[len(prefix) :][:width], bits[len(prefix) + width :]
+    exponent = int(f"{'+-'[int(field[0])]}1{field[1:]}", 2) if width else 0
+    return 2.0**exponent * (1 + int(fraction, 2) / 2 ** len(fraction))
+
+
+_E4M3, _E5M2 = _float8(torch.float8_e4m3fn), _float8(torch.float8_e5m2)
+_E2M1 = Element((0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0), torch.float4_e2m1fn_x2)
+_E1M2 = Element(tuple(code / 4 for code in range(8)))
+_HIFLOAT8 = Element(tuple(map(_hifloat8, range(128))), symmetric=False)
+
+
+@dataclass(frozen=True)
+class Format:
+    """A value is its element times its block's scale."""
+
+    element: Element
+    block: int | None  # channels that share a scale; None for all the rows of a group
+    floor: float  # under a block's largest magnitude, its amax
+    target: float  # what that magnitude is scaled to
+    power_of_two: bool = False
+    e8m0: bool = False  # the scale is stored as a byte, its exponent plus 127
+
+    def blocks(self, hidden: int) -> int:
+        return -(-hidden // (self.block or hidden))
+
+    def largest_of_blocks(self, x: Tensor) -> Tensor:
+        """`[T,H]` as `[T,blocks]`."""
+        width = self.block or x.shape[-1]
+        return torch.nn.functional.pad(x, (0, -x.shape[-1] % width)).unflatten(-1, (-1, width)).amax(-1)
+
+    def per_channel(self, x: Tensor, hidden: int) -> Tensor:
+        return x.repeat_interleave(self.block or hidden, -1)[..., :hidden]
+
+    def scale(self, amax: Tensor, error: float = 0.0) -> Tensor:
+        """`error` is a relative one in the arithmetic."""
+        amax = amax.clamp(min=self.floor) * (1 + error)
+        if self.element.packed:  # amax's exponent becomes the largest element's, so a few values saturate
+            # Taken from a bfloat16, the exponent is one higher just below a power of two. Kernels differ in that.
+            rounded = amax.bfloat16().double()
+            amax = amax if error < 0 else amax.maximum(rounded)
+            return (amax.log2().floor() - math.floor(math.log2(self.target))).clamp(min=-127).exp2()
+        return (amax / self.target).log2().ceil().exp2() if self.power_of_two else amax / self.target
+
+    def decode_scale(self, data: Tensor) -> Tensor:
+        if not self.e8m0:
+            return data.double()
+        exponent = data.view(torch.uint8).double()
+        return (exponent - 127).exp2().where(exponent < 255, math.nan)
+
+
+FORMATS = {
+    "fp8_e4m3": Format(_E4M3, 128, 1e-4, _E4M3.largest),
+    "fp8_e5m2": Format(_E5M2, 128, 1e-4, _E5M2.largest),
+    "mxfp8_e4m3": Format(_E4M3, 32, 1e-4, _E4M3.largest, power_of_two=True, e8m0=True),
+    "mxfp8_e5m2": Format(_E5M2, 32, 1e-4, _E5M2.largest, power_of_two=True, e8m0=True),
+    "mxfp4_e2m1": Format(_E2M1, 32, 0.0, _E2M1.largest, power_of_two=True, e8m0=True),
+    "mxfp4_e1m2": Format(_E1M2, 32, 0.0, _E1M2.largest, power_of_two=True, e8m0=True),
+    "hifloat8": Format(_HIFLOAT8, None, 1e-8, 15.0),
+}
+
+
+def format_of(name: str, round_scale: bool = False, target_amax: float | None = None) -> Format:
+    """`round_scale` matters only to block FP8, and `target_amax` only to HiFloat8."""
+    if name not in FORMATS:
+        raise ValueError(f"format={name!r} must be one of {', '.join(FORMATS)}")
+    if target_amax is not None and not 0 < target_amax <= _HIFLOAT8.largest:
+        raise ValueError(f"target_amax={target_amax!r} must be above 0 and at most {_HIFLOAT8.largest:.0f}")
+    plain = FORMATS[name]
+    if plain.block is None:
+        return dataclasses.replace(plain, target=target_amax or plain.target)
+    return dataclasses.replace(plain, power_of_two=plain.power_of_two or bool(round_scale))
