@@ -11,6 +11,7 @@ import pytest
 
 from .errors import KernelFault, UsageError
 from .marker import is_kernel
+from .ranks.launch import launched
 
 _FLAGS: dict[str, dict[str, Any]] = {
     "cases": {"type": int, "help": "cases to draw per kernel"},
@@ -34,6 +35,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "kernvet(**flags): a declared kernel; flags such as cases=50 go to its check")
+    if launch := launched():
+        from .ranks.pytest_ranks import OnTorchrun
+
+        config.pluginmanager.register(OnTorchrun(launch, KernelItem))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -15,10 +15,15 @@ from ..stage import Stage
 from ..targets import Target
 from .pool import Pool
 from .requests import Reply, Request, perform
+from .server import ServerLost
 from .shipping import Shipment, Unshippable
 from .transport import decode, encode
 
 LARGE = 2**28  # work from which a case gets more time
+_ON_GPUS = {
+    "gloo": "Collectives were staged through the host, which hides races between CUDA streams.",
+    "nccl": "Where each rank had its own GPU, collectives ran on NCCL, and no result was held back until wait().",
+}
 
 
 class Crew:
@@ -29,6 +34,7 @@ class Crew:
         self.slowest = 0.0
         self.impatience: float | None = None  # a shorter time limit, while shrinking a hang
         self.hold_back = True
+        self.timing = False
         # An investigation comes back to the same few cases, and a large one's reference takes seconds.
         self.oracle = functools.lru_cache(maxsize=4)(lambda case: Oracle(self.declaration, case, device))
         self._pools: dict[tuple[int, bool], Pool] = {}
@@ -57,9 +63,12 @@ class Crew:
     def ask(self, procedure: Callable[..., Any], case: Case, may_compile: bool = False, **arguments: Any) -> list[Any]:
         """What `procedure(stage, case, **arguments)` returns on each rank."""
         work = self.declaration.op.work(case)
-        request = Request(procedure, case, arguments, cores() if case.period else 1, self.hold_back)
+        request = Request(procedure, case, arguments, cores() if case.period else 1, self.hold_back, self.timing)
         try:
             replies = self._replies(request, may_compile, max(1, min(10, work / LARGE)))
+        except ServerLost as error:
+            self._note(f"The run stopped because {error}.")
+            raise
         except Breakdown as error:
             if "not resizable" not in str(error) or not self._guard_fronts:
                 raise
@@ -94,11 +103,16 @@ class Crew:
             try:
                 self._shipment = self._shipment or Shipment.of(self.target, self._import_name)
                 self._pools[key] = Pool(self.declaration, self._shipment, self.device, *key, self._guard_fronts)
+                if self.device != "cpu" and (backend := self._pools[key].backend):
+                    self._note(_ON_GPUS[backend])
             except Unshippable as error:
                 if self._import_name is None:
                     self._stay_here(f"it could not be sent to a worker ({error})")
                 self._shipment = self._import_name = None
         return self._here or self._pools[key]
+
+    def _note(self, text: str) -> None:
+        self.notes += [text] * (text not in self.notes)
 
     def _stay_here(self, reason: str) -> None:
         if self.declaration.partition is not None:

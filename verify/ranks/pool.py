@@ -1,32 +1,30 @@
 """The worker processes of one group of ranks, kept between cases."""
 
 import contextlib
-import math
 import os
 import re
-import shutil
 import signal
-import tempfile
 import time
+import uuid
 from multiprocessing.connection import Connection, wait
 from typing import Any, cast
 
-import torch
-
 from ..declaration import Declaration
 from ..errors import Breakdown
-from ..places import spans
 from ..signature import keywords_of
-from .collectives import Board
+from .deadlock import Traffic, name_ranks
 from .requests import HARNESS, Reply, Request
-from .server import shared_server
-from .shipping import Assignment, Shipment, Unshippable, stack_file
+from .server import ServerLost, Worker, ask_hosts, shared_server
+from .shipping import Assignment, Shipment, Unshippable
+from .torchrun import current_world
 from .transport import encode, receive
 
 _POLL = 0.1
-_STUCK_POLLS = 10  # a message from a rank that has returned may still be on its way
 _GRACE = 0.3  # for the other ranks to report, once one has failed
+_GRACE_FOR_A_DEATH = 5.0
+_LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
 _START = 600.0  # to import the kernel's module, which may compile
+_MOST_STACKS = 8
 
 
 class Pool:
@@ -35,37 +33,51 @@ class Pool:
     def __init__(
         self, declaration: Declaration, shipment: Shipment, device: str, ranks: int, subgroup: bool, guard_fronts: bool
     ) -> None:
-        self._server = shared_server()
-        self._folder = tempfile.mkdtemp(dir=self._server.folder)
-        self._board = Board(os.path.join(self._folder, "board"), ranks, create=True)
-        self._members = list(range(1, 2 * ranks, 2) if subgroup else range(ranks))
-        self._workers: dict[int, tuple[int, Connection]] = {}
+        if world := current_world():
+            world.require(ranks)
+        self._file = None if world else os.path.join(shared_server().folder, uuid.uuid4().hex)
+        self._everyone: list[Worker] = []
+        self._requests = 0
         self.closed = False
         self.compiled: set[Any] = set()  # the sizes that these processes have seen
         asked = {*declaration.parameters.named, *(keywords_of(declaration.context) if declaration.context else ())}
-        mesh_shape = declaration.mesh_shape(ranks) if "mesh" in asked else None
-        world, distributed = ranks * (1 + subgroup), declaration.partition is not None
+        members = list(range(1, 2 * ranks, 2) if subgroup else range(ranks))
+        job = Assignment(
+            shipment=shipment,
+            device=device,
+            rendezvous=self._file or uuid.uuid4().hex,
+            launch=world.launch if world else None,
+            loopback=world is None or world.loopback,
+            world_rank=0,
+            world_size=ranks * (1 + subgroup),
+            members=members,
+            distributed=declaration.partition is not None,
+            mesh_shape=declaration.mesh_shape(ranks) if "mesh" in asked else None,
+            guard_fronts=guard_fronts,
+        )
         try:
-            for rank in range(world):
-                self._workers[rank] = self._server.fork()
-                job = Assignment(
-                    shipment, device, self._folder, rank, world, self._members, distributed, mesh_shape, guard_fronts
-                )
-                self._workers[rank][1].send_bytes(encode(job))
-            self._collect(list(self._workers), _START)
+            for rank in range(job.world_size):
+                # Rank r of the group runs on torchrun's rank r, with the idle rank before it, if there is one.
+                worker = (world.host(rank // (1 + subgroup)) if world else shared_server()).fork()
+                self._everyone.append(worker)
+                with contextlib.suppress(OSError):  # a dead worker is noticed below
+                    worker.line.send_bytes(encode(job._replace(world_rank=rank)))
+            self.backend: str | None = self._collect(self._everyone, _START)[members[0]].value
         except BaseException as error:
             self.close()
             if isinstance(error, Breakdown):
                 raise Unshippable(str(error).replace("the kernel raised ", "")) from error
             raise
+        self._members = [self._everyone[rank] for rank in members]
 
     def ask(self, request: Request, timeout: float) -> list[Reply]:
         """Every rank's reply. Raises `Breakdown` or `Unsupported` unless all are done."""
         message = encode(request)
+        self._requests += 1
         try:
-            for member in self._members:
-                with contextlib.suppress(OSError):  # a dead worker is noticed below
-                    self._workers[member][1].send_bytes(message)
+            for worker in self._members:
+                with contextlib.suppress(OSError):
+                    worker.line.send_bytes(message)
             return self._collect(self._members, timeout)
         except KeyboardInterrupt:
             self.close()
@@ -73,114 +85,135 @@ class Pool:
 
     def close(self) -> None:
         self.closed = True
-        while self._workers:
-            self._end(next(iter(self._workers)))
-        shutil.rmtree(self._folder, ignore_errors=True)
+        workers, self._everyone = self._everyone, []
+        for host in dict.fromkeys(worker.host for worker in workers):
+            with contextlib.suppress(ServerLost):  # it has taken its workers with it
+                host.request("end", [worker.pid for worker in workers if worker.host is host])
+        for worker in workers:
+            worker.line.close()
+        if self._file:
+            with contextlib.suppress(OSError):
+                os.remove(self._file)
 
-    def _end(self, world_rank: int) -> int:
-        pid, connection = self._workers.pop(world_rank)
-        code = self._server.end(pid)
-        connection.close()
-        return code
-
-    def _collect(self, world_ranks: list[int], timeout: float) -> list[Reply]:
-        pending = {self._workers[world_rank][1]: rank for rank, world_rank in enumerate(world_ranks)}
-        replies: dict[int, Reply] = {}
-        deadline, stuck_polls = time.monotonic() + timeout, 0
-        while pending:
-            ready = cast(list[Connection], wait(list(pending), _POLL))
-            for connection in ready:
-                rank = pending.pop(connection)
-                try:
-                    replies[rank] = receive(connection)
-                except (EOFError, OSError):
-                    raise self._crash(rank, world_ranks) from None
-                if replies[rank].kind in ("exception", "contract"):
-                    deadline = min(deadline, time.monotonic() + _GRACE)
-            if ready:
-                continue
-            stuck = world_ranks is self._members and self._cannot_finish(replies, list(pending.values()))
-            stuck_polls = stuck_polls + 1 if stuck else 0
-            if time.monotonic() > deadline or stuck_polls > _STUCK_POLLS:
-                break
-
-        errors = [rank for rank, reply in replies.items() if reply.kind in ("exception", "contract")]
+    def _collect(self, workers: list[Worker], timeout: float) -> list[Reply]:
+        replies, stuck = self._await(workers, timeout)
+        errors = [rank for rank, reply in replies.items() if reply.failed]
+        errors.sort(key=lambda rank: bool(_LOST_PEER.search(replies[rank].stack)))
         refusers = [rank for rank, reply in replies.items() if reply.kind == "refused"]
         if errors:
             alike = [rank for rank in errors if replies[rank].value == replies[errors[0]].value]
-            failure = replies[errors[0]].error(self._on(alike, world_ranks))
-        elif refusers and len(refusers) < len(world_ranks):
+            failure = replies[errors[0]].error(_on(alike, workers))
+        elif refusers and len(refusers) < len(workers):
             message = (
                 f"the kernel raised Unsupported ({replies[refusers[0]].value}), but a refusal must come from every rank"
             )
-            failure = Breakdown("contract", self._on(refusers, world_ranks) + message)
-        elif pending:
-            failure = self._hang(sorted(pending.values()), world_ranks, None if stuck else timeout)
+            failure = Breakdown("contract", _on(refusers, workers) + message)
+        elif len(replies) < len(workers):
+            failure = self._hang(workers, replies, None if stuck else timeout)
+        elif mismatch := self._traffic(workers, replies).mismatch():
+            failure = Breakdown("hang", mismatch)  # gloo let it pass, but the next call may not, nor NCCL
         elif refusers:
             raise replies[0].error()
         else:
-            return [replies[rank] for rank in range(len(world_ranks))]
-        if len(world_ranks) > 1 or pending or replies[0].spoilt:
+            return [replies[rank] for rank in range(len(workers))]
+        if len(workers) > 1 or not replies or replies[0].spoilt:
             self.close()
         raise failure
 
-    def _cannot_finish(self, replies: dict[int, Reply], pending: list[int]) -> bool:
-        """Whether a rank waits for one that has returned without joining it, or for one that runs no kernel."""
-        fewest = min((self._board.read(rank).issued for rank in replies), default=math.inf)
-        waits = (self._board.read(rank).waiting for rank in pending)
-        return any(x.number > fewest or x.peer in replies or x.on_outsider for x in waits)
+    def _await(self, workers: list[Worker], timeout: float) -> tuple[dict[int, Reply], bool]:
+        """The replies that came in time, and whether it is proved that the others never will."""
+        pending = {worker.line: rank for rank, worker in enumerate(workers)}
+        replies: dict[int, Reply] = {}
+        deadline, before, still = time.monotonic() + timeout, None, 0
+        while pending:
+            ready = cast(list[Connection], wait(list(pending), _POLL * (1 + len(workers) // 32)))
+            for line in ready:
+                rank = pending.pop(line)
+                try:
+                    reply = replies[rank] = receive(line)
+                except (EOFError, OSError):
+                    raise self._crash(workers, replies, rank) from None
+                if reply.failed:
+                    grace = _GRACE_FOR_A_DEATH if _LOST_PEER.search(reply.stack) else _GRACE
+                    deadline = min(deadline, time.monotonic() + grace)
+            if ready:
+                continue
+            statuses = ask_hosts("statuses", [workers[rank] for rank in pending.values()])
+            for (line, rank), status in zip(pending.items(), statuses):
+                if status is None and not line.poll():
+                    raise self._crash(workers, replies, rank)
+            # The journals are read one after another, so they prove something only if they held still meanwhile.
+            before, still = statuses, still + 1 if statuses == before else 0
+            if still == 1 and len(workers) > 1 and not any(reply.failed for reply in replies.values()):
+                traffic = self._traffic(workers, replies)
+                unchanged = statuses == ask_hosts("statuses", [workers[rank] for rank in pending.values()])
+                if traffic.mismatch() or (unchanged and traffic.deadlocked()):
+                    return replies, True
+                before = statuses if unchanged else None
+            if time.monotonic() > deadline and None not in statuses:
+                break
+        return replies, False
 
-    def _crash(self, rank: int, world_ranks: list[int]) -> Breakdown:
-        code = self._end(world_ranks[rank])
-        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-        how += " (out of memory?)" if code == -signal.SIGKILL else ""
-        failure = Breakdown(
-            "crash", f"{self._on([rank], world_ranks)}the process crashed: it {how}", self._stack(world_ranks[rank])
-        )
+    def _traffic(self, workers: list[Worker], replies: dict[int, Reply]) -> Traffic:
+        silent = [rank for rank in range(len(workers)) if rank not in replies]
+        pages = dict(zip(silent, ask_hosts("pages", [workers[rank] for rank in silent])))
+        pages |= {rank: reply.page for rank, reply in replies.items() if reply.page}
+        current = {rank: page for rank, page in pages.items() if page.status.request == self._requests}
+        return Traffic(len(workers), current, set(replies))
+
+    def _crash(self, workers: list[Worker], replies: dict[int, Reply], rank: int) -> Breakdown:
+        mismatch = self._traffic(workers, replies).mismatch()  # gloo aborts on a message that is too long
+        (remains,) = ask_hosts("end", [workers[rank]])
+        failure = Breakdown("crash", f"{_on([rank], workers)}the process crashed: it {_fate(remains.code)}")
+        failure = Breakdown("hang", mismatch) if mismatch else failure
+        failure.stack = _own_frames(remains.stack)
+        workers[rank].line.close()
+        self._everyone = [worker for worker in self._everyone if worker is not workers[rank]]
         self.close()
         return failure
 
-    def _hang(self, waiting: list[int], world_ranks: list[int], timeout: float | None) -> Breakdown:
-        for rank in waiting:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self._workers[world_ranks[rank]][0], signal.SIGUSR1)
-        patience = time.monotonic() + 2
-        while time.monotonic() < patience and not all(self._stack(world_ranks[rank]) for rank in waiting):
-            time.sleep(0.02)
-        time.sleep(0.02)  # a stack is written a line at a time
+    def _hang(self, workers: list[Worker], replies: dict[int, Reply], timeout: float | None) -> Breakdown:
+        traffic = self._traffic(workers, replies)
+        silent = {rank: worker for rank, worker in enumerate(workers) if rank not in replies}
+        stacks = _stacks(list(silent.values()))
         message = (
             "the ranks are deadlocked"
             if timeout is None
             else f"the kernel hung: it did not return within {timeout:.3g} s"
         )
-        if len(world_ranks) == 1:
-            return Breakdown("hang", message, self._stack(world_ranks[0]))
-        states: dict[str, list[int]] = {}
-        stacks: dict[str, list[int]] = {}
-        for rank, world_rank in enumerate(world_ranks):
-            where = self._board.read(rank).waiting.where if world_ranks is self._members else ""
-            state = "returned" if rank not in waiting else f"in {where}" if where else "still running"
-            states.setdefault(state, []).append(rank)
-            if rank in waiting:
-                stacks.setdefault(self._stack(world_rank), []).append(rank)
-        told = []
-        for state, ranks in sorted(states.items(), key=lambda item: item[0] == "returned"):
-            verbs = ("has", "have") if state == "returned" else ("is", "are")
-            told.append(f"{_ranks(ranks, len(world_ranks))} {verbs[1 < len(ranks) < len(world_ranks)]} {state}")
-        stack = "\n".join(f"{_ranks(ranks, len(world_ranks))}:\n{text}" for text, ranks in stacks.items())
-        return Breakdown("hang", f"{message}: {'; '.join(told)}", stack)
-
-    def _stack(self, world_rank: int) -> str:
-        """What faulthandler wrote, innermost frame first, without the harness's own frames."""
-        with contextlib.suppress(OSError), open(stack_file(self._folder, world_rank), errors="replace") as file:
-            lines = [line.rstrip() for line in file if HARNESS not in line and "<frozen runpy>" not in line]
-            return "\n".join(line for line in lines if re.match(r"\s+File |Fatal", line))
-        return ""
-
-    @staticmethod
-    def _on(ranks: list[int], world_ranks: list[int]) -> str:
-        return f"on {_ranks(ranks, len(world_ranks))}, " if len(world_ranks) > 1 else ""
+        if len(workers) == 1:
+            return Breakdown("hang", message, stacks[0])
+        alike: dict[str, list[int]] = {}
+        for rank, stack in zip(silent, stacks):
+            alike.setdefault(stack, []).append(rank)
+        shown = sorted(alike.items(), key=lambda item: len(item[1]))[:_MOST_STACKS]
+        stack = "\n".join(f"{name_ranks(ranks, len(workers))}:\n{text}" for text, ranks in shown if text)
+        return Breakdown("hang", traffic.mismatch() or f"{message}: {traffic.whereabouts()}", stack)
 
 
-def _ranks(ranks: list[int], count: int) -> str:
-    return spans(torch.isin(torch.arange(count), torch.tensor(ranks)), ("rank", "ranks"))
+def _stacks(workers: list[Worker]) -> list[str]:
+    ask_hosts("demand_stacks", workers)
+    patience, texts = time.monotonic() + 2, [""]
+    while time.monotonic() < patience:
+        time.sleep(0.02)
+        before, texts = texts, ask_hosts("stacks", workers)
+        if all(texts) and texts == before:  # a stack is written a line at a time
+            break
+    return [_own_frames(text) for text in texts]
+
+
+def _own_frames(text: str) -> str:
+    """What faulthandler wrote, innermost frame first, without the harness's own frames."""
+    lines = [line.rstrip() for line in text.splitlines() if HARNESS not in line and "<frozen runpy>" not in line]
+    return "\n".join(line for line in lines if re.match(r"\s+File |Fatal", line))
+
+
+def _fate(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    name = next((x.name for x in signal.Signals if x == -code), f"signal {-code}")
+    return f"was killed by {name}" + " (out of memory?)" * (code == -signal.SIGKILL)
+
+
+def _on(ranks: list[int], workers: list[Worker]) -> str:
+    return f"on {name_ranks(ranks, len(workers))}, " if len(workers) > 1 else ""

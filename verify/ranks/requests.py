@@ -12,6 +12,7 @@ import torch
 from ...fixtures import Case
 from ..errors import Breakdown, BrokenContract, Unsupported
 from ..stage import Stage
+from .journal import Page
 
 HARNESS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -25,6 +26,7 @@ class Request:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     threads: int = 1
     hold_back: bool = True  # the results of asynchronous operations, until wait()
+    timing: bool = False  # the watch on collectives neither holds back nor delays anything
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,11 @@ class Reply:
     output: str | None = None
     passes: int = 0  # forwards and backwards
     spoilt: bool = False  # the process cannot run another kernel
+    page: Page | None = None  # what it asked of the other ranks
+
+    @property
+    def failed(self) -> bool:
+        return self.kind in ("exception", "contract")
 
     def error(self, who: str = "") -> Exception:
         if self.kind == "refused":

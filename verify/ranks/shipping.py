@@ -12,13 +12,16 @@ import types
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
+import torch
 
 from ..declaration import Declaration
 from ..marker import MARKER
 from ..targets import Target, import_quietly
+from .launch import Launch
+from .torchrun import current_world
 
 
 class Unshippable(Exception):
@@ -33,6 +36,7 @@ class Shipment:
     path: list[str]
     folder: str
     environment: Mapping[str, str]
+    at_launch: Mapping[str, str] | None  # the environment that torchrun gave the driver
 
     @classmethod
     def of(cls, target: Target, by_name: tuple[str, str] | None) -> "Shipment":
@@ -43,16 +47,21 @@ class Shipment:
         installed = tuple(sysconfig.get_paths()[part] for part in ("stdlib", "purelib", "platlib"))
         files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
         local = {name: file for name, file in files.items() if isinstance(file, str) and not file.startswith(installed)}
-        return cls(by_name, by_value, local, list(sys.path), os.getcwd(), dict(os.environ))
+        at_launch = world.environment if (world := current_world()) else None
+        return cls(by_name, by_value, local, list(sys.path), os.getcwd(), dict(os.environ), at_launch)
 
-    def unpack(self) -> Declaration:
-        """Makes this process look like the driver's, then loads the kernel."""
-        os.chdir(self.folder)
-        interface = {name: value for name, value in os.environ.items() if name == "GLOO_SOCKET_IFNAME"}
-        os.environ.clear()
-        os.environ.update({**self.environment, **interface})
-        sys.path[:] = self.path
+    def settle(self) -> None:
+        """Makes this process look like the driver's. One of torchrun's ranks keeps what is its own machine's."""
+        before = dict(os.environ) if self.at_launch is None else self.at_launch
+        for name in before.keys() - self.environment.keys():
+            os.environ.pop(name, None)
+        os.environ.update({name: value for name, value in self.environment.items() if before.get(name) != value})
+        if os.path.isdir(self.folder):
+            os.chdir(self.folder)
+        sys.path[:] = self.path if self.at_launch is None else dict.fromkeys([*self.path, *sys.path, os.getcwd()])
         sys.meta_path.insert(0, _KnownFiles(self.files))
+
+    def load(self) -> Declaration:
         if self.by_name:
             function = getattr(import_quietly(self.by_name[0]), self.by_name[1])
         else:
@@ -60,11 +69,12 @@ class Shipment:
         return getattr(function, MARKER)
 
 
-@dataclass(frozen=True)
-class Assignment:
+class Assignment(NamedTuple):
     shipment: Shipment
     device: str
-    folder: str  # shared by the ranks of one pool
+    rendezvous: str  # a file that the ranks of one pool share, or their prefix in torchrun's store
+    launch: Launch | None  # the driver's
+    loopback: bool  # all ranks are on one machine
     world_rank: int
     world_size: int
     members: list[int]  # the world ranks that run the kernel
@@ -72,15 +82,19 @@ class Assignment:
     mesh_shape: dict[str, int] | None
     guard_fronts: bool
 
-
-def stack_file(folder: str, world_rank: int) -> str:
-    return os.path.join(folder, f"stack-{world_rank}")
+    @property
+    def rank(self) -> int | None:
+        return self.members.index(self.world_rank) if self.world_rank in self.members else None
 
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, x: Any) -> Any:
         if isinstance(x, types.CodeType):  # cloudpickle would drop the file's name, which stacks need
             return marshal.loads, (marshal.dumps(x),)
+        if x is torch.ops:  # it looks like a module that cannot be imported
+            return getattr, (torch, "ops")
+        if isinstance(x, torch._ops._OpNamespace):
+            return getattr, (torch.ops, x.name)
         return super().reducer_override(x)
 
 
@@ -97,7 +111,7 @@ class _KnownFiles(importlib.abc.MetaPathFinder):
         self.parents -= {name.partition(".")[0] for name in self.parents if name in sys.modules}
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name in self.files:
+        if name in self.files and os.path.isfile(self.files[name]):
             return importlib.util.spec_from_file_location(name, self.files[name])
         if name in self.parents and not any(
             finder.find_spec(name, path) for finder in sys.meta_path if finder is not self
