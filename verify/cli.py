@@ -29,14 +29,16 @@ from .commands import (
     verify_and_exit,
 )
 from .errors import UsageError
-from .report import write_json
+from .report import environment, write_json
 from .report_files import ReportFiles
 from .settings import DEFAULT_TIMEOUT, Settings, case_names
 from .targets import built_in, resolve
 
 app = typer.Typer(
-    help="Tells you whether an attention kernel is right. Exit status: 0 nothing failed, 1 a kernel failed, "
-    "2 bad usage or nothing was checked.",
+    help="Tells you whether an attention, sparse-MLA, context-parallel or SwiGLU kernel is right. Start with "
+    "`kernvet check my_kernel.py`.\n\nExit status: 0 nothing failed, 1 a kernel failed, 2 bad usage or nothing was "
+    "checked.",
+    context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -47,9 +49,23 @@ app.add_typer(cli_cases.app)
 _QUICK_RANKS, _QUICK_CASES = "1,2,4", 100
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(", ".join(f"{name} {version}" for name, version in environment().items()))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the versions and exit.")
+    ] = False,
+) -> None: ...
+
+
 @app.command()
 def check(
-    targets: Annotated[list[str] | None, typer.Argument(metavar="[TARGET]...", help=TARGET_HELP)] = None,
+    targets: Annotated[list[str] | None, typer.Argument(metavar="TARGET", help=TARGET_HELP)] = None,
     everything: Annotated[bool, typer.Option("--all", help="Every built-in kernel, not only the quick set.")] = False,
     cases: Cases = None,
     seconds: Seconds = None,
@@ -67,6 +83,8 @@ def check(
     html: Html = None,
 ) -> None:
     """Verify kernels on the named cases, then on drawn ones. With no TARGET, a quick set of built-in kernels."""
+    if case and (cases is not None or seconds is not None):
+        raise UsageError("--case runs the cases that it names and draws none, so leave out --cases and --seconds")
     if not targets and not everything:
         ranks, cases = ranks or _QUICK_RANKS, _QUICK_CASES if cases is None and seconds is None else cases
     limits = {"cases": cases, "seconds": seconds, "timeout": timeout, "compile_timeout": compile_timeout}
@@ -90,7 +108,7 @@ def check(
 
 @app.command()
 def fuzz(
-    targets: Annotated[list[str], typer.Argument(metavar="TARGET...", help=TARGET_HELP)],
+    targets: Annotated[list[str], typer.Argument(metavar="TARGET", help=TARGET_HELP)],
     cases: Cases = None,
     seconds: Seconds = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
@@ -123,7 +141,7 @@ def fuzz(
 @app.command()
 def replay(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A saved failure, such as .kernvet/name-3f2a91c0.json.")],
-    target: Annotated[str | None, typer.Argument(metavar="[TARGET]", help="By default the kernel that failed.")] = None,
+    target: Annotated[str | None, typer.Argument(metavar="TARGET", help="By default the kernel that failed.")] = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
     compile_timeout: CompileTimeout = None,
     device: Device = None,
@@ -155,13 +173,13 @@ def list_command() -> None:
 @app.command()
 def selftest(
     names: Annotated[
-        list[str] | None, typer.Argument(metavar="[NAME]...", help="Only these faults or honest kernels.")
+        list[str] | None, typer.Argument(metavar="NAME", help="Only these faults or honest kernels.")
     ] = None,
     sample: Annotated[int | None, typer.Option(min=1, help="Only this many faults, chosen by the seed.")] = None,
     seed: Annotated[int, typer.Option(help="For the sample and for the cases.")] = 0,
     json: Json = None,
 ) -> None:
-    """Run planted faults and honest kernels through the ordinary check, and score it beside three common rules."""
+    """Score kernvet itself. Planted faults and honest kernels go through its check, and three common rules."""
     prepare(ReportFiles(json), seed=seed)
     from .scorecard import run_scorecard
 

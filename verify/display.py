@@ -108,7 +108,7 @@ def cases(count: int) -> str:
 
 def plain_text(report: KernelReport) -> str:
     lines = [f"{report.name}: {report.verdict} ({report.skipped or cases(report.cases)})"]
-    for failure in (*report.failures, *filter(None, [report.imprecision])):
+    for failure in report.faults:
         lines += failure_lines(report, failure)
     return printable("\n".join([*lines, *summary_lines(report)]))
 

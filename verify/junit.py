@@ -68,7 +68,7 @@ def _tests(report: KernelReport) -> Iterator[_Test]:
         yield from (about(f"{check}: known bug", "skipped", x, f"known bug: {x.known}") for x in known)
     for check, why in (report.not_run | report.skipped_checks).items():
         yield _Test(check, "skipped", why)
-    if report.imprecision:
+    if report.imprecision and not report.failures:
         yield about("rounding", "failure" if report.strict else None, report.imprecision, report.imprecision.message)
     if report.refused:
         reasons = "\n".join(f"{cases(count)}: {why}" for why, count in report.refused.most_common())

@@ -118,6 +118,11 @@ class KernelReport:
         return "skipped" if self.skipped else "imprecise" if self.rounds else "pass"
 
     @property
+    def faults(self) -> list[Failure]:
+        """The failures, or else the imprecision. Beside a failure, that may be only the same bug in a milder case."""
+        return self.failures or [*filter(None, [self.imprecision])]
+
+    @property
     def failed(self) -> bool:
         return self.verdict == "fail" or (self.strict and self.verdict == "imprecise")
 

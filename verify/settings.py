@@ -43,6 +43,8 @@ class Settings:
                 raise UsageError(f"{name}={value!r} must be a positive number of seconds")
         if not all(isinstance(name, str) for name in self.case):
             raise UsageError(f"case={self.case!r} must be names of cases; `kernvet list` shows them")
+        for name in filter(str.isdigit, self.case):
+            raise UsageError(f"case={name!r} must be the name of a case; did you mean --cases {name}?")
         if self.device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", self.device):
             raise UsageError(f"device={self.device!r} must be cpu, cuda or cuda:N")
 

@@ -112,6 +112,7 @@ def failing(check="values", **details):
         ({"known": [failing(known="why", count=2)]}, {"values: known bug": "skipped"}),
         ({"imprecision": failing()}, {"values": "passed", "rounding": "passed"}),
         ({"imprecision": failing(), "strict": True}, {"values": "passed", "rounding": "failure"}),
+        ({"imprecision": failing(), "failures": [failing()]}, {"values": "failure"}),
         ({"interrupted": True}, {"values": "passed", "remaining cases": "error"}),
         ({"interrupted": True, "fuzz": True}, {"values": "passed"}),
     ],

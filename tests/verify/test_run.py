@@ -199,7 +199,9 @@ def test_a_kernel_that_resizes_its_workspace_is_no_false_alarm(small, attend):
     assert "resizes its own buffers" in str(check(kernel("attention", **small)(resizes), cases=2))
 
 
-@pytest.mark.parametrize("flags", [{"cases": -1}, {"seconds": 0}, {"ranks": "two"}, {"device": "tpu"}, {"json": "."}])
+@pytest.mark.parametrize(
+    "flags", [{"cases": -1}, {"case": "50"}, {"seconds": 0}, {"ranks": "two"}, {"device": "tpu"}, {"json": "."}]
+)
 def test_bad_flags_are_refused(flags):
     with pytest.raises(UsageError, match=f"{next(iter(flags))}=|cannot write"):
         check("sdpa_math", **flags)
