@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
 
 from ..compare import Mismatch
 from ..op import Tensors
@@ -18,10 +17,13 @@ _FEW_ROWS = 12
 
 def of_topk(trial: "Trial", mismatch: Mismatch) -> Story:
     inputs, (row, _) = trial.oracle.inputs, mismatch.index
-    spread = _spread(inputs["scores"])
+    place = (inputs["scores"].argsort(stable=True).argsort().double() + 0.75) / trial.case.kv_len
+    # The same order, evenly over float16's exponents: of both signs, and of one.
+    spread = ((place - 0.5).sign() * 2 ** (56 * (place - 0.5).abs() - 13)).float()
+    positive = [{"scores": (2 ** (28 * place - 13)).float()}]
     scores = inputs["scores"][row, inputs["starts"][row] : inputs["ends"][row]]
     if not len(scores) or not _right_with(trial, {"scores": spread}):
-        return _of_empty_slots(trial, mismatch, {"scores": spread.abs()})
+        return _of_empty_slots(trial, mismatch, positive)
     last = scores.topk(min(trial.case.topk, len(scores))).values[-1]
     tied, near = int((scores == last).sum()), int(((scores - last).abs() <= last.abs() / 4).sum())
     same_order = "it is right when the same order is spread over distinct scores"
@@ -30,13 +32,14 @@ def of_topk(trial: "Trial", mismatch: Mismatch) -> Story:
         return f"a bucket of the selection overflows, or is not refined: {crowd}, and {same_order}", ""
     if tied > 1:
         return f"ties are mishandled: {tied:,} candidates have the k-th score, and {same_order}", ""
-    return _of_empty_slots(trial, mismatch, {"scores": spread.abs()})
+    return _of_empty_slots(trial, mismatch, positive)
 
 
 def of_indexer(trial: "Trial", mismatch: Mismatch) -> Story:
     if mismatch.output != "indices":
         return None
-    return _of_empty_slots(trial, mismatch, {name: trial.oracle.inputs[name].abs() + 0.1 for name in "qkw"})
+    q, k, w = (trial.oracle.inputs[name].abs() + 0.1 for name in "qkw")
+    return _of_empty_slots(trial, mismatch, [{"q": q, "k": keys, "w": w} for keys in (k, k.flip(1), 1 / k)])
 
 
 def of_loss(trial: "Trial", mismatch: Mismatch) -> Story:
@@ -58,13 +61,13 @@ def of_loss(trial: "Trial", mismatch: Mismatch) -> Story:
     return None
 
 
-def _of_empty_slots(trial: "Trial", mismatch: Mismatch, positive: Tensors) -> Story:
+def _of_empty_slots(trial: "Trial", mismatch: Mismatch, positive: list[Tensors]) -> Story:
     """`positive` are inputs that make every score so."""
     expected, row = trial.oracle.expected(frozenset()), mismatch.index[:-1]
     best, chosen = expected["indices"].value.cpu()[row], trial.run_on(trial.oracle.inputs)["indices"].cpu()[row]
     if (best < 0).any() and torch.isin(best[best >= 0], chosen).all():
         return "a row with fewer candidates than slots has them all, but its spare slots are not marked as empty", ""
-    if mismatch.got == expected["empty_index"].value and _right_with(trial, positive):
+    if mismatch.got == expected["empty_index"].value and all(_right_with(trial, x) for x in positive):
         return "candidates are lost unless all scores are positive: 0 may stand where minus infinity should", ""
     return None
 
@@ -72,9 +75,3 @@ def _of_empty_slots(trial: "Trial", mismatch: Mismatch, positive: Tensors) -> St
 def _right_with(trial: "Trial", changes: Tensors) -> bool:
     results = trial.run_on({**trial.oracle.inputs, **changes})
     return not trial.oracle.mismatches(results, trial.oracle.compute(trial.precision.needed, **changes))
-
-
-def _spread(scores: Tensor) -> Tensor:
-    """The same order, evenly over float16's exponents of both signs."""
-    place = (scores.argsort(stable=True).argsort().double() + 0.75) / scores.shape[1] * 2 - 1
-    return (place.sign() * 2 ** (28 * place.abs() - 13)).float()
