@@ -1,0 +1,42 @@
+"""A CANN row, which is a case of `compressed_mla` without compressed keys, put to a kernel for `sparse_mla`."""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+
+from ...fixtures import Case, Space
+from ...refs.band import Band
+from ..declaration import Declaration
+from ..op import GRAD_OUT, Tensors
+from ..ops import OPS
+from .runner import Form
+
+_REWRITTEN = "Run as sparse_mla: the sequences lie end to end, and each slot that the mask mode hides holds -1."
+
+
+def sparse_forms(case: Case, declaration: Declaration) -> Iterator[Form | str]:
+    if not case.indices:
+        yield "sparse_mla needs indices, and the row has no ori_sparse_size"
+        return
+    make = functools.partial(OPS["sparse_mla"].make, case.dtype, seed=case.seed)
+    shared = {name: case.sizes[name] for name in ("heads", "head_dim", "topk")}
+    options = {"scale": case.scale, "sinks": case.sinks}
+    aligned = declaration.causal_align == "bottom_right" or case.q_lens == case.kv_lens
+    if len({*zip(case.q_lens, case.kv_lens)}) == 1 and not case.window and (aligned or not case.causal):
+        sizes = shared | {"batch": case.batch, "q_len": case.q_lens[0], "kv_len": case.kv_lens[0]}
+        yield Form(make(sizes, options | {"causal": case.causal}, values=("full",)))
+    sizes = shared | {"batch": 1, "q_len": case.q_len, "kv_len": case.kv_len}
+    yield Form(make(sizes, options), functools.partial(_rewritten, case), note=_REWRITTEN)
+    if case.batch == 1 and aligned and (case.causal or (case.window and case.window[1] == 0)):  # it hides no more
+        yield Form(make(sizes, options | {"causal": True}), functools.partial(_rewritten, case), note=_REWRITTEN)
+
+
+def _rewritten(case: Case) -> Tensors:
+    packed, rows = OPS[case.op].build(case, Space()), []
+    for indices, length, start in zip(packed["indices"].split(case.q_lens), case.kv_lens, packed["cu_seqlens_kv"]):
+        band = Band.of(len(indices), length, case.causal, case.window, "bottom_right")
+        distance = indices - torch.arange(len(indices))[:, None]
+        rows.append(torch.where((indices >= 0) & (distance >= band.low) & (distance <= band.high), indices + start, -1))
+    tensors = {name: packed[name][None] for name in ("q", "kv", GRAD_OUT)} | {"indices": torch.cat(rows)[None]}
+    return tensors | ({"sinks": packed["sinks"]} if case.sinks else {})

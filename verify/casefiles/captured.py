@@ -1,0 +1,230 @@
+"""Between safetensors and a case of any op: the sizes come from the shapes, all else from metadata or flags."""
+
+import bisect
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...fixtures import Case
+from ...fixtures.case import DTYPES, dtype_name
+from ...fixtures.casefiles import cells
+from ...fixtures.casefiles.fields import BadField, Description, Fields
+from ...fixtures.casefiles.tensors import Group
+from ...refs import ROUNDING_TERMS
+from ...refs.band import ALIGNMENTS
+from .. import edge
+from ..declaration import Declaration
+from ..op import GRAD_OUT, Op, Tensors
+from ..ops import OPS
+from ..oracle import Oracle
+from ..precision import NONE
+from ..targets import Target
+from .describe import case_from, input_dtype, names_of, op_named, switched_on, texts_of
+from .runner import Form
+from .stored import Stored, stand_in
+
+CONVENTIONS = ("layout", "causal_align", "lse_base", "lse_includes_sink", "empty_index", "rounds")
+_ANSWER = "expected_"
+_PARTS = {"value": _ANSWER, "sigma": "sigma_", "or_infinite": "or_infinite_", "or_up_to": "or_up_to_"}
+
+
+def known_keys() -> list[str]:
+    return list(dict.fromkeys(["op", *CONVENTIONS, *(name for op in OPS.values() for name in names_of(op))]))
+
+
+def to_group(name: str, oracle: Oracle) -> Group:
+    declaration, tensors = oracle.declaration, dict(oracle.inputs)
+    if not declaration.backward:
+        tensors.pop(GRAD_OUT, None)
+    for result, estimate in oracle.expected(NONE).items():
+        tensors |= {
+            prefix + result: x.cpu() for part, prefix in _PARTS.items() if (x := getattr(estimate, part)) is not None
+        }
+    conventions = {"layout": "bshd", "lse_base": "e", "empty_index": "-1", "causal_align": declaration.causal_align}
+    conventions |= {"lse_includes_sink": json.dumps(declaration.lse_includes_sink)}
+    return Group(
+        name, tensors, {**texts_of(oracle.case), **conventions, "rounds": " ".join(sorted(declaration.rounds))}
+    )
+
+
+def to_stored(group: Group, overrides: Fields, targets: Sequence[Target]) -> Stored:
+    """Raises `BadField`. Conventions that neither the file nor a flag states are those of the first of `targets`."""
+    texts = {cells.key(name): text for name, text in group.metadata.items()}
+    fields = Fields(texts, {cells.key(name): f"the metadata's {name}" for name in group.metadata}) | overrides
+    op = _op(group, fields, targets)
+    own = next((x.declaration for x in targets if x.declaration.op is op), stand_in(op).declaration)
+    conventions = _conventions(op, fields, own)
+    declaration = stand_in(op, **conventions).declaration
+    tensors, answers, notes = _sorted_tensors(op, group.tensors)
+    tensors = {name: _in_reference_layout(declaration, name, x) for name, x in tensors.items()}
+    inputs = {name: x for name, x in tensors.items() if name in (*op.inputs, GRAD_OUT)}
+    results = {name: x for name, x in tensors.items() if name not in inputs}
+    _require_tensors(op, inputs, results)
+    case = _case(op, fields, tensors)
+    inputs = {name: _vetted(declaration, case, name, x) for name, x in inputs.items()}
+    for name, x in results.items():
+        slot = op.slot(name)
+        if (slot.discrete and slot.dtypes and x.dtype not in slot.dtypes(case)) or not (
+            slot.discrete or x.is_floating_point()
+        ):
+            raise BadField(f"{name} cannot be {dtype_name(x.dtype)}")
+    read = set(map(cells.key, ("op", "format", *CONVENTIONS, *names_of(op))))
+    if unread := [name for name in group.metadata if cells.key(name) not in read]:
+        notes.append(f"Metadata that kernvet does not read: {', '.join(unread)}.")
+
+    def forms(kernel: Declaration) -> Iterator[Form | str]:
+        yield Form(case, inputs.copy)
+
+    return Stored(group.name, case, inputs, forms, conventions, answers, results, notes)
+
+
+def _op(group: Group, fields: Fields, targets: Sequence[Target]) -> Op:
+    if "op" in fields:
+        return op_named(fields)
+    ops = {target.declaration.op.name: target.declaration.op for target in targets}
+    if len(ops) == 1:
+        return ops.popitem()[1]
+    fitting = [op for op in (ops or OPS).values() if set(_positional(op)) <= set(group.tensors)]
+    fullest = [op for op in fitting if not any(set(_positional(op)) < set(_positional(other)) for other in fitting)]
+    if len(fullest) == 1:
+        return fullest[0]
+    held = ", ".join(list(group.tensors)[:8])
+    takes = "; ".join(f"{op.name} takes {', '.join(_positional(op))}" for op in fullest or OPS.values())
+    raise BadField(f"its tensors ({held}) do not tell the op; give --set op=NAME, or rename them: {takes}")
+
+
+def _positional(op: Op) -> list[str]:
+    return [name for name, slot in op.inputs.items() if not slot.keyword]
+
+
+def _conventions(op: Op, fields: Fields, own: Declaration) -> dict[str, Any]:
+    choices = {
+        "layout": op.layouts,
+        "causal_align": ALIGNMENTS,
+        "lse_base": ("e", "2"),
+        "empty_index": ("-1", "kv_len"),
+    }
+    chosen: dict[str, Any] = {name: getattr(own, name) for name in CONVENTIONS}
+    chosen |= {name: fields.choice(name, *values) for name, values in choices.items() if name in fields}
+    chosen["empty_index"] = -1 if chosen["empty_index"] == "-1" else chosen["empty_index"]
+    chosen["lse_includes_sink"] = fields.get("lse_includes_sink", cells.flag, own.lse_includes_sink)
+    chosen["rounds"] = fields.get("rounds", lambda text: re.findall(r"\w+", text), sorted(own.rounds))
+    if not set(chosen["rounds"]) <= set(ROUNDING_TERMS):
+        raise fields.problem("rounds", f"the terms are {', '.join(ROUNDING_TERMS)}")
+    return chosen
+
+
+def _sorted_tensors(op: Op, held: Tensors) -> tuple[Tensors, Tensors, list[str]]:
+    """Inputs and a kernel's results, by kernvet's names; the file's answers; and notes."""
+    names = {f"grad_{source}": name for name, source in op.gradients.items()}
+    names |= dict.fromkeys((f"d{op.main_output}", f"grad_{op.main_output}", GRAD_OUT), GRAD_OUT) if op.gradients else {}
+    names |= {name: name for name in (*op.inputs, *op.outputs, *op.gradients)}
+    tensors = {names[name]: held[name] for name in names if name in held}
+    answers = {name.removeprefix(_ANSWER): x for name, x in held.items() if name.startswith(_ANSWER)}
+    unread = [name for name in held if name not in names and not name.startswith(tuple(_PARTS.values()))]
+    order = [name for name in (*op.inputs, GRAD_OUT, *op.outputs, *op.gradients) if name in tensors]
+    notes = [f"Tensors that {op.name} does not have, and that were not read: {', '.join(unread)}."] * bool(unread)
+    return {name: tensors[name] for name in order}, answers, notes
+
+
+def _require_tensors(op: Op, inputs: Tensors, results: Tensors) -> None:
+    needed = dict.fromkeys(_positional(op), op.name)
+    for name in results:
+        if name in op.gradients:
+            needed |= dict.fromkeys((GRAD_OUT, op.gradients[name]), name)
+        elif op.judge:  # it reads the outputs together
+            needed |= {x: name for x, slot in op.outputs.items() if slot.required or x == op.main_output}
+    for name, by in needed.items():
+        if name not in inputs and name not in results:
+            raise BadField(f"it has no tensor {name}, which {by} needs")
+
+
+def _broadcasts(op: Op, name: str) -> bool:
+    slot = op.slot(name)
+    return slot.keyword and slot.replicated and len(slot.axes) > 1
+
+
+def _in_reference_layout(declaration: Declaration, name: str, x: Tensor) -> Tensor:
+    axes = declaration.op.slot(name).axes
+    x = x[(None,) * (len(axes) - x.dim())] if _broadcasts(declaration.op, name) else x
+    if x.dim() != len(axes):
+        raise BadField(f"{name} has shape {list(x.shape)}, but its axes are [{', '.join(axes)}]")
+    return edge.from_kernel(declaration, name, x)
+
+
+def _case(op: Op, fields: Fields, tensors: Tensors) -> Case:
+    seen: dict[str, int] = {}
+    documents = {}
+    for name, x in tensors.items():
+        slot = op.slot(name)
+        if slot.offsets_of and (x.is_floating_point() or len(x) < 2 or x[0] != 0 or (x.long().diff() < 0).any()):
+            raise BadField(f"{name} must hold integers that rise from a leading 0; it holds {x[:8].tolist()}")
+        if slot.offsets_of:
+            documents[slot.offsets_of] = tuple(x.long().diff().tolist())
+        elif not slot.keyword or (len(slot.axes) > 1 and not _broadcasts(op, name)):
+            seen = dict(zip(slot.axes, x.shape)) | seen
+    first = next(iter(tensors.values()))
+    if (dtype := dtype_name(first.dtype)) not in DTYPES:
+        raise BadField(f"{next(iter(tensors))} is {dtype}; it must be one of {', '.join(DTYPES)}")
+    sizes = {name: n for name, n in seen.items() if name in op.sizes}
+    sizes |= {size: n for size, n in _behind_derived(op, dtype, sizes, seen) if size not in fields}
+    options = {
+        name: switched_on(op.name, name) if name in tensors else None for name in op.options if name in op.inputs
+    }
+    totals = {size: sum(lens) for size, lens in documents.items()}
+    try:
+        case, stored_otherwise = case_from(op, fields, found=Description(op.name, dtype, sizes, options, documents)), {}
+    except BadField:  # paged keys take up more rows than their documents have
+        case = case_from(op, fields, found=Description(op.name, dtype, sizes | totals, options, documents))
+        stored_otherwise = {size: sizes[size] for size in totals if sizes[size] > totals[size]}
+    _require_shapes(op, case, tensors, op.extents(case) | stored_otherwise)
+    return case
+
+
+def _behind_derived(op: Op, dtype: str, sizes: dict[str, int], seen: dict[str, int]) -> Iterator[tuple[str, int]]:
+    """Sizes that show only through another axis, as `hidden` does in the width of [gate | up]."""
+    for axis in (axis for axis in op.slot(next(iter(op.inputs))).axes if axis not in op.sizes):
+        for size in (size for size in op.sizes if size not in (*sizes, "ranks")):
+
+            def extent(n: int, size: str = size, axis: str = axis) -> int:
+                return op.extents(op.make(dtype, {**sizes, size: n}))[axis]
+
+            n = 1 + bisect.bisect_left(range(1, seen[axis] + 1), seen[axis], key=extent)
+            if extent(1) != extent(2 * seen[axis]):
+                yield size, n
+
+
+def _require_shapes(op: Op, case: Case, tensors: Tensors, extents: dict[str, int]) -> None:
+    for name, x in tensors.items():
+        slot = op.slot(name)
+        counts_offsets = name.startswith("cu_seqlens")
+        wanted = [extents.get(axis, n) + counts_offsets for axis, n in zip(slot.axes, x.shape)]
+        for axis, n, extent in zip(slot.axes, x.shape, wanted):
+            if n != extent and not (n == 1 and _broadcasts(op, name)) and not (slot.keyword and axis not in op.sizes):
+                hint = "; if the layout is another, give --set layout=NAME" * slot.follows_layout
+                raise BadField(f"{name} is {list(x.shape)}, but [{', '.join(slot.axes)}] is {wanted}{hint}")
+    for name, slot in op.inputs.items():
+        if slot.comes_with and (name in tensors) != (slot.comes_with in case.active_options):
+            raise BadField(f"the tensor {name} and the option {slot.comes_with} go together, and only one is given")
+
+
+def _vetted(declaration: Declaration, case: Case, name: str, x: Tensor) -> Tensor:
+    op, slot = declaration.op, declaration.op.slot(name)
+    wanted = input_dtype(op.name, name)
+    wanted = torch.float32 if slot.float32 else case.torch_dtype if wanted.is_floating_point else wanted
+    converted = x.to(wanted)
+    if x.dtype != wanted and (
+        x.is_floating_point() != wanted.is_floating_point or not torch.equal(converted.to(x.dtype), x)
+    ):
+        raise BadField(f"{name} is {dtype_name(x.dtype)}; it must be {dtype_name(wanted)}")
+    if slot.positions_in:
+        extent = case.sizes[slot.positions_in]
+        converted = converted if declaration.empty_index == -1 else converted.masked_fill(converted == extent, -1)
+        if len(outside := converted[(converted < -1) | (converted >= extent)]):
+            hint = "; if that marks an empty slot, give --set empty_index=kv_len" * int(outside[0] == extent)
+            raise BadField(f"{name} holds {int(outside[0])}, outside -1..{extent - 1}{hint}")
+    return converted.contiguous()

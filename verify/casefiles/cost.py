@@ -1,0 +1,90 @@
+"""What a case would cost, told from its sizes alone, so that one that is too large can be refused at once."""
+
+import contextlib
+import functools
+import math
+import os
+import re
+import time
+from pathlib import Path
+
+import torch
+
+from ...fixtures import Case
+from ..op import Op, Slot
+
+LONGEST_SECONDS = 20 * 60
+# Bytes for each element of a result: the float64 value and sigma, and the working copies of the one being judged.
+_REFERENCE, _JUDGING = 16, 32
+_COPIES = 3  # of each tensor in a process: as built, as placed, as sent
+# A verified and timed case takes about as long as float64 matrix products of this many times its work.
+_VERIFYING, _TIMING = 150, 60
+
+
+def _elements(op: Op, case: Case) -> tuple[list[int], list[int]]:
+    """Of each input, and of each result."""
+    extents = op.extents(case)
+
+    def count(slot: Slot) -> int:
+        return math.prod(extents.get(axis, 1) for axis in slot.axes)
+
+    off = set(op.options) - set(case.active_options)
+    present = [slot for name, slot in op.inputs.items() if (slot.comes_with or name) not in off]
+    results = [*op.outputs.values(), *(slot for slot in present if slot.differentiable)]
+    return [count(slot) for slot in (*present, op.slot(op.main_output))], [count(slot) for slot in results]
+
+
+def memory_needed(op: Op, case: Case, device: str, judged: bool) -> dict[str, int]:
+    """Bytes by device, without the kernel's own scratch memory."""
+    inputs, results = _elements(op, case)
+    tensors = (sum(inputs) + sum(results)) * case.torch_dtype.itemsize
+    building = 4 * sum(inputs) * (case.ranks + judged)  # each process draws the whole inputs, in float32
+    on_device = _COPIES * tensors + judged * (_REFERENCE * sum(results) + _JUDGING * max(results))
+    on_host = building + judged * _COPIES * tensors
+    return {"cpu": on_host + on_device} if device == "cpu" else {"cpu": on_host, device: on_device}
+
+
+def memory_free(device: str) -> int:
+    if device != "cpu":
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    free = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with contextlib.suppress(OSError):
+        free += [int(n) * 1024 for n in re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())]
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):  # of a container
+        with contextlib.suppress(OSError, ValueError):
+            free.append(int(Path(limit).read_text()))
+    return min(free)
+
+
+@functools.cache
+def _multiply_adds_per_second() -> float:
+    """Of one thread, which is what judges and what runs a kernel."""
+    threads, x, seconds = torch.get_num_threads(), torch.ones(256, 256, dtype=torch.float64), []
+    torch.set_num_threads(1)
+    for _ in range(5):
+        start = time.perf_counter()
+        x @ x
+        seconds.append(time.perf_counter() - start)
+    torch.set_num_threads(threads)
+    return len(x) ** 3 / min(seconds)
+
+
+def cpu_seconds(op: Op, case: Case, judged: bool) -> float:
+    return op.work(case) * (_VERIFYING if judged else _TIMING) / _multiply_adds_per_second()
+
+
+def too_large(op: Op, case: Case, device: str, judged: bool = True) -> str | None:
+    """Why the case should not be started on this machine."""
+    needed = memory_needed(op, case, device, judged)
+    for where, count in needed.items():
+        if count > (free := memory_free(where)):
+            kind = "memory" if where == "cpu" else "GPU memory"
+            return f"too large: it needs about {_gib(count)} of {kind}, and {_gib(free)} is free"
+    if device == "cpu" and (seconds := cpu_seconds(op, case, judged)) > LONGEST_SECONDS:
+        duration = f"{seconds / 3600:,.1f} hours" if seconds > 5400 else f"{seconds / 60:.0f} minutes"
+        return f"too large: it would take about {duration} on this CPU, and {_gib(needed['cpu'])} of memory"
+    return None
+
+
+def _gib(count: int) -> str:
+    return f"{count / 2**30:,.1f} GiB"

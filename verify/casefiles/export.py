@@ -1,0 +1,123 @@
+"""`kernvet export`: cases with their answers, for harnesses in other languages."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ...fixtures import Case
+from ...fixtures.sampling import examples
+from ..declaration import Declaration
+from ..errors import UsageError, unknown
+from ..ops import OPS
+from ..oracle import Oracle
+from ..precision import NONE
+from ..report import ensure_writable
+from ..run import choose_device
+from ..saved import load, replay_plan
+from ..settings import Settings
+from ..targets import built_in, resolve_one
+from .cost import too_large
+from .stored import stand_in
+
+_WORK = 2**21  # of a drawn case, which keeps it to a few MB
+_MOST_REJECTIONS = 2000  # in a row
+_BEYOND_ONE_CALL = {"history": "earlier calls", "nan": "NaN that the harness puts into an input"}
+
+
+def export(source: str, path: Path, settings: Settings, overwrite: bool) -> list[str]:
+    """Writes the file, and returns the lines to print."""
+    kind = path.suffix.lower().removeprefix(".")
+    if kind not in ("gguf", "safetensors"):
+        raise UsageError(f"{path} must end in .gguf or .safetensors")
+    if path.exists() and not overwrite:
+        raise UsageError(f"{path} exists; name another file, or give --overwrite")
+    ensure_writable(path)
+    notes: list[str] = []
+    declaration, cases = _saved(Path(source), notes) if source.endswith(".json") else _drawn(source, kind, settings)
+    device = choose_device(stand_in(declaration.op).declaration, settings.device) or "cpu"
+    drawing = not source.endswith(".json") and not settings.case
+    wanted = settings.cases if drawing else None
+    entries, written, reason, rejections = [], list[Case](), "no case lies within the declaration", 0
+    for case in cases:
+        if large := too_large(declaration.op, case, device):
+            raise UsageError(f"the case {case} is {large}")
+        oracle = Oracle(declaration, case, device)
+        try:
+            if drawing and not oracle.proves_something(NONE):
+                raise ValueError("a result of all zeros would pass")
+            entries += _entries(kind, oracle, len(written))
+            written, rejections = [*written, case], 0
+        except ValueError as error:
+            reason = f"GGUF cannot express the case {case}: {error}. Export it as .safetensors"
+            if not drawing:
+                raise UsageError(reason) from error
+            rejections += 1
+        if len(written) == wanted or rejections == _MOST_REJECTIONS // 10:
+            break
+    if not written:
+        raise UsageError(f"nothing was exported: {reason}")
+    _write(kind, path, entries)
+    count = f"{len(written)} case{'s' * (len(written) > 1)} of {declaration.op.name}"
+    tests = f", as {len(entries)} tests" * (len(entries) != len(written))
+    return [*map(str, written), *notes, f"Wrote {count}{tests}, to {path} ({path.stat().st_size / 2**20:,.2f} MiB)."]
+
+
+def _saved(file: Path, notes: list[str]) -> tuple[Declaration, Iterator[Case]]:
+    saved = load(file)
+    try:
+        declaration = replay_plan(file, saved, None)[0].declaration
+    except UsageError as error:
+        declaration = stand_in(OPS[saved.case.op]).declaration
+        notes.append(f"The answers follow the default conventions, since the kernel is not at hand ({error}).")
+    if saved.case.period:
+        raise UsageError(f"{file} holds a huge case, whose tensors take gigabytes; it can only be replayed")
+    if needs := _BEYOND_ONE_CALL.get(saved.check):
+        notes.append(f"This failure needs {needs}, which the file does not hold.")
+    return declaration, iter([saved.case])
+
+
+def _drawn(source: str, kind: str, settings: Settings) -> tuple[Declaration, Iterator[Case]]:
+    limits: dict[str, dict[str, Any]] = {}
+    if kind == "gguf":
+        from .gguf_cases import EXPRESSIBLE as limits
+    if source in OPS:
+        declaration = stand_in(OPS[source], **limits.get(source, {})).declaration
+    elif not any(mark in source for mark in ".:/") and source not in (target.name for target in built_in()):
+        raise unknown("op or built-in kernel", source, OPS)
+    else:
+        declaration = resolve_one(source).declaration
+    op, space = declaration.op, declaration.space(work=_WORK)
+    if kind == "gguf" and op.name not in limits:
+        raise UsageError(f"GGUF holds only {' and '.join(limits)}; export {op.name} as .safetensors")
+    models = op.models(space)
+    for name in set(settings.case or ()) - set(models):
+        raise unknown(f"case of {op.name}", name, models)
+
+    def admitted() -> Iterator[Case]:
+        drawn = examples(op.strategy(space), settings.seed)
+        while case := next((x for x in itertools.islice(drawn, _MOST_REJECTIONS) if op.admits(space, x)), None):
+            yield case
+
+    return declaration, (models[name] for name in settings.case) if settings.case else admitted()
+
+
+def _entries(kind: str, oracle: Oracle, number: int) -> list[Any]:
+    if kind == "gguf":
+        from .gguf_cases import to_tests
+
+        return to_tests(oracle)
+    from .captured import to_group
+
+    return [to_group(f"test.{number}", oracle)]
+
+
+def _write(kind: str, path: Path, entries: list[Any]) -> None:
+    if kind == "gguf":
+        from ...fixtures.casefiles.infinicore import write
+    else:
+        from ...fixtures.casefiles.tensors import write  # type: ignore[assignment]
+    try:
+        write(path, entries)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from error

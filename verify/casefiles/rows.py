@@ -1,0 +1,144 @@
+"""What the rows of a sheet ask for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from ...fixtures import Case, Space
+from ...fixtures.casefiles import cann, cells
+from ...fixtures.casefiles.fields import BadField, Fields
+from ...fixtures.casefiles.files import BadFile
+from ...fixtures.casefiles.sheet import Row, Sheet, letters
+from ..errors import UsageError
+from ..op import Op
+from ..ops import OPS
+from ..targets import Target
+from .describe import case_from, made, names_of, op_named
+
+_NAME_COLUMNS, _OP_COLUMNS = ("name", "Testcase_Name"), ("op", "op_name")
+_IN_ANY_ROW = (*_NAME_COLUMNS, *_OP_COLUMNS, "deterministic", "dtype", "seed")
+_CANN_OPS = {cells.key(name): name for name in (cann.FORWARD, cann.GRADIENT)}
+
+
+@dataclass(frozen=True)
+class Request:
+    """One row. It has a `case`, or else a `problem`."""
+
+    row: Row
+    name: str
+    case: Case | None = None
+    problem: str = ""
+    deterministic: bool | None = None
+    cann_op: str | None = None
+
+    @property
+    def title(self) -> str:
+        return f"row {self.row.number}" + f" {self.name}" * bool(self.name)
+
+
+def known_columns() -> list[str]:
+    return list(dict.fromkeys([*_IN_ANY_ROW, *cann.COLUMNS, *(name for op in OPS.values() for name in names_of(op))]))
+
+
+def read_rows(sheet: Sheet, overrides: Fields, targets: Sequence[Target], seed: int) -> tuple[list[Request], list[str]]:
+    """The rows that describe cases, and notes on what was passed over."""
+    known, columns = set(map(cells.key, known_columns())), dict[str, int]()
+    for place, title in enumerate(sheet.header):
+        if (key := cells.key(title)) in columns:
+            raise BadFile(f"columns {letters(columns[key])} and {letters(place)} are both named {title.strip()!r}")
+        columns |= {key: place} if key in known else {}
+    labels = {cells.key(name): f"column {name}" for name in known_columns()}
+    labels |= {key: f"column {sheet.header[place].strip()} ({letters(place)})" for key, place in columns.items()}
+
+    requests, remarks, used = [], [], set(map(cells.key, _IN_ANY_ROW))
+    for row in sheet.rows:
+        fields = Fields({key: row.text(place) for key, place in columns.items()}, labels)
+        if _is_remark(fields):
+            remarks.append(str(row.number))
+            continue
+        fields |= overrides
+        name = " ".join(fields.text(_first(fields, _NAME_COLUMNS)).split())
+        try:
+            op = _op(fields, targets)
+            used |= set(map(cells.key, names_of(op) if isinstance(op, Op) else cann.COLUMNS))
+            if any(row.text(place).strip() for place in range(len(sheet.header), len(row.cells))):
+                raise BadField(
+                    f"it has cells past the header's last column, {letters(len(sheet.header) - 1)}; a list that holds "
+                    'commas needs quotes, as in "[7, 20]"'
+                )
+            case = _own_case(op, fields, targets, seed) if isinstance(op, Op) else _cann_case(fields, overrides, seed)
+            wanted = fields.get("deterministic", cells.flag)
+            requests.append(Request(row, name, case, "", wanted, None if isinstance(op, Op) else op))
+        except BadField as problem:
+            requests.append(Request(row, name, problem=str(problem)))
+            used |= known
+    unread = [title.strip() for title in sheet.header if title.strip() and cells.key(title) not in used]
+    notes = [f"Columns that kernvet does not read, and carries through: {', '.join(unread)}."] * bool(unread)
+    notes += [f"Rows that describe no case: {', '.join(remarks)}."] * bool(remarks)
+    return requests, notes
+
+
+def _is_remark(fields: Fields) -> bool:
+    """A comment, a subheading, a total or the header again."""
+    filled = {key: text for key, text in fields.texts.items() if key in fields}
+    if all(cells.key(text) == key for key, text in filled.items()):
+        return True
+    first = next(iter(filled.values())).strip()
+    names_an_op = cells.key(first) in (*map(cells.key, OPS), *_CANN_OPS)
+    return (first.startswith("#") and len(filled) < 3) or (
+        len(filled) == 1 and not names_an_op and not first[0].isdigit()
+    )
+
+
+def _first(fields: Fields, names: Sequence[str]) -> str:
+    return next((name for name in names if name in fields), names[0])
+
+
+def _op(fields: Fields, targets: Sequence[Target]) -> Op | str:
+    """One of kernvet's, or the name of one of CANN's."""
+    if (column := _first(fields, _OP_COLUMNS)) in fields:
+        return _CANN_OPS.get(cells.key(fields.text(column))) or op_named(fields, column, also=_CANN_OPS.values())
+    if "N1" in fields:
+        return cann.GRADIENT
+    if len({target.declaration.op.name for target in targets}) == 1:
+        return targets[0].declaration.op
+    raise BadField("it names no op; fill in a column op, or give a TARGET")
+
+
+def _own_case(op: Op, fields: Fields, targets: Sequence[Target], seed: int) -> Case:
+    for name in known_columns():
+        foreign = name not in (*_IN_ANY_ROW, *names_of(op))
+        if foreign and name in fields and cells.as_flag(fields.text(name)) is not False:
+            raise fields.problem(name, f"{op.name} has no such column; it has {', '.join(names_of(op))}")
+    declared = [x for target in targets if target.declaration.op is op for x in target.declaration.space().narrow_first]
+    return case_from(op, fields, declared or Space().narrow_first, seed)
+
+
+def _cann_case(fields: Fields, overrides: Fields, seed: int) -> Case:
+    for key in overrides.texts.keys() - map(cells.key, (*cann.COLUMNS, *_IN_ANY_ROW)):
+        raise overrides.problem(key, f"rows of CANN's operator have {', '.join(cann.COLUMNS)}")
+    return made(cann.describe(fields), seed=fields.get("seed", lambda text: cells.whole(text, 0), seed))
+
+
+def chosen(requests: Sequence[Request], text: str | None) -> list[Request]:
+    """`text` lists row numbers, ranges and patterns for names, such as 2,5-8,*_det."""
+    if text is None:
+        return list(requests)
+    numbers: set[int] = set()
+    for part in (part.strip() for part in text.split(",")):
+        if not (found := _matching(requests, part)):
+            span = f"{requests[0].row.number} to {requests[-1].row.number}"
+            raise UsageError(
+                f"--rows {part!r} picks no case. Give names, or numbers as a spreadsheet shows them: the cases are in "
+                f"rows {span}"
+            )
+        numbers.update(found)
+    return [request for request in requests if request.row.number in numbers]
+
+
+def _matching(requests: Sequence[Request], part: str) -> list[int]:
+    first, dash, last = (x.strip() for x in part.partition("-"))
+    if (first + last).isdecimal():
+        highest = int(last or requests[-1].row.number) if dash else int(first)
+        return [x.row.number for x in requests if int(first or 0) <= x.row.number <= highest]
+    return [x.row.number for x in requests if x.name and (part == x.name or fnmatchcase(x.name.lower(), part.lower()))]

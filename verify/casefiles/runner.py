@@ -1,0 +1,194 @@
+"""Verifying one case at a time, each on the first kernel that takes it."""
+
+import contextlib
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from rich.text import Text
+
+from ...fixtures import Case
+from ..bench_timing import ROUNDS, Timer, Timing
+from ..checks import CHECKS
+from ..declaration import Declaration
+from ..display import console, failure_lines
+from ..errors import Breakdown, Unsupported
+from ..op import Tensors
+from ..precision import NONE, Precision
+from ..ranks.crew import LARGE
+from ..report import Failure, KernelReport
+from ..run import Observer, verify_case
+from ..settings import Settings
+from ..targets import Target
+from ..trial import Trial
+from .choose import device_for, exclusion, for_kernel
+from .cost import too_large
+from .given import Given, GivenCrew, Strides, check_strides, usable_strides
+
+_ON_LARGE_CASES = ("values", "inputs_intact", "determinism", "memory")
+_NEED_A_SEED = ("history", "nan")  # they build relatives of the case
+_TIMING_SECONDS = 0.3
+_STYLES = {"pass": "bold green", "imprecise": "bold yellow", "skipped": "dim"}
+
+
+@dataclass(frozen=True)
+class Form:
+    """One way to put a case to a kernel. Without `inputs`, they are built from the case's seed."""
+
+    case: Case
+    inputs: Callable[[], Tensors] | None = None
+    strides: Strides = field(default_factory=dict)
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    op: str
+    forms: Callable[[Declaration], Iterable[Form | str]]  # best first; a string says why one is not possible
+    needs_backward: bool = False
+    timed: bool = False
+
+
+@dataclass
+class Result:
+    report: KernelReport
+    target: Target | None = None  # that ran it
+    case: Case | None = None
+    timing: Timing | None = None
+
+
+class Runner(contextlib.ExitStack):
+    """Keeps each kernel's workers from case to case."""
+
+    def __init__(self, settings: Settings, any_size: bool = False) -> None:
+        super().__init__()
+        self.settings, self.any_size, self.out = settings, any_size, console()
+        self.reports: list[KernelReport] = []
+        self._crews: dict[int, GivenCrew] = {}
+
+    def run(self, task: Task, kernels: Sequence[Target]) -> Result:
+        reasons = []
+        for target in kernels:
+            device, why = device_for(target, self.settings)
+            form = self._form(task, target.declaration) if device else why
+            if isinstance(form, Form) and device:
+                if large := not self.any_size and too_large(target.declaration.op, form.case, device):
+                    return Result(self.report(task.name, task.op, skipped=f"{large}; --any-size runs it anyway"))
+                result = self._verify(task, target, device, form)
+                if not result.report.refused:
+                    return result
+                form = f"it refused the case: {next(iter(result.report.refused))}"
+            reasons.append(f"{target.name}: {form}")
+        why = "; ".join(reasons[:3]) or f"there is no kernel for {task.op}; name one as TARGET"
+        return Result(self.report(task.name, task.op, skipped=why))
+
+    def report(self, name: str, op: str, device: str | None = None, skipped: str | None = None) -> KernelReport:
+        return KernelReport(name, op, self.settings.seed, self.settings.strict, device, skipped)
+
+    def _form(self, task: Task, declaration: Declaration) -> Form | str:
+        if task.needs_backward and not declaration.backward:
+            return "it has no backward"
+        reasons = []
+        for form in task.forms(declaration):
+            if isinstance(form, str):
+                reasons.append(form)
+                continue
+            case = for_kernel(declaration, form.case, self.settings.ranks)
+            if not (reason := exclusion(declaration, case)):
+                return dataclasses.replace(form, case=case)
+            reasons.append(reason)
+        return ", and ".join(dict.fromkeys(reasons))
+
+    def _verify(self, task: Task, target: Target, device: str, form: Form) -> Result:
+        if id(target.function) not in self._crews:
+            self._crews[id(target.function)] = GivenCrew(target, device, self.settings)
+            self.enter_context(self._crews[id(target.function)])
+        crew, case = self._crews[id(target.function)], form.case
+        large = crew.declaration.op.work(case) > LARGE
+        given = Given(case, form.inputs()) if form.inputs else None
+        checks = [x for x in (_ON_LARGE_CASES if large else CHECKS) if not (given and x in _NEED_A_SEED)]
+        result = Result(self.report(f"{target.name}[{task.name}]", crew.declaration.op.name, device), target, case)
+        report = result.report
+        report.skipped_checks, report.notes = dict(crew.declaration.skip), [form.note] * bool(form.note)
+        with crew.using(given):
+            if given and not crew.declaration.empty_rows and _has_empty_rows(crew, case):
+                report.refused["a row sees no key, and it declares empty_rows=False"] += 1
+                return result
+            verify_case(crew, report, Observer(), case, checks, shrink=given is None)
+            if given and form.strides and report.cases and not report.failures:
+                _try_strides(crew, report, given, form.strides)
+            if task.timed and report.cases and all(x.check == "determinism" for x in report.failures):
+                result.timing = _time(crew, report, case)
+        crew.oracle.cache_clear()
+        if large:
+            crew.restart()  # its workers remember their inputs
+        return result
+
+    def tell(self, report: KernelReport, title: str, details: str = "") -> None:
+        """Prints a finished case, and keeps its report."""
+        self.reports.append(report)
+        self.say(title, report.verdict, report.skipped or details)
+        for failure in (*report.failures, *report.known, *filter(None, [report.imprecision])):
+            self.out.print("\n".join(f"  {line}" for line in failure_lines(report, failure)), soft_wrap=True)
+        for note in report.notes:
+            self.out.print(f"  {note}", soft_wrap=True)
+
+    def say(self, title: str, verdict: str, details: str) -> None:
+        verdict_text = verdict, _STYLES.get(verdict, "bold red")
+        self.out.print(Text.assemble(f"{title}: ", verdict_text, f" ({details})" * bool(details)), soft_wrap=True)
+
+    def conclude(self, faults_in_file: int = 0, interrupted: bool = False) -> int:
+        """Prints the count of each verdict, and returns the exit status."""
+        counts = Counter(report.verdict for report in self.reports)
+        words = [f"{count} {verdict}" for verdict, count in counts.items()]
+        words += [f"{faults_in_file} wrong in the file itself"] * bool(faults_in_file) + ["interrupted"] * interrupted
+        unchecked = counts["skipped"] == len(self.reports)
+        self.out.print(f"\n{', '.join(words)}." + " Nothing was checked." * unchecked, soft_wrap=True)
+        if any(report.failed for report in self.reports):
+            return 1
+        return 130 if interrupted else 2 if faults_in_file or unchecked else 0
+
+
+def _has_empty_rows(crew: GivenCrew, case: Case) -> bool:
+    return any(x.or_infinite is not None and x.or_infinite.any() for x in crew.oracle(case).expected(NONE).values())
+
+
+def _try_strides(crew: GivenCrew, report: KernelReport, given: Given, strides: Strides) -> None:
+    usable, notes = usable_strides(crew.declaration, given.inputs, strides)
+    report.notes += notes
+    if not usable or "strides" in crew.declaration.skip:
+        return
+    try:
+        finding = check_strides(Trial(crew, Precision(), given.case), usable)
+    except Unsupported as refusal:
+        report.notes.append(f"The kernel refused the file's strides: {refusal}.")
+        return
+    report.checks["strides"] += 1
+    report.not_run.pop("strides", None)
+    if finding:
+        failure = Failure("strides", finding.kind, finding.output, finding.message, given.case, finding.cause)
+        fail(report, dataclasses.replace(failure, declaration=finding.declaration, stack=finding.stack))
+
+
+def _time(crew: GivenCrew, report: KernelReport, case: Case) -> Timing | None:
+    try:
+        timer = Timer(crew, case, _TIMING_SECONDS)
+        for _ in range(ROUNDS):
+            timer.round()
+    except Unsupported as refusal:
+        report.notes.append(f"Not timed: the kernel refused ({refusal}).")
+    except Breakdown as error:
+        fail(
+            report,
+            Failure("history", error.kind, error.output, f"while it was timed, {error}", case, stack=error.stack),
+        )
+    else:
+        return timer.result()
+    return None
+
+
+def fail(report: KernelReport, failure: Failure) -> None:
+    report.failures.append(failure)
+    report.failed_cases = 1

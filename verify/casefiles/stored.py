@@ -1,0 +1,136 @@
+"""A case whose tensors are in a file, and judging what the file itself holds: its answers, and a kernel's results."""
+
+import dataclasses
+import inspect
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...fixtures import Case
+from ...fixtures.casefiles.files import BadFile
+from ...refs import ROUNDING_TERMS, Estimate
+from ..compare import compare_values
+from ..declaration import Declaration, kernel
+from ..errors import Unsupported
+from ..failures import Failures
+from ..op import GRAD_OUT, Op, Tensors
+from ..oracle import Oracle
+from ..places import describe
+from ..precision import NONE, Precision, bias, standing_out
+from ..report import KernelReport
+from ..settings import Settings
+from ..shrink import Shrinker
+from ..targets import Target
+from ..trial import Finding, Trial
+from .given import Given, GivenCrew
+from .runner import Form
+
+CAPTURED = "captured"
+
+
+@dataclass(frozen=True)
+class Stored:
+    """All tensors are in the reference's layout and base. `conventions` are keywords of a declaration."""
+
+    name: str
+    case: Case
+    inputs: Tensors
+    forms: Callable[[Declaration], Iterable[Form | str]]
+    conventions: Mapping[str, Any] = field(default_factory=dict)
+    answers: Tensors = field(default_factory=dict)  # what the file says is right
+    results: Tensors = field(default_factory=dict)  # what someone's kernel gave
+    notes: list[str] = field(default_factory=list)
+    needs_backward: bool = False
+
+
+def stand_in(op: Op, **conventions: Any) -> Target:
+    """A declaration with every option of the op, for results whose kernel is not at hand."""
+
+    def captured(*tensors: Any, **options: Any) -> None:
+        raise Unsupported("only its results are at hand")
+
+    names = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in op.keywords]
+    tensors = inspect.Parameter("tensors", inspect.Parameter.VAR_POSITIONAL)
+    captured.__signature__ = inspect.Signature([tensors, *names])  # type: ignore[attr-defined]
+    return Target(CAPTURED, kernel(op.name, **conventions)(captured), None)
+
+
+class _CapturedTrial(Trial):
+    """The harness asks a kernel again before it calls a borderline error a fault. Here it can only voice a doubt."""
+
+    doubt = ""
+
+    def _is_biased(self, results: Tensors) -> bool:
+        if found := bias(self.oracle, results, try_options=True):
+            self.doubt = f"The error looks like {found[0]} times {found[1]:.4g}, not like rounding."
+        return False
+
+    def _stays_in_place(self, results: Tensors, terms: frozenset[str]) -> list[str]:
+        if suspects := standing_out(self.oracle, results, terms):
+            self.doubt = f"The error is in a few rows of {', '.join(suspects)}, while rounding shows all over."
+        return []
+
+
+class Reference:
+    """kernvet's answers for a stored case, in the file's conventions. Raises `BadFile` if its inputs have none."""
+
+    def __init__(self, op: Op, stored: Stored, device: str, settings: Settings) -> None:
+        self.stored, self.case = stored, stored.case.replace(ranks=1, subgroup=False)
+        self.target = stand_in(op, backward=GRAD_OUT in stored.inputs, **stored.conventions)
+        self.crew = GivenCrew(self.target, device, dataclasses.replace(settings, isolate=False))
+        self.oracle = Oracle(self.target.declaration, self.case, device, stored.inputs)
+        try:
+            self.expected = self.oracle.expected(NONE)
+        except (ValueError, IndexError, RuntimeError, TypeError, AttributeError) as error:
+            raise BadFile(f"its tensors do not fit {op.name}: {error}") from error
+        if any((x.value.isnan() & ~x.sigma.isinf()).any() for x in self.expected.values()):
+            odd = [name for name, x in stored.inputs.items() if not x.isfinite().all()]
+            raise BadFile(f"there is NaN or infinity in {' and '.join(odd) or 'its results'}, so no result is right")
+
+    def cross_check(self) -> tuple[bool, str]:
+        """Whether the file's answers pass as a kernel's results would, and a sentence that says so."""
+        largest, left_out = 0.0, 0
+        has_empty_rows = any(x.or_infinite is not None and x.or_infinite.any() for x in self.expected.values())
+        for name, answer in self.stored.answers.items():
+            expected = self.expected.get(name)
+            if expected is None or expected.value.shape != answer.shape:
+                return False, f"the file's answer {name} {list(answer.shape)} is no result of this case"
+            answer = answer.to(expected.value.device).double()
+            if has_empty_rows:  # plain softmax gives NaN there
+                left_out += int(answer.isnan().sum())
+                answer = answer.where(~answer.isnan(), expected.value)
+            if mismatch := compare_values(name, answer, expected):
+                named = self.oracle.op.numeric([name])
+                told = describe(self.oracle.sharding, mismatch) if named else f"{name}{list(mismatch.index)} is wrong"
+                return False, f"the file's answers differ from kernvet's reference: {told}"
+            largest = max(largest, _largest_difference(answer, expected))
+        excuse = f", apart from {left_out:,} NaN from rows that see no key" * bool(left_out)
+        return True, f"the file's answers are within {largest:.1g} of the reference{excuse}"
+
+    def judge(self, report: KernelReport) -> None:
+        """Applies the pass rule to the captured results."""
+        precision, results, given = Precision(), self.stored.results, Given(self.case, self.stored.inputs)
+        with self.crew.using(given, self.oracle):
+            trial = _CapturedTrial(self.crew, precision, self.case, learns=True)
+            failures = Failures(Shrinker(self.crew, precision, trial.space), report, lambda failure: None)
+            if finding := trial.judge("values", results):
+                failures.add_replayed(finding)
+                report.failed_cases = 1
+            elif trial.rough:
+                first = self.oracle.mismatches(results, self.expected)[0]
+                rough = Finding("values", self.case, describe(self.oracle.sharding, first), output=first.output)
+                report.rounds = [term for term in ROUNDING_TERMS if term in precision.needed]
+                cause = "it rounds more than it needs to: " + "; ".join(ROUNDING_TERMS[x] for x in report.rounds)
+                report.imprecision = failures.describe(rough, kind="imprecise", cause=cause)
+                report.notes += [f"{trial.doubt} To settle that, name the kernel as TARGET."] * bool(trial.doubt)
+            elif not self.oracle.proves_something(NONE):
+                report.skipped = "nothing was checked: a result of all zeros would have passed"
+                return
+        report.count(self.case)
+        report.checks["values"] += 1
+
+
+def _largest_difference(answer: Any, expected: Estimate) -> float:
+    difference = (answer - expected.value).abs().where(expected.sigma < math.inf, 0)
+    return float(difference.nan_to_num(0, 0).max()) if difference.numel() else 0.0

@@ -1,0 +1,104 @@
+"""`kernvet run` on a file of tensors: GGUF or safetensors."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...fixtures.casefiles.fields import BadField
+from ...fixtures.casefiles.files import BadFile
+from ..errors import UsageError
+from ..ops import OPS
+from ..run import choose_device
+from ..targets import Target
+from .choose import default_kernels
+from .cost import too_large
+from .describe import flag_fields
+from .runner import Runner, Task
+from .stored import CAPTURED, Reference, Stored, stand_in
+
+
+def _read_gguf(runner: Runner, path: Path, overrides: Sequence[str]) -> list[Stored]:
+    from ...fixtures.casefiles import infinicore
+    from .gguf_cases import to_stored
+
+    if overrides:
+        raise UsageError("--set is for sheets and safetensors: a GGUF file states all of each case")
+    cases = []
+    for number, test in enumerate(infinicore.read(path)):
+        try:
+            cases.append(to_stored(f"test.{number}", test))
+        except NotImplementedError as error:
+            runner.tell(runner.report(f"test.{number}", test.op, skipped=str(error)), f"test.{number}")
+        except BadFile as error:
+            raise BadFile(f"test.{number}: {error}") from error
+    return cases
+
+
+def _read_safetensors(path: Path, overrides: Sequence[str], targets: Sequence[Target]) -> list[Stored]:
+    from ...fixtures.casefiles import tensors
+    from .captured import known_keys, to_stored
+
+    fields, cases = flag_fields(overrides, "--set", known_keys()), []
+    for group in tensors.read(path):
+        try:
+            cases.append(to_stored(group, fields, targets))
+        except BadField as problem:
+            raise BadFile(f"{group.name}: " * bool(group.name) + str(problem)) from problem
+    if not cases:
+        raise BadFile("it holds no tensors")
+    return cases
+
+
+def run_tensor_file(runner: Runner, path: Path, kind: str, targets: Sequence[Target], overrides: Sequence[str]) -> int:
+    cases = _read_gguf(runner, path, overrides) if kind == "gguf" else _read_safetensors(path, overrides, targets)
+    command = ["kernvet", "run", str(path), *(word for text in overrides for word in ("--set", text))]
+    faults, interrupted = 0, False
+    try:
+        for stored in cases:
+            faults += not _run_case(runner, stored, stored.name or path.name, targets, command)
+    except KeyboardInterrupt:
+        interrupted = True
+    return runner.conclude(faults, interrupted)
+
+
+def _run_case(runner: Runner, stored: Stored, name: str, targets: Sequence[Target], command: list[str]) -> bool:
+    """False if the file itself is wrong."""
+    op, sound = OPS[stored.case.op], True
+    device = choose_device(stand_in(op).declaration, runner.settings.device) or "cpu"
+    for line in (f"{name}: {op.name} {_shown(stored)}", *(f"  {note}" for note in stored.notes)):
+        runner.out.print(line, soft_wrap=True)
+    if large := not runner.any_size and too_large(op, stored.case, device):
+        runner.tell(runner.report(name, op.name, skipped=f"{large}; --any-size runs it anyway"), "  all")
+        return True
+    try:
+        reference = Reference(op, stored, device, runner.settings)
+    except BadFile as error:
+        runner.say("  inputs", "invalid", str(error))
+        return False
+    if stored.answers:
+        sound, sentence = reference.cross_check()
+        runner.say("  answers", "pass" if sound else "wrong", sentence)
+    if stored.results:
+        report = runner.report(f"{CAPTURED}[{name}]", op.name, device)
+        reference.judge(report)
+        runner.tell(report, f"  {CAPTURED} {', '.join(stored.results)}")
+    del reference
+
+    task = Task(name, op.name, stored.forms, stored.needs_backward)
+    fitting = [target for target in targets if target.declaration.op is op]
+    if targets and not fitting:
+        why = f"{targets[0].name} is a kernel for {targets[0].declaration.op.name}"
+        runner.tell(runner.report(name, op.name, skipped=why), "  TARGET")
+    for kernels in [[x] for x in fitting] if targets else [] if stored.results else [default_kernels(op.name)]:
+        result = runner.run(task, kernels)
+        locator = result.target.locator if result.target else None
+        for failure in result.report.failures:
+            failure.replay_command = shlex.join([*command[:3], *filter(None, [locator]), *command[3:]])
+        runner.tell(result.report, f"  {result.target.name if result.target else 'kernel'}")
+    return sound
+
+
+def _shown(stored: Stored) -> str:
+    """Recipes and the seed say nothing of tensors that were not built from them."""
+    present = {name: True for name in stored.case.active_options if name in stored.inputs}
+    return str(stored.case.replace(values=(), **present)).rpartition(" seed=")[0]
