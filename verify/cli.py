@@ -29,6 +29,7 @@ from .commands import (
     verify_and_exit,
 )
 from .errors import UsageError
+from .ranks.torchrun import current_world
 from .report import environment, write_json
 from .report_files import ReportFiles
 from .settings import DEFAULT_TIMEOUT, Settings, case_names
@@ -86,7 +87,8 @@ def check(
     if case and (cases is not None or seconds is not None):
         raise UsageError("--case runs the cases that it names and draws none, so leave out --cases and --seconds")
     if not targets and not everything:
-        ranks, cases = ranks or _QUICK_RANKS, _QUICK_CASES if cases is None and seconds is None else cases
+        ranks = ranks or (None if current_world() else _QUICK_RANKS)
+        cases = _QUICK_CASES if cases is None and seconds is None else cases
     limits = {"cases": cases, "seconds": seconds, "timeout": timeout, "compile_timeout": compile_timeout}
     files = ReportFiles(json, junit, html)
     settings = prepare(

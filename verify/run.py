@@ -19,6 +19,7 @@ from .places import describe
 from .plan import Plan
 from .precision import NONE, Precision
 from .ranks.crew import Crew
+from .ranks.torchrun import fit_ranks
 from .regressions import affordable, earlier_failures
 from .report import Failure, KernelReport
 from .saved import Saved
@@ -64,6 +65,7 @@ def choose_device(declaration: Declaration, asked: str | None) -> str | None:
 def verify(target: Target, settings: Settings, observer: Observer, replayed: Sequence[Case] = ()) -> KernelReport:
     """Runs the kernel's plan; or, given `replayed` cases, all checks on the last after those of the others."""
     declaration = target.declaration
+    settings = fit_ranks(settings, declaration)
     device = choose_device(declaration, settings.device)
     report = KernelReport(target.name, declaration.op.name, settings.seed, settings.strict, device, fuzz=settings.fuzz)
     report.skipped_checks = dict(declaration.skip)
@@ -276,8 +278,6 @@ class _Run:
                 )
         if left_alone := declaration.parameters.left_alone:
             report.notes.append(f"Left at their defaults, as kernvet does not know them: {', '.join(left_alone)}.")
-        if declaration.partition and self.crew.device != "cpu":
-            report.notes.append("Collectives were staged through the host, which hides races between CUDA streams.")
         if report.interrupted:
             report.notes.append("Interrupted.")
         if not report.cases:

@@ -74,7 +74,9 @@ def test_a_check_writes_all_three_reports(small, attend):
     assert (tests["values"], tests["history"], tests["refused cases"]) == ("failure", "skipped", "skipped")
 
     page, (failure,) = Page(Path("r.html").read_text()), report.failures
-    assert all(text in page.text for text in (failure.symptom, failure.replay_command, "an awkward length", "it caches"))
+    assert all(
+        text in page.text for text in (failure.symptom, failure.replay_command, "an awkward length", "it caches")
+    )
     assert len(failure.maps) == len(page.having("heat")) == 2
     for heat in failure.maps:
         assert {column for row in heat.levels for column, level in enumerate(row) if level >= WRONG} == {32}
