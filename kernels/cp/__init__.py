@@ -10,6 +10,7 @@ from .hamilton import hamilton_attention
 from .local import LocalKernel
 from .ring import masked_ring_attention, ring_attention
 from .schedule import adaptive_order, adaptive_plan
+from .sparse import indexer_loss, sparse_mla_attention
 from .ulysses import hybrid_attention, masked_hybrid_attention, ulysses_attention
 
 __all__ = [
@@ -23,8 +24,10 @@ __all__ = [
     "hamiltonian_cycles",
     "hybrid_adaptive_attention",
     "hybrid_attention",
+    "indexer_loss",
     "masked_hybrid_attention",
     "masked_ring_attention",
     "ring_attention",
+    "sparse_mla_attention",
     "ulysses_attention",
 ]

@@ -49,7 +49,8 @@ def adaptive_order(mask: Tensor, ranks: int) -> Tensor:
     length = _checked_length(mask, ranks)
     visible, size = mask.any((0, 1)), -(-length // _MOST_CELLS)
     cells = F.pad(visible, (0, -length % size) * 2).unflatten(0, (-1, size)).unflatten(2, (-1, size)).any((1, 3))
-    clustered = _bisected(cells.cpu().double(), torch.arange(len(cells)), ranks)
+    kinds = cells.cpu().unique(dim=0, return_inverse=True)[1]  # equal rows start side by side, and ties keep them so
+    clustered = _bisected(cells.cpu().double(), kinds.argsort(stable=True), ranks)
     tokens = (clustered[:, None] * size + torch.arange(size)).flatten()
 
     def cost(order: Tensor) -> tuple[int, int]:
@@ -67,7 +68,7 @@ def _bisected(rows: Tensor, members: Tensor, parts: int) -> Tensor:
     """
     left = len(members) * (parts // 2) // parts
     if not left:
-        return members
+        return members.sort().values
     own = rows[members]
     far = int((own != own[0]).sum(1).argmax())
     direction = own[far] - own[int((own != own[far]).sum(1).argmax())]

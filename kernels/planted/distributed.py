@@ -11,6 +11,8 @@ from ...verify import kernel
 from ..cp.algorithm import Block, Job, Queries, Rows
 from ..cp.allgather import AllGather
 from ..cp.collectives import Transfer
+from ..cp.sparse import SharedLoss
+from ..indexer_loss import LossProblem
 from .catalogue import plant
 from .maths import OFFSETS, RANGE
 from .memory import BREAKDOWNS
@@ -139,3 +141,30 @@ class IdleRankSkipsACollective(ReducedRing):
 
     def joins_the_reduction(self, job: Job) -> bool:
         return self.real_keys(job, job.rank) > 0
+
+
+def _declare_loss(implementation: SharedLoss) -> Callable[..., Any]:
+    @kernel("indexer_loss", partition="contiguous")
+    def loss(
+        q: Tensor,
+        k: Tensor,
+        w: Tensor,
+        indices: Tensor,
+        target: Tensor,
+        *,
+        group: Any,
+        scale: float,
+        coeff: float,
+        loss_mask: Tensor | None,
+    ) -> Tensor:
+        return implementation(LossProblem(q, k, w, indices, target, scale, coeff, loss_mask), group, None, False)
+
+    return loss
+
+
+@plant(GRADIENTS, r"lacks its CP factor", using=_declare_loss)
+class IndexerLossLacksCpFactor(SharedLoss):
+    """Each rank divides the indexer's loss by its own number of rows, not by that of all ranks."""
+
+    def count(self, kept: Tensor, group: Any) -> Tensor:
+        return kept.sum()
