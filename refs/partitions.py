@@ -60,9 +60,51 @@ def zigzag(cu_seqlens: Offsets, ranks: int, rank: int) -> Tensor:
     return torch.cat([x.view(chunks, len(x) // chunks)[[rank, chunks - 1 - rank]].flatten() for x in documents])
 
 
-def _documents(cu_seqlens: Offsets, ranks: int, rank: int, multiple: int, formula: str, pieces: str) -> list[Tensor]:
+def hybrid_zigzag(cu_seqlens: Offsets, ranks: int, rank: int, *, ulysses: int) -> Tensor:
+    """Zigzag over `ranks / ulysses` ring ranks, then `ulysses` equal parts. `rank` is ring rank x `ulysses` + part."""
+    if ulysses < 1 or ranks % ulysses:
+        raise ValueError(f"ulysses={ulysses} must divide ranks={ranks}")
+    _check_rank(ranks, rank)
+    share = zigzag(cu_seqlens, ranks // ulysses, rank // ulysses)
+    if len(share) % ulysses:
+        raise ValueError(f"a ring rank's {len(share)} tokens do not split into ulysses = {ulysses} parts; pad them")
+    return share.view(ulysses, len(share) // ulysses)[rank % ulysses]
+
+
+def zigzag_2d(cu_seqlens: Offsets, ranks: int, rank: int, *, tp_y: int) -> Tensor:
+    """For 2D tensor parallelism, which cuts a rank's tokens into `tp_y` again: the zigzag shares of those parts."""
+    if tp_y < 1:
+        raise ValueError(f"tp_y={tp_y} must be at least 1")
+    chunks = 2 * ranks * tp_y
+    own = [chunk for part in range(rank * tp_y, (rank + 1) * tp_y) for chunk in (part, chunks - 1 - part)]
+    documents = _documents(cu_seqlens, ranks, rank, chunks, "2 * ranks * tp_y", "zigzag chunks")
+    return torch.cat([x.view(chunks, len(x) // chunks)[own].flatten() for x in documents])
+
+
+def permuted(cu_seqlens: Offsets, ranks: int, rank: int, *, order: Tensor | Sequence[int]) -> Tensor:
+    """Part `rank` of a permutation of the whole pack, as adaptive context parallelism splits it."""
+    order, total = torch.as_tensor(order), checked_offsets(cu_seqlens)[-1]
+    if order.shape != (total,) or not order.sort().values.eq(torch.arange(total)).all():
+        raise ValueError(f"order must hold each of the positions 0..{total - 1} once")
+    return order.long()[contiguous(cu_seqlens, ranks, rank)]
+
+
+def causal_work(cu_seqlens: Offsets, positions: Tensor) -> int:
+    """The query-key pairs that causal attention within each document gives the queries at `positions`."""
+    offsets = torch.tensor(checked_offsets(cu_seqlens))
+    if len(outside := positions[(positions < 0) | (positions >= offsets[-1])]):
+        raise ValueError(f"position {int(outside[0])} lies outside the {int(offsets[-1])} tokens of cu_seqlens")
+    starts = offsets[:-1].repeat_interleave(offsets.diff())
+    return int((positions - starts[positions] + 1).sum())
+
+
+def _check_rank(ranks: int, rank: int) -> None:
     if not 0 <= rank < ranks:
         raise ValueError(f"rank={rank} must lie in 0..{ranks - 1}: it is the rank within the group of {ranks}")
+
+
+def _documents(cu_seqlens: Offsets, ranks: int, rank: int, multiple: int, formula: str, pieces: str) -> list[Tensor]:
+    _check_rank(ranks, rank)
     spans = list(itertools.pairwise(checked_offsets(cu_seqlens))) or [(0, 0)]
     for start, end in spans:
         if spare := (end - start) % multiple:
