@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .band import Band
 from .estimate import Estimate
-from .rounding import RoundedSum, Rounding, add_broadcast, estimate, finish_broadcast, lookalikes
+from .rounding import RoundedSum, Rounding, add_broadcast, estimate, finish_broadcast, lookalikes, steep
 from .softmax import Scores, Softmax
 
 # Scores held at once: what stays in a CPU's cache, or keeps a GPU busy.
@@ -129,6 +129,8 @@ class _Problem:
         if backward := "grad_out" in x:
             grad = x["grad_out"].double().contiguous()
             query_copies, grad_copies = lookalikes(q, grad), lookalikes(grad)
+            key_size = (k * k).mean((-2, -1), keepdim=True).sqrt()
+            weight_copies = lookalikes(q[..., :12] * steep(q, key_size, self.scale, r), grad)
             seen_by = q.new_zeros(*k.shape[:-1], 1)
             for rows, keys in spans:
                 visible = self._visible(x, rows, keys).expand(*q.shape[:3], -1, -1)
@@ -166,7 +168,7 @@ class _Problem:
             var_ds = soft.for_keys(ds, var_ds, q_rows, self.scale)
             tilt = None if soft.tilt is None else soft.tilt.mT
             dk.add(keys, ds.mT, var_ds.mT, q_rows, query_copies[..., rows, :], tilt)
-            dv.add(keys, soft.p.mT, soft.var_p.mT, grad_rows, query_copies[..., rows, :], tilt)
+            dv.add(keys, soft.p.mT, soft.var_p.mT, grad_rows, weight_copies[..., rows, :], tilt)
         if backward:
             _store(into["dk"], _ALL, dk.total(common=r.operand))
             _store(into["dv"], _ALL, dv.total())

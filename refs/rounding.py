@@ -23,6 +23,7 @@ EXP = 16  # variance of a float32 exp or tanh, in roundings
 TILE = 32  # a running sum is rounded once per this many terms
 FLOOR = 1e-30  # float32 units may flush anything smaller
 _DRIFT = 32
+_FLAT = 16  # variances of one rounding
 _TF32 = 2.0**-20 / 3  # mean square of a relative error from truncating to 10 bits
 _COARSE_TANH = 2.0**-22 / 3  # a GPU's hardware tanh is good to 2^-11
 
@@ -136,6 +137,16 @@ def lookalikes(*tensors: Tensor) -> Tensor:
     # Odd multipliers that wrap round: an exact hash, which a floating-point projection would not be.
     weights = torch.full(digits.shape[-1:], 0x2545F4914F6CDD1D, device=digits.device).cumprod(0)
     return occurrences((digits * weights).sum(-1).flatten(-2)).view(*digits.shape[:-1], 1)
+
+
+def steep(q: Tensor, key_size: Tensor, scale: float, rounding: Rounding) -> Tensor:
+    """`[..., 1]`: False for queries whose scores are a few roundings apart, and so all give the same probabilities."""
+    spread = (
+        torch.linalg.vector_norm(q, dim=-1, keepdim=True, dtype=torch.promote_types(q.dtype, torch.float32))
+        * key_size
+        * abs(scale)
+    )
+    return spread * spread > _FLAT * rounding.operand
 
 
 def occurrences(x: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from .rounding import (
     finish_broadcast,
     lookalikes,
     occurrences,
+    steep,
 )
 from .softmax import Scores, Softmax
 
@@ -46,6 +47,10 @@ def attend_slots(
         shapes |= {"dq": q.shape} | ({} if sink is None else {"dsinks": sink.shape})
         dkv, q_sketch, grad_sketch = _KeyGradient(kv, value_dim, heads, r), _sketch(q), _sketch(grad_out)
         query_copies, grad_copies = lookalikes(q_sketch, grad_sketch), lookalikes(grad_sketch)
+        key_size = (
+            torch.linalg.vector_norm(kv, dtype=torch.float32 if kv.itemsize < 4 else None) / max(kv.numel(), 1) ** 0.5
+        )
+        weight_copies = lookalikes(q_sketch * steep(q, key_size, scale, r), grad_sketch)
     totals = {name: q.new_zeros(2, *shape, dtype=torch.float64) for name, shape in shapes.items()}
     totals["lse"][0] = sink if sink is not None and lse_includes_sink else -math.inf
     key_sketch = _sketch(kv)
@@ -74,8 +79,8 @@ def attend_slots(
             add_broadcast(totals["dsinks"].unbind(), dsinks, variance * grad_copies[rows], tokens, r)
         ds, var_ds = soft.scaled(ds, var_ds, scale)
         totals["dq"][:, rows] = torch.stack(soft.over_keys(ds, var_ds, k, copies, width, soft.common))
-        through_keys = ds, soft.for_keys(ds, var_ds, q_rows, scale), q_rows
-        dkv.add(index, through_keys, (soft.p, soft.var_p, grad), query_copies[rows], soft.tilt)
+        through_keys = ds, soft.for_keys(ds, var_ds, q_rows, scale), q_rows, query_copies[rows]
+        dkv.add(index, through_keys, (soft.p, soft.var_p, grad, weight_copies[rows]), soft.tilt)
 
     if "dsinks" in totals:
         finish_broadcast(totals["dsinks"], r)
@@ -92,7 +97,8 @@ def _sketch(x: Tensor) -> Tensor:
     return (x @ (mixing / unit[:, None])).double()
 
 
-Product = tuple[Tensor, Tensor, Tensor]  # weights `[T,H,K]`, their variance, and what they weigh, `[T,H,D]`
+# Weights `[T,H,K]`, their variance, the rows `[T,H,D]` that they weigh, and how many lookalikes each of those has.
+Product = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
 class _KeyGradient:
@@ -107,7 +113,7 @@ class _KeyGradient:
         self.squares = torch.zeros_like(self.as_key)  # the root of the sum of all squared products
         self.tilted: Tensor | None = None
 
-    def add(self, index: Tensor, as_key: Product, as_value: Product, copies: Tensor, tilt: Tensor | None) -> None:
+    def add(self, index: Tensor, as_key: Product, as_value: Product, tilt: Tensor | None) -> None:
         r, repeats = self.rounding, occurrences(index)[:, None]  # a key listed twice has the same error twice
         keys, places = index.clamp(min=0).flatten().unique(return_inverse=True)
 
@@ -115,7 +121,7 @@ class _KeyGradient:
             return x.new_zeros(len(keys), x.shape[-1]).index_add_(0, places, x.flatten(0, 1))
 
         self.uses[keys] += by_key((index >= 0).double()[..., None])
-        for part, (a, variance, b) in enumerate((as_key, as_value)):
+        for part, (a, variance, b, copies) in enumerate((as_key, as_value)):
             where = keys, slice(0, b.shape[-1])
             per_slot, b_squared = a.mT @ b, copies * b * b
             self.value[where] += (value := by_key(per_slot))

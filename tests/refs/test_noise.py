@@ -58,3 +58,8 @@ def test_results_drowned_in_noise_cannot_be_told_from_zero():
     q, k, v = randn(*[(1, 8, 1, 8)] * 3, dtype=torch.float16)
     assert tells_from_zero(refs.attention(q, k, v)["out"])
     assert not tells_from_zero(refs.attention(q, k, v, sinks=torch.tensor([60.0]))["out"])
+
+
+def test_heads_that_share_a_gradient_under_nearly_flat_scores():
+    q, k, v, grad = randn((1, 17, 64, 32), (1, 25, 1, 32), (1, 25, 1, 32), (1, 17, 1, 32))
+    assert not rejected(Tiled(), q * 1e-4, k, v, grad.expand_as(q), causal=True)
