@@ -74,9 +74,10 @@ def judge(name: str, count: int, seed: int, device: str) -> tuple[str, Tally]:
                 tally.counts["false fail"] += 1
                 tally.alarms.append(f"FAIL {name}: {outcome.finding.message} | {case}")
             elif crew is declared:
-                expected = trial.oracle.expected(NONE)
+                results, expected = trial.first.results, trial.oracle.expected(NONE)
                 closest, output = max(
-                    (max(excess(z_scores(x, expected[key]))), key) for key, x in trial.first.results.items()
+                    ((max(excess(z_scores(results[key], expected[key]))), key) for key in op.numeric(results)),
+                    default=(0.0, op.main_output),
                 )
                 tally.closest = max(tally.closest, closest)
                 if trial.terms:

@@ -33,6 +33,8 @@ def attention(
     bias: Tensor | None = None,
     sinks: Tensor | None = None,
     softcap: float | None = None,
+    dropout: float | None = None,
+    kept: Tensor | None = None,
     causal_align: str = "bottom_right",
     lse_includes_sink: bool = True,
     rounds: Iterable[str] = (),
@@ -43,15 +45,21 @@ def attention(
     Returns `out [B,Sq,Hq,Dv]` and `lse [B,Hq,Sq]`; given `grad_out`, also `dq`, `dk`, `dv`, `dbias` and `dsinks`.
     `mask` (True = visible) and `bias` are 4-D and broadcast to `[B,Hq,Sq,Sk]`; `sinks` is `[Hq]`. A row that sees no
     key has a zero output and no gradient. The noise is that of a flash-style kernel in `q`'s dtype which also rounds
-    in the places that `rounds` names, split over `ranks`.
+    in the places that `rounds` names, split over `ranks`. With `dropout`, the boolean `kept [B,Hq,Sq,Sk]` says which
+    weights survive.
     """
     _validate(q, k, v, grad_out, mask, bias, sinks, softcap)
     batch, q_len, heads, head_dim = q.shape
+    if dropout and not (0 < dropout < 1 and kept is not None and kept.shape == (batch, heads, q_len, k.shape[1])):
+        raise ValueError(
+            f"dropout={dropout} must be below 1, and needs kept of shape {[batch, heads, q_len, k.shape[1]]}"
+        )
     kv_len, kv_heads = k.shape[1:3]
     problem = _Problem(
         band=Band.of(q_len, kv_len, causal, window, causal_align),
         scale=head_dim**-0.5 if scale is None else scale,
         softcap=softcap,
+        dropout=dropout,
         lse_includes_sink=lse_includes_sink,
         rounding=Rounding(q.dtype, rounds, ranks),
     )
@@ -68,7 +76,7 @@ def attention(
     totals = {name: q.new_zeros(2, *shape, dtype=torch.float64) for name, shape in shapes.items()}
     totals["lse"][0] = sinks.view(-1, 1) if sinks is not None and lse_includes_sink else -math.inf
     whole = {name: grouped(x.transpose(1, 2)) for name, x in given.items()}
-    whole |= {name: grouped(x) for name, x in (("mask", mask), ("bias", bias)) if x is not None}
+    whole |= {name: grouped(x) for name, x in (("mask", mask), ("bias", bias), ("kept", kept)) if x is not None}
     if sinks is not None:
         whole["sinks"] = grouped(sinks.view(1, -1, 1, 1))
     targets = {name: [grouped(x.transpose(1, 2)) for x in pair] for name, pair in totals.items()}
@@ -115,6 +123,7 @@ class _Problem:
     band: Band
     scale: float
     softcap: float | None
+    dropout: float | None
     lse_includes_sink: bool
     rounding: Rounding
 
@@ -144,7 +153,9 @@ class _Problem:
             scores = Scores(q_rows, k_seen, self.scale, self.softcap, bias, r)
             visible = self._visible(x, rows, keys)
             soft = Softmax(scores, visible, sink, r.steps(visible.sum(-1, keepdim=True).double(), kv_len), r)
-            out = soft.over_keys(soft.p, soft.var_p, v_seen, copies, kv_len)
+            factor = _block(x["kept"], rows, keys).double() / (1 - self.dropout) if self.dropout else None
+            p, var_p = soft.dropped(factor)
+            out = soft.over_keys(p, var_p, v_seen, copies, kv_len)
             lse = (soft.lse, soft.var_lse) if self.lse_includes_sink else (soft.lse_of_keys, soft.var_lse_of_keys)
             _store(into["out"], rows, out)
             _store(into["lse"], rows, lse)
@@ -152,7 +163,7 @@ class _Problem:
                 continue
 
             grad_rows = grad[..., rows, :]
-            ds, var_ds, delta, var_delta = soft.backward(v_seen, grad_rows, *out)
+            ds, var_ds, delta, var_delta = soft.backward(v_seen, grad_rows, *out, factor)
             if bias is not None:
                 lined_up = grad_copies[..., rows, :] if bias.shape[-2] == 1 or bias.shape[2] == 1 else 1.0
                 lined_up = lined_up * (soft.terms if bias.shape[-1] == 1 else 1.0)
@@ -168,7 +179,7 @@ class _Problem:
             var_ds = soft.for_keys(ds, var_ds, q_rows, self.scale)
             tilt = None if soft.tilt is None else soft.tilt.mT
             dk.add(keys, ds.mT, var_ds.mT, q_rows, query_copies[..., rows, :], tilt)
-            dv.add(keys, soft.p.mT, soft.var_p.mT, grad_rows, weight_copies[..., rows, :], tilt)
+            dv.add(keys, p.mT, var_p.mT, grad_rows, weight_copies[..., rows, :], tilt)
         if backward:
             _store(into["dk"], _ALL, dk.total(common=r.operand))
             _store(into["dv"], _ALL, dv.total())

@@ -134,12 +134,22 @@ class Softmax:
             return var_ds
         return var_ds + ds * ds * (r.storage + r.underflow / (scale * q).square().mean(-1, True).add(1e-60))
 
-    def backward(self, v: Tensor, grad: Tensor, out: Tensor, var_out: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def dropped(self, factor: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The weights after dropout and their variance. The factor may itself be rounded, and so may the product."""
+        if factor is None:
+            return self.p, self.var_p
+        return self.p * factor, (self.var_p + 2 * self.rounding.storage * self.p**2) * factor**2
+
+    def backward(
+        self, v: Tensor, grad: Tensor, out: Tensor, var_out: Tensor, factor: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The gradient of the scores and its variance, then `delta = grad . out` and its variance."""
         r, p = self.rounding, self.p
         dp, var_dp, _ = _dot(grad, v, r)
         if "scores" in r:
             var_dp += r.storage * dp * dp + r.underflow
+        if factor is not None:
+            dp, var_dp = dp * factor, (var_dp + r.storage * dp * dp) * factor**2
         delta = _rows(grad * out)
         # A kernel takes delta either from its rounded output or from its rounded probabilities.
         by_channel = _rows(grad * grad * var_out) + SHARED * _rows(grad * var_out.sqrt()) ** 2

@@ -26,6 +26,8 @@ def varlen_attention(
     window: tuple[int, int] | None = None,
     sinks: Tensor | None = None,
     softcap: float | None = None,
+    dropout: float | None = None,
+    kept: Tensor | None = None,
     causal_align: str = "bottom_right",
     lse_includes_sink: bool = True,
     rounds: Iterable[str] = (),
@@ -34,7 +36,7 @@ def varlen_attention(
     """`attention` within each document of `q [Tq,Hq,D]`, `k [Tk,Hkv,D]` and `v [Tk,Hkv,Dv]`.
 
     The offsets start at 0. Returns `out [Tq,Hq,Dv]`, `lse [Hq,Tq]` and, given `grad_out`, the gradients. Rows after
-    the last document have zero gradients; their `out` and `lse` may be anything.
+    the last document have zero gradients; their `out` and `lse` may be anything. `kept` is `[Hq,Tq,Tk]`.
     """
     if not q.dim() == k.dim() == v.dim() == 3:
         raise ValueError(f"q, k and v must be [tokens, heads, channels]; got {[list(x.shape) for x in (q, k, v)]}")
@@ -67,6 +69,8 @@ def varlen_attention(
             window=window,
             sinks=sinks,
             softcap=softcap,
+            dropout=dropout,
+            kept=None if kept is None else kept[None, :, rows, keys],
             causal_align=causal_align,
             lse_includes_sink=lse_includes_sink,
             rounds=rounds,

@@ -15,6 +15,8 @@ from .compare import Mismatch
 
 if TYPE_CHECKING:
     from .declaration import Declaration
+    from .dropout import Pattern, Runner
+    from .oracle import Oracle
     from .trial import Trial
 
 Tensors = dict[str, Tensor]
@@ -102,6 +104,8 @@ class Op:
     may_hide_nan: Callable[[Case, str, str], bool] = lambda case, source, result: False  # as a clamp's gradient does
     mix_ups: Callable[["Declaration", Case, Tensors], Iterator[MixUp]]
     probe: Callable[["Trial", Mismatch], tuple[str, str] | None] | None = None  # a cause and a declaration
+    # For an op with the option `dropout`: probes all of the pattern, or as much as one call shows.
+    pattern: Callable[["Oracle", "Runner", bool], "Pattern"] | None = None
     # For the scorecard's other pass rules: the case that a usual suite runs, and plain PyTorch in the case's dtype.
     round_case: Callable[[Space], Case | None] | None = None
     eager: Callable[[Case, Space, Tensors], Tensors] | None = None

@@ -1,5 +1,6 @@
 """The right answers for one case."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from ..fixtures import Case
 from ..refs import Estimate
 from .compare import Mismatch, compare_values, tells_from_zero
 from .declaration import Declaration
+from .dropout import Pattern
 from .op import GRAD_OUT, Tensors
 from .sharding import Sharding
 
@@ -23,6 +25,7 @@ class Oracle:
         self.device = device if self.op.work(case) > _WORTH_A_GPU else "cpu"
         self.inputs = self.op.build(case, declaration.space()) if inputs is None else inputs
         self.sharding = Sharding(declaration, case, self.inputs)
+        self.pattern: Callable[[], Pattern] | None = None  # of dropout, which only the kernel knows
         self._expected: dict[frozenset[str], dict[str, Estimate]] = {}
 
     def expected(self, terms: frozenset[str]) -> dict[str, Estimate]:
@@ -39,6 +42,8 @@ class Oracle:
         arguments = {name: getattr(declaration, name) for name in self.op.conventions}
         arguments |= {name: self.case.sizes[size] for name, size in self.op.size_keywords.items()}
         arguments |= {**self.case.options, **self.inputs, **changes}
+        if self.pattern:
+            arguments["kept"] = self.pattern().kept
         if not declaration.backward:
             arguments.pop(GRAD_OUT, None)
         arguments = {name: x.to(self.device) if isinstance(x, torch.Tensor) else x for name, x in arguments.items()}

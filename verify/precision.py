@@ -29,8 +29,14 @@ class Precision:
         self._clean: deque[Oracle] = deque(maxlen=6)
 
     def passed(self, oracle: Oracle) -> None:
-        """Notes a case that needed no terms. Small ones with special values are the ones that rule terms out."""
-        if oracle.case.values and oracle.op.work(oracle.case) < _SMALL:
+        """Notes a case that needed no terms. Small ones with special values are the ones that rule terms out.
+
+        An option adds places that a term covers and that the kernel need not round in, so only flags may be on.
+        """
+        case = oracle.case
+        off = oracle.op.make(case.dtype, case.sizes, None, case.documents).options
+        plain = all(off[name] is False or value == off[name] for name, value in case.options.items())
+        if plain and case.values and oracle.op.work(case) < _SMALL:
             self._clean.append(oracle)
 
     def _ruled_out(self, term: str) -> bool:

@@ -130,10 +130,24 @@ class Call:
         self.keywords |= {name: get(self.sources) for name, get in self.declaration.op.on_request.items()}
         self.keywords |= {"empty": self.arena.empty, **self.stage.distributed}
         keywords = {name: self.keywords[name] for name in self.declaration.parameters.named}
-        with torch.set_grad_enabled(self.uses_autograd), self.arena.watching("forward"), self.stage.calling():
+        with (
+            self._seeded(),
+            torch.set_grad_enabled(self.uses_autograd),
+            self.arena.watching("forward"),
+            self.stage.calling(),
+        ):
             self.returned = self.declaration.function(*self.positional, **keywords)
         self.outputs = edge.outputs_of(self.declaration, self.case, self.returned, self.tensors)
         return self
+
+    @contextlib.contextmanager
+    def _seeded(self) -> Iterator[None]:
+        """With dropout, every forward of a case finds torch's generators in one state."""
+        device, random = self.stage.device, bool(self.case.options.get("dropout"))
+        with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=random):
+            if random:
+                torch.manual_seed(self.case.seed * self.case.ranks + self.stage.rank)
+            yield
 
     def backward(self, retain: bool = False) -> "Call":
         wanted = {name: self.tensors[name] for name in self.wanted}

@@ -1,5 +1,6 @@
 """The driver's side of one case: it has the kernel run, and judges what comes back."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 from ..fixtures import Case
 from .arena import FINITE, NAN, SUBNORMAL, ZERO
 from .compare import Mismatch
-from .errors import Breakdown
+from .dropout import Pattern
+from .errors import Breakdown, Unsupported
 from .op import Tensors
 from .oracle import Oracle
 from .places import describe
@@ -60,7 +62,7 @@ class Trial:
         self.declaration, self.op = crew.declaration, crew.declaration.op
         self.thorough, self.learns = thorough, learns
         self.space = self.declaration.space([case.ranks], unusual=crew.settings.fuzz)
-        self.oracle = crew.oracle(case.one_period())
+        self.oracle = self.oracle_of(case.one_period())
         self.terms = NONE  # the undeclared rounding that this case's results needed
         self.rough: tuple[Oracle, Tensors] | None = None  # results that needed it
         self.repeats = 0
@@ -79,6 +81,18 @@ class Trial:
         excused = {*skipped, *(known.check for known in self.declaration.known if known.applies(case))}
         self.plain = self.calm if excused & {"poison", "guards"} else Setup()
         self.opening = self.hostile[0]  # one call serves three checks, as long as all goes well
+
+    def oracle_of(self, case: Case) -> Oracle:
+        oracle = self.crew.oracle(case)
+        if case.options.get("dropout") and oracle.pattern is None:
+            oracle.pattern = functools.cache(lambda: self.pattern_of(oracle, case, whole=True))
+        return oracle
+
+    def pattern_of(self, oracle: Oracle, seeded: Case, whole: bool) -> Pattern:
+        """Of dropout, under the seed of the case `seeded`."""
+        if self.op.pattern is None:
+            raise Unsupported(f"dropout cannot be verified for {self.op.name}")
+        return self.op.pattern(oracle, lambda inputs: self.run_on(inputs, backward=False, case=seeded), whole)
 
     def ask(self, procedure: Callable[..., Any], **arguments: Any) -> list[Any]:
         return self.crew.ask(procedure, self.case, **arguments)
@@ -100,9 +114,10 @@ class Trial:
             self._runs[setup] = Run(self.whole([x.results for x in evidence]), evidence)
         return self._runs[setup]
 
-    def run_on(self, inputs: Tensors, backward: bool = True) -> Tensors:
-        """The results for other contents of the same shapes."""
-        return self.whole([x.results for x in self.ask(run_once, setup=self.calm, inputs=inputs, backward=backward)])
+    def run_on(self, inputs: Tensors, backward: bool = True, case: Case | None = None) -> Tensors:
+        """The results for other contents of the same shapes. `case` differs from this one in its seed and values."""
+        evidence = self.crew.ask(run_once, case or self.case, setup=self.calm, inputs=inputs, backward=backward)
+        return self.whole([x.results for x in evidence])
 
     def whole(self, packed: Sequence[Packed], oracle: Oracle | None = None) -> Tensors:
         """Puts the ranks' results together, leaving out those that every rank repeated bit for bit."""
@@ -150,9 +165,11 @@ class Trial:
         try_options = self.op.work(self.oracle.case) <= LARGE
         if self.case.period or not (first := bias(self.oracle, results, try_options)):
             return False
-        oracle = self.crew.oracle(self.case.replace(values=(), seed=self.case.seed + 1))
+        oracle = self.oracle_of(self.case.replace(values=(), seed=self.case.seed + 1))
         again = bias(
-            oracle, {name: x for name, x in self.run_on(oracle.inputs).items() if name in results}, try_options
+            oracle,
+            {name: x for name, x in self.run_on(oracle.inputs, case=oracle.case).items() if name in results},
+            try_options,
         )
         return again is not None and again[0] == first[0] and abs(again[1] - first[1]) < 0.2 * abs(first[1] - 1)
 
@@ -161,8 +178,8 @@ class Trial:
         if self.case.period or not (suspects := standing_out(self.oracle, results, terms)):
             return []
         for step, values in enumerate(self.op.plain_values, 1):
-            oracle = self.crew.oracle(self.case.replace(values=values, seed=self.case.seed + step))
-            again = self.run_on(oracle.inputs)
+            oracle = self.oracle_of(self.case.replace(values=values, seed=self.case.seed + step))
+            again = self.run_on(oracle.inputs, case=oracle.case)
             recurring = standing_out(oracle, {name: again[name] for name in suspects if name in again}, terms)
             if faulty := [name for name, rows in recurring.items() if (rows & suspects[name]).any()]:
                 return faulty

@@ -34,6 +34,7 @@ def _run(
     causal: bool,
     mask: Tensor | None = None,
     bias: Tensor | None = None,
+    dropout: float = 0.0,
 ) -> Tensor:
     # SDPA takes one of causal, mask and bias, so fold them together.
     if causal and (mask is not None or bias is not None):
@@ -45,7 +46,7 @@ def _run(
         with sdpa_kernel(backend), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # one for each back end that is not used
             return F.scaled_dot_product_attention(
-                q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+                q, k, v, mask, dropout, is_causal=causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
             )
     except RuntimeError as error:
         if str(error).startswith(("No available kernel", "No viable backend")):
@@ -151,6 +152,12 @@ def sdpa_efficient(
 def sdpa_cudnn(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, mask: Tensor | None) -> Tensor:
     """torch's SDPA, cuDNN back end"""
     return _run(SDPBackend.CUDNN_ATTENTION, q, k, v, scale, causal, mask)
+
+
+@kernel("attention", deterministic=True, **_SDPA)
+def sdpa_dropout(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, dropout: float = 0.0) -> Tensor:
+    """torch's SDPA with dropout, math back end"""
+    return _run(SDPBackend.MATH, q, k, v, scale, causal, dropout=dropout)
 
 
 QUICK = ["sdpa_cudnn", "sdpa_efficient", "sdpa_flash_cpu", "sdpa_flash_cuda", "sdpa_math"]

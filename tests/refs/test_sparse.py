@@ -115,7 +115,11 @@ def test_results_do_not_depend_on_the_block_size(monkeypatch):
     ],
 )
 def test_bad_input_names_its_cause(change, message):
-    good = {"q": torch.zeros(1, 2, 1, 4), "kv": torch.zeros(1, 5, 4), "indices": torch.zeros(1, 2, 3, dtype=torch.int32)}
+    good = {
+        "q": torch.zeros(1, 2, 1, 4),
+        "kv": torch.zeros(1, 5, 4),
+        "indices": torch.zeros(1, 2, 3, dtype=torch.int32),
+    }
     with pytest.raises(ValueError, match=message):
         refs.sparse_mla(**good | change)
 

@@ -96,7 +96,7 @@ def test_honest_kernels_raise_no_false_alarm_on_a_short_seeded_run():
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     total = result.stdout.splitlines()[-1].split()
-    assert total[:2] == ["all", "600"] and total[-3:-1] == ["0", "0"]
+    assert total[0] == "all" and int(total[1]) >= 600 and total[-3:-1] == ["0", "0"]
 
 
 @pytest.mark.slow

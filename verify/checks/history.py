@@ -65,7 +65,7 @@ def _plays(trial: Trial) -> list[tuple[Scenario, Oracle]]:
         if trial.op.admits(trial.space, other) and not any(known.applies(other) for known in declaration.known)
     ]
     alike = [other for other in usable if (other.dtype, other.options) == (case.dtype, case.options)]
-    oracles = (trial.crew.oracle(other) for other in alike)
+    oracles = (trial.oracle_of(other) for other in alike)
     try:
         same = next((x for x in oracles if x.sharding.share_sizes == trial.oracle.sharding.share_sizes), None)
     except BrokenContract:  # the partition's fault, which a case of its own will show
@@ -79,7 +79,7 @@ def _plays(trial: Trial) -> list[tuple[Scenario, Oracle]]:
         scenarios, unlike = (
             ([], [rng.choice(unlike)]) if unlike and rng.random() < 0.4 else ([rng.choice(scenarios)], [])
         )
-    changed = [trial.crew.oracle(other) for other in unlike]
+    changed = [trial.oracle_of(other) for other in unlike]
     return [*((scenario, same) for scenario in scenarios), *((in_turn, other) for other in changed)]
 
 

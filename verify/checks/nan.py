@@ -57,6 +57,8 @@ def _related(trial: Trial, source: str, index: tuple[int, ...], name: str, shape
 
 
 def idle(trial: Trial) -> str | None:
+    if trial.oracle.pattern:
+        return "under dropout, a dropped weight may or may not pass NaN on"
     if not trial.op.gradients:
         return "the op's outputs have no way to show NaN"
     return None if trial.space.unusual else "NaN inputs are unusual, so only `fuzz` tries them"

@@ -29,6 +29,8 @@ def run(trial: Trial) -> Finding | None:
 
 
 def idle(trial: Trial) -> str | None:
+    if trial.oracle.pattern:
+        return "under dropout, other inputs may honestly lead to another pattern"
     return None if trial.declaration.backward is True else "the backward does not go through autograd"
 
 

@@ -26,6 +26,8 @@ def run(trial: Trial) -> Finding | None:
 
 
 def idle(trial: Trial) -> str | None:
+    if trial.oracle.pattern:
+        return "under dropout, other strides may honestly lead to another pattern"
     return (
         None
         if trial.case.strides

@@ -2,7 +2,8 @@
 
 import dataclasses
 
-from ..errors import Breakdown
+from ..dropout import flaw
+from ..errors import Breakdown, Unsupported
 from ..trial import Check, Finding, Trial
 from . import huge
 
@@ -10,6 +11,8 @@ from . import huge
 def run(trial: Trial) -> Finding | None:
     if trial.case.period:
         return huge.run(trial)
+    if finding := _dropout(trial):
+        return finding
     if trial.opening != trial.calm:
         try:
             if not trial.judge("values", trial.open(trial.opening).results):
@@ -23,6 +26,18 @@ def run(trial: Trial) -> Finding | None:
     if finding and all(finding.output in evidence.unconnected for evidence in first.evidence):
         return dataclasses.replace(finding, cause=f"{finding.output} is missing: autograd returned None for it")
     return finding
+
+
+def _dropout(trial: Trial) -> Finding | None:
+    case, oracle = trial.case, trial.oracle
+    if oracle.pattern is None:
+        return None
+    pattern = oracle.pattern()
+    again, reseeded = (trial.pattern_of(oracle, case.replace(seed=case.seed + n), whole=False) for n in (0, 1))
+    if (again.kept != pattern.kept)[again.visible].any():
+        raise Unsupported("its dropout does not repeat under torch.manual_seed, so the pattern cannot be recovered")
+    sentence = flaw(pattern, case.dropout, reseeded)
+    return Finding("values", case, sentence, output=trial.op.main_output, cause=sentence) if sentence else None
 
 
 CHECK = Check("values", "the output, lse and every gradient against float64, in units of honest rounding", run)

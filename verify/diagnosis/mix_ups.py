@@ -112,6 +112,7 @@ def _factors(trial: Trial) -> list[tuple[float, str]]:
     for axes in (axes for axes in trial.op.independent_axes if len(axes) == 2):
         factors.append((sizes[axes[0]] / sizes[axes[1]], f"{axes[0]} / {axes[1]}"))
     factors += [(value, f"the value of {name}") for name, value in options.items() if type(value) is float and value]
+    factors += [(1 - rate, "1 - dropout")] if (rate := options.get("dropout")) else []
     return [*factors, (math.log(2), "a mix-up of base 2 and base e")]
 
 

@@ -11,7 +11,7 @@ from ...refs import Estimate
 from ..op import Op, Slot, Tensors, Trait
 from .attention_eager import eager, round_case
 from .attention_mix_ups import mix_ups
-from .attention_probe import probe
+from .attention_probe import pattern, probe
 from .lse import with_lse_latitude
 
 
@@ -29,7 +29,7 @@ _TRAITS = (
     Trait("head_dim != value_dim", lambda c: c.head_dim != c.value_dim, ("where", "c.head_dim == c.value_dim")),
     Trait("q_len != kv_len", lambda c: c.q_len != c.kv_len, ("where", "c.q_len == c.kv_len"), squared),
     Trait("more queries than keys", lambda c: c.q_len > c.kv_len, ("where", "c.q_len <= c.kv_len"), squared),
-    *map(_option_on, ("causal", "window", "mask", "bias", "sinks", "softcap")),
+    *map(_option_on, ("causal", "window", "mask", "bias", "sinks", "softcap", "dropout")),
     Trait("another scale", lambda c: c.scale != c.head_dim**-0.5, ("options", '"scale": [None]')),
     Trait("batch > 1", lambda c: c.batch > 1, ("sizes", '"batch": [1]')),
     Trait("a document with no queries", lambda c: 0 in c.documents.get("q_len", ()), ("where", "0 not in c.q_lens")),
@@ -78,6 +78,7 @@ def _record(name: str, reference: Callable[..., dict[str, Estimate]], **fields: 
         conventions=("causal_align", "lse_includes_sink"),
         mix_ups=mix_ups,
         probe=probe,
+        pattern=pattern,
         round_case=functools.partial(round_case, name),
         eager=eager,
         **fields,

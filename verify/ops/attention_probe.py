@@ -12,10 +12,12 @@ from torch import Tensor
 
 from ...fixtures.attention_inputs import bands
 from ..compare import Mismatch
+from ..dropout import Pattern, Runner
 from ..op import GRAD_OUT, Tensors
 from ..places import spans
 
 if TYPE_CHECKING:
+    from ..oracle import Oracle
     from ..trial import Trial
 
 SECONDS = 12.0
@@ -28,6 +30,8 @@ def probe(trial: "Trial", mismatch: Mismatch) -> tuple[str, str] | None:
     case, name = trial.case, "out" if mismatch.output == "lse" else mismatch.output
     if name not in _CODED or case.q_len * case.kv_len > MOST_SCORES or (name in ("dq", "dk") and not case.scale):
         return None
+    if case.dropout:
+        return _backward_pattern(trial, name) if name != "out" else None
     packed = bool(case.documents)
     batch, head = 0 if packed else mismatch.index[0], mismatch.index[-2]
     group = case.heads // case.kv_heads
@@ -51,12 +55,44 @@ def empty_row_story(mismatch: Mismatch) -> tuple[str, str]:
     return f"a row that sees no key must give 0, but its output {result}", "empty_rows=False"
 
 
-def _visible(trial: "Trial", batch: int, head: int) -> Tensor:
-    case, inputs = trial.case, trial.oracle.inputs
-    blocks = [band.visible(slice(0, band.q_len), slice(0, band.kv_len)) for band in bands(case, trial.space)]
+def _all_visible(oracle: "Oracle") -> Tensor:
+    """`[B,H,Sq,Sk]`, with one batch entry where documents are packed."""
+    case, space = oracle.case, oracle.declaration.space()
+    blocks = [band.visible(slice(0, band.q_len), slice(0, band.kv_len)) for band in bands(case, space)]
     visible = torch.block_diag(*(block.view(torch.uint8) for block in blocks)).bool()
     visible = torch.nn.functional.pad(visible, (0, case.kv_len - visible.shape[1], 0, case.q_len - visible.shape[0]))
-    return visible & inputs["mask"].expand(case.batch, case.heads, -1, -1)[batch, head] if "mask" in inputs else visible
+    return (visible & oracle.inputs.get("mask", True)).expand(1 if case.documents else case.batch, case.heads, -1, -1)
+
+
+def _visible(trial: "Trial", batch: int, head: int) -> Tensor:
+    return _all_visible(trial.oracle)[batch, head]
+
+
+def pattern(oracle: "Oracle", run: Runner, whole: bool) -> Pattern:
+    """Which weights dropout keeps, for all heads at once: those that are not zero."""
+    case, visible = oracle.case, _all_visible(oracle).clone()
+    kept, width = torch.zeros_like(visible), case.value_dim
+    visible[..., case.kv_len if whole else width :] = False
+    for start in range(0, case.kv_len if whole else 1, width):
+        count, inputs = min(width, case.kv_len - start), blank(oracle.inputs)
+        inputs["v"][..., start : start + count, :, :count] = torch.eye(count)[:, None]
+        kept[..., start : start + count] = run(inputs)["out"][..., :count].transpose(-2, -3) != 0
+    axes = ("batch entries", "heads", "queries", "keys")
+    return Pattern(kept[0], visible[0], axes[1:]) if case.documents else Pattern(kept, visible, axes)
+
+
+def _backward_pattern(trial: "Trial", name: str) -> tuple[str, str] | None:
+    """dV shows what the backward keeps of the first queries."""
+    if trial.oracle.pattern is None:
+        return None
+    case, inputs, forward = trial.case, blank(trial.oracle.inputs), trial.oracle.pattern()
+    count = min(case.q_len, case.value_dim)
+    _one_head(trial, inputs, GRAD_OUT, 0, 0)[:count, :count] = torch.eye(count)
+    kept = _one_head(trial, trial.run_on(inputs), "dv", 0, 0)[:, :count].T != 0
+    first = (0,) * (forward.kept.dim() - 2) + (slice(count),)
+    if not (differs := (kept != forward.kept[first])[forward.visible[first]]).any():
+        return f"out follows the dropout pattern and {name} does not: perhaps the backward drops other weights", ""
+    return f"the backward drops other weights than the forward: {int(differs.sum())} of {len(differs)} differ", ""
 
 
 def _compare(trial: "Trial", name: str, batch: int, head: int, token: int, deadline: float) -> str | None:
