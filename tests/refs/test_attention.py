@@ -15,7 +15,9 @@ from kernvet.refs import dense
 SMALL = Space(work=2**20, unusual=True, sizes={"head_dim": [3, 8], "value_dim": [5, 8]})
 
 
-def by_autograd(q, k, v, grad_out, *, scale, causal, window, softcap, mask=None, bias=None, sinks=None, top_left=False):
+def by_autograd(
+    q, k, v, grad_out, *, scale, causal, window, softcap, mask=None, bias=None, sinks=None, top_left=False, dropout=None
+):
     """The definition, written out with no chunks and differentiated by torch."""
     leaves = {"q": q, "k": k, "v": v, "bias": bias, "sinks": sinks}
     leaves = {name: x.double().requires_grad_() for name, x in leaves.items() if x is not None}
