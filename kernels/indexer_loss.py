@@ -76,7 +76,11 @@ class IndexerLoss:
         return scores.masked_fill(~valid, -math.inf).softmax(-1).masked_fill(~valid, 0)
 
     def scatter(self, p: LossProblem, dk: Tensor, addresses: Tensor, by_slot: Tensor) -> None:
-        dk.index_put_((addresses,), by_slot, accumulate=True)
+        """Of torch's two ways, each is deterministic on only one kind of device."""
+        if dk.is_cuda:
+            dk.index_put_((addresses,), by_slot, accumulate=True)
+        else:
+            dk.index_add_(0, addresses, by_slot)
 
     def _block(self, p: LossProblem, rows: slice) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The chosen keys, their products with the queries, the probabilities and the target."""

@@ -62,6 +62,8 @@ torch_topk = declare_topk(TopK(), "torch.topk within each row's range", determin
 torch_indexer = declare_indexer(
     Indexer(), "The lightning indexer in plain PyTorch, with every option", deterministic=True
 )
-torch_indexer_loss = declare_loss(IndexerLoss(), "The indexer's loss in plain PyTorch, on the chosen keys alone")
+torch_indexer_loss = declare_loss(
+    IndexerLoss(), "The indexer's loss in plain PyTorch, on the chosen keys alone", deterministic=True
+)
 
 QUICK = ["torch_topk", "torch_indexer", "torch_indexer_loss"]
