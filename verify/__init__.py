@@ -7,12 +7,13 @@ from .errors import KernelFault, Unsupported, UsageError
 
 if TYPE_CHECKING:
     from .api import check
+    from .batches import check_batch_split
     from .declaration import kernel
 
-__all__ = ["KernelFault", "Unsupported", "UsageError", "check", "kernel"]
+__all__ = ["KernelFault", "Unsupported", "UsageError", "check", "check_batch_split", "kernel"]
 
 # The pytest plugin and `--help` import this package, and must not pay for torch.
-_LAZY = {"check": ".api", "kernel": ".declaration"}
+_LAZY = {"check": ".api", "check_batch_split": ".batches", "kernel": ".declaration"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,7 @@
 """The pass rule: errors are measured in units of honest rounding (z), element by element."""
 
 import math
+import operator
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,7 @@ from ..fixtures.strides import bits
 from ..refs import Estimate
 
 _LOG_ODDS = -math.log(1e-9)  # the nominal false-alarm rate of each of the two tests, per tensor
+_AT_ONCE = 2**25  # elements
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,25 @@ def z_limit(elements: int) -> float:
 
 def z_scores(got: Tensor, expected: Estimate) -> Tensor:
     """Signed errors in sigmas; infinite where the result is NaN or infinite and may not be."""
+    limit = z_limit(got.numel())
+    if got.numel() <= _AT_ONCE:
+        return _z_scores(got, expected, limit)
+    z = torch.empty_like(expected.value, memory_format=torch.contiguous_format)
+    for part in _parts(got.shape):
+        z[part] = _z_scores(got[part], expected.map(operator.itemgetter(part)), limit)
+    return z
+
+
+def _parts(shape: torch.Size) -> list[tuple[slice, ...]]:
+    """Slices along the longest axis: at a million keys, each temporary of the whole size is gigabytes."""
+    if shape.numel() <= _AT_ONCE:
+        return [()]
+    axis = shape.index(max(shape))
+    step = max(1, _AT_ONCE * shape[axis] // shape.numel())
+    return [(*[slice(None)] * axis, slice(start, start + step)) for start in range(0, shape[axis], step)]
+
+
+def _z_scores(got: Tensor, expected: Estimate, limit: float) -> Tensor:
     largest = torch.finfo(got.dtype).max
     got = got.to(expected.value.device).double()
     nearest = expected.value
@@ -46,7 +67,7 @@ def z_scores(got: Tensor, expected: Estimate) -> Tensor:
     z = (got - nearest) / expected.sigma
     if z.isfinite().all():
         return z
-    overflows = expected.value * got.sign() + z_limit(z.numel()) * expected.sigma > largest
+    overflows = expected.value * got.sign() + limit * expected.sigma > largest
     if expected.or_infinite is not None:
         overflows |= expected.or_infinite
     excused = (got == expected.value) | expected.sigma.isinf() | (got.isinf() & overflows)
@@ -57,12 +78,12 @@ def excess(z: Tensor) -> tuple[float, float]:
     """The largest |z| and the root mean square of z, each over its limit. Above 1 is rejected."""
     if not z.numel():
         return 0.0, 0.0
-    largest = z.abs().max().item()
+    largest = torch.linalg.vector_norm(z, math.inf).item()
     if largest == 0 or largest == math.inf:
         return largest, 0.0
-    unit = (z / largest).reshape(-1, z.shape[-1] if z.dim() > 1 else 1)
-    mean_square = (unit * unit).mean().item() * largest**2
-    freedom = _degrees_of_freedom(unit) if mean_square > 0.5 else 1.0
+    mean_square = sum((z[part] / largest).square_().sum().item() for part in _parts(z.shape)) / z.numel() * largest**2
+    rows = z.reshape(-1, z.shape[-1] if z.dim() > 1 else 1)
+    freedom = _degrees_of_freedom(rows / largest) if mean_square > 0.5 else 1.0
     mean_limit = 1 + 2 * math.sqrt(_LOG_ODDS / freedom) + 2 * _LOG_ODDS / freedom
     return largest / z_limit(z.numel()), math.sqrt(mean_square / mean_limit)
 
@@ -79,7 +100,7 @@ def compare_values(output: str, got: Tensor, expected: Estimate) -> Mismatch | N
     by_largest, by_mean = excess(z)
     if max(by_largest, by_mean) <= 1:
         return None
-    size = z.abs()
+    size = z.abs_()
     index = tuple(int(i) for i in torch.unravel_index(size.argmax(), size.shape)) if size.dim() else ()
     return Mismatch(
         output=output,
@@ -103,7 +124,8 @@ def slope(observed: Tensor, expected: Estimate, direction: Tensor) -> float:
 
 def tells_from_zero(expected: Estimate) -> bool:
     """Whether a result of all zeros would be rejected."""
-    return bool((expected.value.abs() > z_limit(expected.value.numel()) * expected.sigma).any())
+    value, limit = expected.value, z_limit(expected.value.numel())
+    return any((value[part].abs() > limit * expected.sigma[part]).any() for part in _parts(value.shape))
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:

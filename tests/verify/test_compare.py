@@ -44,3 +44,17 @@ def test_infinity_is_right_only_where_it_is_allowed_or_the_value_overflows():
     too_large = Estimate(zeros().value + 1e5, zeros().sigma)
     assert compare_values("dk", infinite, too_large) is None
     assert compare_values("dk", -infinite, too_large)
+
+
+def test_a_large_result_is_judged_in_parts_to_the_same_effect(monkeypatch):
+    from kernvet.verify import compare
+
+    value = torch.randn(2, 50, 8, dtype=torch.float64)
+    expected, got = Estimate(value, torch.full_like(value, 0.01)), value + 0.01 * torch.randn(2, 50, 8)
+    got[1, 47, 3] += 1
+    whole = compare_values("out", got, expected)
+    monkeypatch.setattr(compare, "_AT_ONCE", 100)
+    parts = compare_values("out", got, expected)
+    assert (parts.index, parts.excess) == ((1, 47, 3), pytest.approx(whole.excess)) and compare.tells_from_zero(
+        expected
+    )
