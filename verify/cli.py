@@ -31,9 +31,9 @@ from .commands import (
 from .errors import UsageError
 from .ranks.torchrun import current_world
 from .report import environment, write_json
-from .report_files import ReportFiles
+from .report_files import CASE_FILE_SUFFIXES, ReportFiles
 from .settings import DEFAULT_TIMEOUT, Settings, case_names
-from .targets import built_in, resolve
+from .targets import Target, built_in, resolve
 
 app = typer.Typer(
     help="Tells you whether an attention, sparse-MLA, context-parallel or SwiGLU kernel is right. Start with "
@@ -102,7 +102,7 @@ def check(
         exitfirst=exitfirst,
         **limits,
     )
-    chosen = [target for text in targets or () for target in resolve(text)]
+    chosen = _kernels(targets or [])
     if everything or not targets:
         chosen += built_in(quick=not everything)
     verify_and_exit(chosen, settings, files)
@@ -132,7 +132,7 @@ def fuzz(
     settings = prepare(
         files, ranks, seed=seed, device=device, huge=huge, strict=strict, exitfirst=exitfirst, fuzz=True, **limits
     )
-    chosen = [target for text in targets for target in resolve(text)]
+    chosen = _kernels(targets)
     if len(chosen) > 1 and cases is None and seconds is None:
         names = ", ".join(target.name for target in chosen)
         raise UsageError(f"without a limit only the first of {names} would be fuzzed; name one, or give --seconds")
@@ -155,6 +155,8 @@ def replay(
     """Run a saved failure again, on the kernel as it is now."""
     files = ReportFiles(json, junit, html)
     prepare(files, timeout=timeout, compile_timeout=compile_timeout, device=device)
+    if any(Path(path).resolve() == file.resolve() for path in files.paths.values()):
+        raise UsageError(f"refusing to write a report over {file}, the failure to replay")
     from .saved import load, replay_plan
 
     saved = load(file)
@@ -189,6 +191,14 @@ def selftest(
     if json:
         write_json(json, card.to_json())
     raise typer.Exit(0 if card.clean else 1)
+
+
+def _kernels(targets: list[str]) -> list[Target]:
+    for text in (text for text in targets if Path(text).is_file()):
+        if text.lower().endswith((".json", *CASE_FILE_SUFFIXES)):
+            command = "replay" if text.lower().endswith(".json") else "run"
+            raise UsageError(f"{text} holds no kernel; did you mean `kernvet {command} {text}`?")
+    return [target for text in targets for target in resolve(text)]
 
 
 def main() -> None:

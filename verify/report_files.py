@@ -8,6 +8,7 @@ from .errors import UsageError
 from .report import FORMAT, KernelReport, Measurement, ensure_writable, environment, json_text, write_text
 
 File = str | os.PathLike[str] | None
+CASE_FILE_SUFFIXES = (".xlsx", ".csv", ".gguf", ".safetensors")
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class ReportFiles:
         for kind, path in self.paths.items():
             if not isinstance(path, str | os.PathLike):
                 raise UsageError(f"{kind}={path!r} must be the path of the file to write")
+            if os.fspath(path).lower().endswith(CASE_FILE_SUFFIXES):  # as when the flag's own value was forgotten
+                raise UsageError(f"refusing to write the {kind} report over {path}, which is named like a case file")
             if (other := taken.setdefault(os.path.realpath(path), kind)) != kind:
                 raise UsageError(f"cannot write both the {other} and the {kind} report to {path}")
             ensure_writable(path)

@@ -99,6 +99,8 @@ def test_no_process_or_file_outlives_the_command(kernel_file, tmp_path, how):
         (["check", "absent.py"], "absent.py: no such file"),
         (["check", "sdpa_math", "--ranks", "0"], "ranks='0'"),
         (["replay", "absent.json"], "cannot read absent.json"),
+        (["replay", "saved.json", "--json", "./saved.json"], "refusing to write a report over saved.json"),
+        (["check", "--html", "mine.py"], "refusing to write a report over mine.py"),
         (["check", "sdpa_cudnn", "--device", "cpu"], "it runs on cuda"),
     ],
 )

@@ -172,6 +172,8 @@ def test_bad_paths_are_refused_and_one_that_fails_late_costs_no_other():
         check("sdpa_math", json="report", html="./report")
     with pytest.raises(UsageError, match="html=True must be the path"):
         check("sdpa_math", html=True)
+    with pytest.raises(UsageError, match="named like a case file"):
+        check("sdpa_math", junit="Cases.XLSX")
     Path("file").touch()
     with pytest.raises(UsageError, match="cannot write file/report"):
         ReportFiles(json="file/report", junit="r.xml").write([KernelReport("mine", "attention", skipped="why")])
