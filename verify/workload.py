@@ -31,13 +31,16 @@ def work_shares(declaration: Declaration, case: Case) -> list[float] | None:
     return (work.double() / work.sum()).tolist() if work.any() else None
 
 
+def telling_case(declaration: Declaration, cases: Iterable[Case]) -> Case | None:
+    """Causal if any is, then with the most ranks, then the largest; None if none has several ranks."""
+    tokens = declaration.op.token_axes[0]
+    shared = (case for case in cases if case.ranks > 1)
+    return max(shared, key=lambda c: (bool(c.options.get("causal")), c.ranks, c.sizes[tokens]), default=None)
+
+
 def work_note(declaration: Declaration, cases: Iterable[Case]) -> str | None:
-    """A sentence on the most telling of `cases`: causal if any is, then with the most ranks, then the largest."""
-    shared = [case for case in cases if case.ranks > 1]
-    if not shared:
-        return None
-    case = max(shared, key=lambda c: (bool(c.options.get("causal")), c.ranks, c.sizes[declaration.op.token_axes[0]]))
-    if (shares := work_shares(declaration, case)) is None:
+    """A sentence on the most telling of `cases`."""
+    if (case := telling_case(declaration, cases)) is None or (shares := work_shares(declaration, case)) is None:
         return None
     listed = " ".join(f"{share:.0%}" for share in shares)
     listed = listed if case.ranks <= _MOST_LISTED else f"{min(shares):.2%} to {max(shares):.2%}"

@@ -18,6 +18,7 @@ NAMES = [name for name in declared.__all__ if getattr(declared, name).__module__
 # MHA, GQA with KV heads that do not divide by the ranks, and MLA: dtype, heads for each rank, KV heads, D, Dv.
 SHAPES = [("float32", 1, None, 16, 16), ("bfloat16", 2, 2, 32, 32), ("float16", 1, 1, 192, 128)]
 MASKS = [("blocks", "11qk"), ("empty_rows", "bhqk"), None]
+EXTRAS = {"sinks": True, "loss_mask": "scattered"}
 
 
 def cases(declaration, ranks):
@@ -27,7 +28,7 @@ def cases(declaration, ranks):
         lengths = (2 * ranks + causal, 0, 4 * ranks - 3 * causal)
         sizes = {"q_len": sum(lengths), "kv_len": sum(lengths), "ranks": ranks, "batch": 2, "heads": heads * ranks}
         sizes |= {"kv_heads": kv_heads or ranks, "head_dim": head_dim, "value_dim": value_dim, "topk": 5}
-        options = {"causal": causal, "mask": MASKS[turn], "sinks": turn == 1 or None, "loss_mask": turn == 1 or None}
+        options = {"causal": causal, "mask": MASKS[turn], **(EXTRAS if turn == 1 else {})}
         packed = {"q_len": lengths} if op.name == "varlen_attention" else {}
         sizes = {name: n for name, n in sizes.items() if name in op.sizes} | ({"batch": 3} if packed else {})
         options = {name: x for name, x in options.items() if space.offers(name)}
