@@ -56,8 +56,8 @@ def summary_lines(report: KernelReport) -> list[str]:
 
 
 def efforts(report: KernelReport) -> list[str]:
-    """What was done besides the cases of the plan."""
-    lines = []
+    """What the run did and measured, besides its cases."""
+    lines = [report.workload.summary] if report.workload else []
     if report.repeats:
         lines.append(f"{report.repeats} repeats were compared bit for bit, up to {report.most_repeats} of one case.")
     if report.saved:

@@ -78,6 +78,18 @@ class Failure:
         }
 
 
+@dataclass(frozen=True)
+class Workload:
+    """How a context-parallel kernel's partition shares the work of one case."""
+
+    case: "Case"
+    shares: list[float]  # by rank; they add up to 1
+    summary: str
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"case": self.case.to_json()}
+
+
 @dataclass
 class KernelReport:
     """`verdict` is pass, imprecise, fail or skipped. `cases` counts those that were judged and could have failed."""
@@ -102,6 +114,7 @@ class KernelReport:
     saved: dict[str, str] = field(default_factory=dict)  # the saved failures that ran first: fails, passes or refused
     repeats: int = 0  # calls compared bit for bit with a first one
     most_repeats: int = 0  # of one case
+    workload: Workload | None = None
     rounds: list[str] = field(default_factory=list)  # undeclared, and needed
     imprecision: Failure | None = None  # the first case that needed them
     failures: list[Failure] = field(default_factory=list)
@@ -144,6 +157,7 @@ class KernelReport:
             **vars(self),
             "ranks": _by_number(self.ranks),
             "sizes": {name: _by_number(values) for name, values in self.sizes.items()},
+            "workload": self.workload and self.workload.to_json(),
             "imprecision": self.imprecision and self.imprecision.to_json(),
             "failures": [failure.to_json() for failure in self.failures],
             "known": [failure.to_json() for failure in self.known],

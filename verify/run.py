@@ -21,12 +21,13 @@ from .precision import NONE, Precision
 from .ranks.crew import Crew
 from .ranks.torchrun import fit_ranks
 from .regressions import affordable, earlier_failures
-from .report import Failure, KernelReport
+from .report import Failure, KernelReport, Workload
 from .saved import Saved
 from .settings import Settings
 from .shrink import Shrinker
 from .targets import Target
 from .trial import Finding, Trial
+from .workload import telling_case, work_note, work_shares
 
 WORK = {"cpu": 2**24, "cuda": 2**27}
 # `check` leaves a kernel once its failures add up to this many points: more of them would add only time.
@@ -264,6 +265,7 @@ class _Run:
         report.not_run = {name: why for name, why in report.not_run.items() if not report.checks[name]}
         report.notes += self.crew.notes
         self._conclude_precision()
+        self._conclude_workload()
         raised = [x for x in report.failures if (x.kind, x.check) == ("exception", "values") and not x.case.period]
         cases = [case for failure in raised for case in self.failures.cases.get(id(failure), ())]
         for failure in raised:
@@ -297,6 +299,11 @@ class _Run:
         example.declaration = f"rounds={terms}".replace("'", '"')
         if self.settings.strict:
             self.failures.save(example)
+
+    def _conclude_workload(self) -> None:
+        case = telling_case(self.declaration, self.worked)
+        if case and (shares := work_shares(self.declaration, case)):
+            self.report.workload = Workload(case, shares, work_note(self.declaration, [case]) or "")
 
     def _why_nothing(self) -> str:
         report = self.report

@@ -82,6 +82,16 @@ def test_a_check_writes_all_three_reports(small, attend):
         assert {column for row in heat.levels for column, level in enumerate(row) if level >= WRONG} == {32}
 
 
+def test_each_ranks_share_of_the_work_is_in_the_reports():
+    example = Path(__file__).parents[2] / "examples" / "context_parallel.py"
+    report = check(str(example), cases=0, ranks=2, device="cpu", json="r.json", html="r.html")
+    workload = json.loads(Path("r.json").read_text())["kernels"][0]["workload"]
+    half = workload["case"]["sizes"]["q_len"] // 2
+    first = half * (half + 1) / (2 * half * (2 * half + 1))  # of the causal triangle, split in the middle
+    assert workload["shares"] == pytest.approx([first, 1 - first])
+    assert f"{first:.0%} {1 - first:.0%}" in str(report) and f"{first:.1%}" in Page(Path("r.html").read_text()).text
+
+
 def test_users_text_stays_text_and_the_page_loads_nothing():
     failure = Failure("values", "exception", None, HOSTILE, packed((3,), 1), HOSTILE, stack=HOSTILE)
     failure.replay_command = HOSTILE
