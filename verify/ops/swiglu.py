@@ -80,7 +80,7 @@ SWIGLU = Op(
     mix_ups=mix_ups,
     probe=probe,
     may_hide_nan=lambda case, source, result: bool(case.clamp) and (source, result) == ("x", "dx"),
-    round_case=lambda space: _PLAIN.fit(space, shaped(512, 128, turn=0, weight="routing", clamp=7.0), 0),
+    round_case=lambda space: _PLAIN.fit(space, shaped(512, 128, turn=0, weight="routing", clamp=1.5), 0),
     eager=_eager,
 )
 

@@ -1,0 +1,38 @@
+from torch import Tensor
+
+from ...verify import Unsupported, kernel
+from ..tilelang import swiglu, target
+
+
+@kernel("swiglu", deterministic=True)
+def tilelang_swiglu(
+    x: Tensor, *, weight: Tensor | None = None, clamp: float | None = None, group_counts: Tensor | None = None
+) -> Tensor:
+    """SwiGLU and its backward in TileLang"""
+    if reason := target.missing():
+        raise Unsupported(reason)
+    return swiglu.swiglu(x, weight=weight, clamp=clamp, group_counts=group_counts)
+
+
+@kernel("swiglu_quant", options={"format": list(swiglu.FORMATS)}, deterministic=True)
+def tilelang_swiglu_quant(
+    x: Tensor,
+    *,
+    weight: Tensor | None = None,
+    clamp: float | None = None,
+    group_counts: Tensor | None = None,
+    format: str,
+    round_scale: bool,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Its forward, quantised to block FP8"""
+    if reason := target.missing():
+        raise Unsupported(reason)
+    return swiglu.swiglu_quant(
+        x,
+        weight=weight,
+        clamp=clamp,
+        group_counts=group_counts,
+        format=format,
+        round_scale=round_scale,
+        output_origin=True,
+    )
