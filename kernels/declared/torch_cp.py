@@ -1,0 +1,101 @@
+"""torch's `torch.distributed.tensor.experimental.context_parallel`. docs/findings.md has the known bugs.
+
+It knows only CUDA's attention operators. On the CPU, flash's operator is given the CPU's fused kernel, and all the rest
+is torch's own: the context manager, DTensor's dispatch, the ring and the merge.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ...verify import kernel
+from ..cp.fused import Fused
+
+aten = torch.ops.aten
+
+
+def _flash(
+    q: Tensor, k: Tensor, v: Tensor, dropout: float = 0, causal: bool = False, debug: bool = False, *, scale: float
+) -> tuple[Any, ...]:
+    out, lse = Fused().forward(*(x.transpose(1, 2) for x in (q, k, v)), scale=scale, causal=causal, mask=None)
+    seed, unused = torch.zeros(2, dtype=torch.uint64), torch.zeros((), dtype=torch.uint64)
+    out = out.to(q.dtype).contiguous().transpose(1, 2)
+    return out, lse.contiguous(), None, None, q.shape[2], k.shape[2], seed, unused, q.new_empty(0)
+
+
+def _flash_backward(*arguments: Any, scale: float) -> tuple[Tensor, ...]:
+    grad_out, q, k, v, out = (x.transpose(1, 2) for x in arguments[:5])
+    lse, causal = arguments[5], arguments[11]
+    gradients = Fused().backward(q, k, v, out, lse, grad_out, scale=scale, causal=causal, mask=None)
+    return tuple(x.to(q.dtype).transpose(1, 2) for x in gradients)
+
+
+@contextlib.contextmanager
+def _flash_on_the_cpu() -> Iterator[None]:
+    def scaled_dot_product_attention(*tensors: Tensor, is_causal: bool, scale: float, enable_gqa: bool) -> Tensor:
+        return aten._scaled_dot_product_flash_attention(*tensors, 0.0, is_causal, scale=scale)[0]
+
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        library.impl("_scaled_dot_product_flash_attention", _flash, "CPU")
+        library.impl("_scaled_dot_product_flash_attention_backward", _flash_backward, "CPU")
+        with mock.patch.object(F, "scaled_dot_product_attention", scaled_dot_product_attention):
+            yield
+    finally:
+        library._destroy()
+
+
+@contextlib.contextmanager
+def _context(balanced: bool, rotation: str, mesh: Any) -> Iterator[None]:
+    from torch.distributed.tensor.experimental import _attention, context_parallel  # slow to import
+
+    # It insists on a buffer to split, though q, k and v are split already.
+    buffer = torch.zeros(2 * mesh.size(), device=mesh.device_type)
+    method = _attention._RotateMethod[rotation]
+    with (
+        mock.patch.multiple(_attention._cp_options, enable_load_balance=balanced, rotate_method=method),
+        _flash_on_the_cpu() if mesh.device_type == "cpu" else sdpa_kernel(SDPBackend.FLASH_ATTENTION),
+        context_parallel(mesh, buffers=[buffer], buffer_seq_dims=[0]),
+    ):
+        yield
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Tensor:
+    return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
+
+
+# The limits are those of CUDA's flash kernel.
+_FLASH: dict[str, Any] = {
+    "layout": "bhsd",
+    "dtypes": ["bfloat16", "float16"],
+    "where": lambda c: c.head_dim == c.value_dim <= 256 and c.head_dim % 8 == 0,
+    "rounds": ["partials"],
+    "deterministic": ["out", "dk", "dv"],
+}
+
+
+@kernel(
+    "attention",
+    partition="zigzag",
+    options={"causal": [True]},
+    context=functools.partial(_context, True, "ALL_GATHER"),
+    **_FLASH,
+)
+def torch_context_parallel(q: Tensor, k: Tensor, v: Tensor, *, mesh: Any, scale: float) -> Tensor:
+    """torch's context_parallel round flash SDPA, as it is by default: load-balanced, with keys all-gathered"""
+    return _sdpa(q, k, v, scale, True)
+
+
+@kernel("attention", partition="contiguous", context=functools.partial(_context, False, "ALL_TO_ALL"), **_FLASH)
+def torch_context_parallel_unbalanced(
+    q: Tensor, k: Tensor, v: Tensor, *, mesh: Any, scale: float, causal: bool
+) -> Tensor:
+    """The same without load balancing, and with keys passed round by all-to-all"""
+    return _sdpa(q, k, v, scale, causal)
