@@ -1,7 +1,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...verify import Unsupported, kernel
@@ -12,11 +11,9 @@ from ..tilelang.target import missing
 _SCRATCH_BYTES = 2**19
 
 
-def _require(backend: str, q: Tensor) -> None:
+def _require(backend: str) -> None:
     if backend == "tilelang" and (reason := missing()):
         raise Unsupported(reason)
-    if backend == "tilelang" and q.is_cuda and q.dtype == torch.float32:
-        raise Unsupported("on a GPU, TileLang would cut float32 to TF32")
 
 
 def declare_backend(backend: str, **keywords: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -35,7 +32,7 @@ def declare_backend(backend: str, **keywords: Any) -> tuple[Callable[..., Any], 
         starts: Tensor | None = None,
         ends: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        _require(backend, q)
+        _require(backend)
         options: dict[str, Any] = {"scale": scale, "causal": causal, "window": window, "ratio": ratio}
         options |= {"starts": starts, "ends": ends, "backend": backend}
         indices = library.indexer(q, k, w, topk=topk, scratch_bytes=_scratch(q), **options)
@@ -52,7 +49,7 @@ def declare_backend(backend: str, **keywords: Any) -> tuple[Callable[..., Any], 
         coeff: float = 1.0,
         loss_mask: Tensor | None = None,
     ) -> Tensor:
-        _require(backend, q)
+        _require(backend)
         options: dict[str, Any] = {"scale": scale, "coeff": coeff, "loss_mask": loss_mask, "backend": backend}
         return library.indexer_loss(q, k, w, indices, target, scratch_bytes=_scratch(q), **options)
 

@@ -10,6 +10,8 @@ from torch import Tensor
 from ..indexer import Indexer, IndexerProblem
 from ..indexer_loss import EPS, IndexerLoss, LossProblem
 from . import indexer_programs as programs
+from .ordered_sum import in_order, least_bytes
+from .softmax import widened
 from .target import DTYPES, dense
 
 BACKENDS = ("tilelang", "unfused")
@@ -126,10 +128,10 @@ class _Loss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, p: LossProblem, scratch_bytes: int, q: Tensor, k: Tensor, w: Tensor) -> Tensor:
-        plain, everything = IndexerLoss(), slice(None)
+        plain, everything, spare = IndexerLoss(), slice(None), (0, -p.indices.shape[2] % programs.SLOTS)
+        p = p.but(indices=F.pad(p.indices, spare, value=-1), target=F.pad(p.target, spare))
         valid = plain.valid(p, everything).flatten(0, 1)
-        # One past the last key: the kernels read zeros there, and it sorts last.
-        addresses = plain.addresses(p, everything).flatten(0, 1).masked_fill(~valid, math.prod(k.shape[:2]))
+        addresses = plain.addresses(p, everything).flatten(0, 1).masked_fill(~valid, -1)
         addresses, operands = dense(addresses.int()), _flat(q, k, w)
         parts = q.new_empty(-(-q.shape[2] // programs.HEADS), *addresses.shape, dtype=torch.float32)
         programs.chosen_scores(operands[0].shape[-1], q.dtype)(*operands, addresses, parts, p.scale)
@@ -148,21 +150,14 @@ class _Loss(torch.autograd.Function):
         # Rows are scaled to a peak of 1, and back in float32, so that float16 does not flush their small gradients.
         peak = by_score.abs().amax(1).clamp(min=1e-30)
         dq, dw, dk = torch.empty_like(q), torch.empty_like(w), torch.zeros_like(k, dtype=torch.float32)
-        keys = torch.arange(len(k) + 1, dtype=torch.int32, device=k.device)
-        step = max(1, ctx.scratch_bytes // (groups * slots * width * 4))
-        scratch = dk.new_empty(groups * min(step, len(q)) * slots, width)
-        for rows in (slice(start, start + step) for start in range(0, len(q), step)):
-            chosen, part_of_dw = dense(addresses[rows]), torch.empty_like(dw[rows])  # a slice may not be aligned
-            by_slot = scratch[: groups * chosen.numel()].view(groups, *chosen.shape, width)
-            unit, gain = dense(by_score[rows] / peak[rows, None]), peak[rows] * (grad * ctx.per_row)
-            programs.chosen_gradients(width, q.dtype)(
-                q[rows], k, dense(w[rows]), chosen, unit, gain, dq[rows], part_of_dw, by_slot, ctx.scale
-            )
+        unit, gain = by_score / peak[:, None], peak * (grad * ctx.per_row)
+        budget = max(ctx.scratch_bytes, least_bytes(groups, slots, width))
+        for rows, places, spill in in_order(addresses, groups, dk, budget):
+            given = (q[rows], k, w[rows], addresses[rows], unit[rows], gain[rows])
+            part_of_dw = torch.empty_like(dw[rows])  # a slice of dw may not be aligned
+            results = (dq[rows], part_of_dw, dk, places, spill)
+            programs.chosen_gradients(width, q.dtype)(*map(dense, given), *results, ctx.scale)
             dw[rows] = part_of_dw
-            if ctx.needs_input_grad[3]:
-                by_key = chosen.flatten().sort(stable=True)
-                offsets = torch.searchsorted(by_key.values, keys, out_int32=True)
-                programs.add_by_key(width)(by_slot.flatten(1, 2), by_key.indices.int(), offsets, dk)
         gradients = zip((dq, dk, dw), inputs)
         return None, None, *(dx[..., : x.shape[-1]].reshape(x.shape).to(x.dtype) for dx, x in gradients)
 
@@ -172,8 +167,7 @@ def _flat(q: Tensor, k: Tensor, w: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _padded(x: Tensor) -> Tensor:
-    spare = next(width for width in _WIDTHS if width >= x.shape[-1]) - x.shape[-1]
-    return dense(F.pad(x, (0, spare)) if spare else x)
+    return widened(x, next(width for width in _WIDTHS if width >= x.shape[-1]))
 
 
 def _problem(
@@ -212,8 +206,6 @@ def _validate(q: Tensor, k: Tensor, w: Tensor, backend: str) -> None:
     _validate_devices(q, k=k, w=w)
     if backend == "tilelang" and q.shape[3] > _WIDTHS[-1]:
         raise ValueError(f'head_dim={q.shape[3]} is above {_WIDTHS[-1]}; use backend="unfused"')
-    if backend == "tilelang" and q.is_cuda and q.dtype == torch.float32:
-        raise ValueError('on a GPU, TileLang would cut float32 to TF32; pass 16-bit q and k, or backend="unfused"')
 
 
 def _validate_devices(q: Tensor, **others: Tensor | None) -> None:

@@ -7,7 +7,6 @@ from .target import program
 
 QUERIES, KEYS = 64, 128  # the tile of `all_scores`
 HEADS, SLOTS = 32, 64  # the tile of the kernels that gather keys
-_KEYS_PER_BLOCK = 4
 
 
 @program()
@@ -19,7 +18,7 @@ def all_scores(T: Any, width: int, dtype: Any) -> Any:
     batch, q_len, kv_len, heads, tiles = (T.dynamic(x) for x in ("batch", "q_len", "kv_len", "heads", "tiles"))
 
     @T.prim_func
-    def main(  # type: ignore[no-untyped-def]
+    def main(
         q: T.Tensor((batch, q_len, heads, width), dtype),
         k: T.Tensor((batch, kv_len, width), dtype),
         w: T.Tensor((batch, q_len, heads), "float32"),
@@ -27,7 +26,7 @@ def all_scores(T: Any, width: int, dtype: Any) -> Any:
         spans: T.Tensor((batch, tiles, 2), "int32"),
         scores: T.Tensor((batch, q_len, kv_len), "float32"),
         scale: T.float32,
-    ):
+    ) -> None:
         with T.Kernel(T.ceildiv(kv_len, KEYS), tiles, batch, threads=256) as (across, down, b):
             queries, keys = T.alloc_shared((QUERIES, width), dtype), T.alloc_shared((KEYS, width), dtype)
             products = T.alloc_fragment((QUERIES, KEYS), "float32")
@@ -37,7 +36,7 @@ def all_scores(T: Any, width: int, dtype: Any) -> Any:
             if key < spans[b, down, 1] and key + KEYS > spans[b, down, 0]:
                 for j, d in T.Parallel(KEYS, width):
                     keys[j, d] = k[b, key + j, d]
-                for h in T.Pipelined(heads, num_stages=2):
+                for h in T.Pipelined(heads, num_stages=1 if dtype == "float32" else 2):
                     for i, d in T.Parallel(QUERIES, width):
                         queries[i, d] = q[b, row + i, h, d]
                     T.gemm(queries, keys, products, transpose_B=True, clear_accum=True)
@@ -53,18 +52,18 @@ def all_scores(T: Any, width: int, dtype: Any) -> Any:
 
 @program()
 def chosen_scores(T: Any, width: int, dtype: Any) -> Any:
-    """Each group of heads' part of the scores at `addresses`: rows of `k`, or past its end for none."""
+    """Each group of heads' part of the scores at `addresses`: whole tiles of rows of `k`, or -1 for zeros."""
     rows, kv_len, heads, groups, slots = (T.dynamic(x) for x in ("rows", "kv_len", "heads", "groups", "slots"))
 
     @T.prim_func
-    def main(  # type: ignore[no-untyped-def]
+    def main(
         q: T.Tensor((rows, heads, width), dtype),
         k: T.Tensor((kv_len, width), dtype),
         w: T.Tensor((rows, heads), "float32"),
         addresses: T.Tensor((rows, slots), "int32"),
         scores: T.Tensor((groups, rows, slots), "float32"),
         scale: T.float32,
-    ):
+    ) -> None:
         with T.Kernel(rows, groups, threads=128) as (row, group):
             queries, keys = T.alloc_shared((HEADS, width), dtype), T.alloc_shared((SLOTS, width), dtype)
             products, total = T.alloc_fragment((SLOTS, HEADS), "float32"), T.alloc_fragment((SLOTS,), "float32")
@@ -86,11 +85,12 @@ def chosen_scores(T: Any, width: int, dtype: Any) -> Any:
 
 @program()
 def chosen_gradients(T: Any, width: int, dtype: Any) -> Any:
-    """dq, dw, and each slot's own term of dk, for a gradient of the scores of `gain[row] * grad[row]`."""
+    """For a gradient of the scores of `gain[row] * grad[row]`. `places` and `spill` are those of `ordered_sum`."""
     rows, kv_len, heads, groups, slots = (T.dynamic(x) for x in ("rows", "kv_len", "heads", "groups", "slots"))
+    planned_rows, spill_rows = T.dynamic("planned_rows"), T.dynamic("spill_rows")
 
     @T.prim_func
-    def main(  # type: ignore[no-untyped-def]
+    def main(
         q: T.Tensor((rows, heads, width), dtype),
         k: T.Tensor((kv_len, width), dtype),
         w: T.Tensor((rows, heads), "float32"),
@@ -99,16 +99,19 @@ def chosen_gradients(T: Any, width: int, dtype: Any) -> Any:
         gain: T.Tensor((rows,), "float32"),
         dq: T.Tensor((rows, heads, width), dtype),
         dw: T.Tensor((rows, heads), "float32"),
-        by_slot: T.Tensor((groups, rows, slots, width), "float32"),
+        dk: T.Tensor((kv_len, width), "float32"),
+        places: T.Tensor((planned_rows, groups, slots), "int32"),
+        spill: T.Tensor((spill_rows, width), "float32"),
         scale: T.float32,
-    ):
+    ) -> None:
         with T.Kernel(rows, groups, threads=128) as (row, group):
             queries, keys = T.alloc_shared((HEADS, width), dtype), T.alloc_shared((SLOTS, width), dtype)
             by_product = T.alloc_shared((SLOTS, HEADS), dtype)
             products = T.alloc_fragment((SLOTS, HEADS), "float32")
             dw_by_slot, dw_sum = T.alloc_fragment((SLOTS, HEADS), "float32"), T.alloc_fragment((HEADS,), "float32")
             dq_sum, dk_term = T.alloc_fragment((HEADS, width), "float32"), T.alloc_fragment((SLOTS, width), "float32")
-            first = group * HEADS
+            key, place = T.alloc_fragment((SLOTS,), "int32"), T.alloc_fragment((SLOTS,), "int32")
+            first, factor = group * HEADS, gain[row]
             for h, d in T.Parallel(HEADS, width):
                 queries[h, d] = q[row, first + h, d]
             T.clear(dq_sum)
@@ -123,40 +126,19 @@ def chosen_gradients(T: Any, width: int, dtype: Any) -> Any:
                     by_product[j, h] = T.if_then_else(a <= 0, 0.0, g * w[row, first + h] * scale)
                 T.gemm(by_product, keys, dq_sum, transpose_A=True)
                 T.gemm(by_product, queries, dk_term, clear_accum=True)
+                for j in T.Parallel(SLOTS):
+                    key[j] = addresses[row, tile * SLOTS + j]
+                    place[j] = places[row, group, tile * SLOTS + j]
                 for j, d in T.Parallel(SLOTS, width):
-                    by_slot[group, row, tile * SLOTS + j, d] = dk_term[j, d] * gain[row]
+                    if key[j] >= 0 and place[j] == 0:
+                        dk[key[j], d] += dk_term[j, d] * factor
+                for j, d in T.Parallel(SLOTS, width):
+                    if key[j] >= 0 and place[j] > 0:
+                        spill[place[j], d] = dk_term[j, d] * factor
             for h, d in T.Parallel(HEADS, width):
-                dq[row, first + h, d] = dq_sum[h, d] * gain[row]
+                dq[row, first + h, d] = dq_sum[h, d] * factor
             T.reduce_sum(dw_by_slot, dw_sum, dim=0)
             for h in T.Parallel(HEADS):
-                dw[row, first + h] = dw_sum[h] * gain[row]
-
-    return main
-
-
-@program()
-def add_by_key(T: Any, width: int) -> Any:
-    """Adds to each key's dk its terms `order[offsets[key] : offsets[key + 1]]`, one after another."""
-    kv_len, bounds, groups, terms = (T.dynamic(x) for x in ("kv_len", "bounds", "groups", "terms"))
-
-    @T.prim_func
-    def main(  # type: ignore[no-untyped-def]
-        by_slot: T.Tensor((groups, terms, width), "float32"),
-        order: T.Tensor((terms,), "int32"),
-        offsets: T.Tensor((bounds,), "int32"),
-        dk: T.Tensor((kv_len, width), "float32"),
-    ):
-        with T.Kernel(T.ceildiv(kv_len, _KEYS_PER_BLOCK), threads=128) as block:
-            total = T.alloc_fragment((width,), "float32")
-            for step in T.serial(_KEYS_PER_BLOCK):
-                key = block * _KEYS_PER_BLOCK + step
-                if key < kv_len and offsets[key + 1] > offsets[key]:
-                    T.clear(total)
-                    for term in T.serial(offsets[key], offsets[key + 1]):
-                        for group in T.serial(groups):
-                            for d in T.Parallel(width):
-                                total[d] += by_slot[group, order[term], d]
-                    for d in T.Parallel(width):
-                        dk[key, d] += total[d]
+                dw[row, first + h] = dw_sum[h] * factor
 
     return main
