@@ -34,3 +34,10 @@ def test_the_plugin_and_the_command_line_import_nothing_heavy():
     code = "import sys, kernvet.verify.plugin, kernvet.verify.cli\n"
     code += "print(*{'torch', 'hypothesis', 'numpy'} & {*sys.modules})"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"
+
+
+def test_the_plugin_adds_only_its_own_few_modules_to_a_pytest_run():
+    code = "import sys, pytest; before = {*sys.modules}; import kernvet.verify.plugin; print(*{*sys.modules} - before)"
+    added = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    own = {"", ".errors", ".marker", ".plugin", ".ranks", ".ranks.launch", "difflib"}
+    assert {x.removeprefix("kernvet").removeprefix(".verify") for x in added} <= own

@@ -2,7 +2,10 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -186,3 +189,11 @@ def test_ranks_need_processes_and_a_padding_that_fits(cp):
         check(kernel("attention", partition="zigzag", **cp)(function), isolate=False)
     with pytest.raises(UsageError, match=r"pad_multiple\(\d\) returned 3; this partition needs a multiple of"):
         check(kernel("attention", partition="zigzag", pad_multiple=lambda ranks: 3, **cp)(function))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="processes are found through /proc")
+@pytest.mark.parametrize("count", [12, pytest.param(200, marks=pytest.mark.slow)])
+def test_injected_crashes_kills_and_hangs_are_reported_and_leave_nothing(count):
+    script = Path(__file__).parents[2] / "ci" / "injections.py"
+    result = subprocess.run([sys.executable, script, f"--count={count}"], capture_output=True, text=True)
+    assert result.returncode == 0 and f"{count} of {count} were" in result.stdout, result.stdout + result.stderr

@@ -1,0 +1,211 @@
+"""Injects crashes, kills and hangs, one after another, and checks every report and that nothing is left behind.
+
+    python ci/injections.py [--count 200] [--seed 0]
+
+Most strike one rank of a `check` in this process. Every twentieth strikes a whole `kernvet check` command instead.
+Linux only: it finds the processes through /proc.
+"""
+
+import argparse
+import contextlib
+import ctypes
+import json
+import os
+import random
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from kernvet.verify import check, kernel
+from kernvet.verify.ranks.server import close_shared_server
+
+PLAN = "KERNVET_INJECTION"
+TIMEOUT = 4  # for the hangs that nothing can prove
+ONE_SIZE = {
+    "batch": [1],
+    "q_len": [12],
+    "kv_len": [12],
+    "heads": [1],
+    "kv_heads": [1],
+    "head_dim": [8],
+    "value_dim": [8],
+}
+DECLARED: dict[str, Any] = {"partition": "contiguous", "dtypes": ["float32"], "devices": ["cpu"], "sizes": ONE_SIZE}
+
+
+def leave_a_child_and_die(group: Any) -> None:
+    if os.fork() == 0:  # it keeps the worker's connections open
+        time.sleep(3600)
+    os._exit(7)
+
+
+def wait_for_a_message(group: Any) -> None:
+    dist.recv(torch.zeros(1), group=group, group_src=(group.rank() + 1) % group.size())
+
+
+# What one rank does, the fewest ranks for it, and the kind and message of the right report.
+CRASH, HUNG = (
+    "(on rank {rank}, |^)the process crashed: it ",
+    r"the kernel hung: .* s($|: .*rank {rank} is still running)",
+)
+FAULTS: dict[str, tuple[Callable[[Any], object], int, str, str]] = {
+    "segfault": (lambda group: ctypes.string_at(0), 1, "crash", CRASH + "was killed by SIGSEGV"),
+    "abort": (lambda group: os.abort(), 1, "crash", CRASH + "was killed by SIGABRT"),
+    "exit": (lambda group: os._exit(0), 1, "crash", CRASH + "exited with status 0"),
+    "kill": (lambda group: os.kill(os.getpid(), signal.SIGKILL), 1, "crash", CRASH + "was killed by SIGKILL"),
+    "terminate": (lambda group: signal.raise_signal(signal.SIGTERM), 1, "crash", CRASH + "was killed by SIGTERM"),
+    "orphan": (leave_a_child_and_die, 1, "crash", CRASH + "exited with status 7"),
+    "sleep": (lambda group: time.sleep(3600), 1, "hang", HUNG),
+    "hold the GIL": (lambda group: [ctypes.PyDLL(None).sleep(3600) for _ in range(2)], 1, "hang", HUNG),
+    "stop": (lambda group: os.kill(os.getpid(), signal.SIGSTOP), 1, "hang", HUNG),
+    "deadlock": (wait_for_a_message, 2, "hang", r"deadlocked: .*rank {rank} is in recv from rank \d \(injections.py"),
+    "other collective": (dist.barrier, 2, "hang", "do not match: .*rank {rank} calls barrier #"),
+    "other size": (
+        lambda group: dist.all_reduce(torch.zeros(999), group=group),
+        2,
+        "hang",
+        "do not match: .*rank {rank} calls all_reduce #.* of 999 float32",
+    ),
+}
+# The signal, whether it goes to the command or to its fork server, and whether a report can still be written.
+BLOWS = {
+    "Ctrl-C": (signal.SIGINT, "driver", True),
+    "driver terminated": (signal.SIGTERM, "driver", True),
+    "driver killed": (signal.SIGKILL, "driver", False),
+    "fork server killed": (signal.SIGKILL, "server", True),
+}
+
+
+def misbehave(phase: str, group: Any) -> None:
+    plan = json.loads(os.environ[PLAN])
+    if (plan["phase"], plan["rank"]) == (phase, group.rank()):
+        FAULTS[plan["fault"]][0](group)
+
+
+class Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, share: Tensor, group: Any) -> Tensor:
+        misbehave("forward", group)
+        ctx.group, shares = group, [torch.empty_like(share) for _ in range(group.size())]
+        dist.all_gather(shares, share, group=group)
+        return torch.cat(shares, 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        misbehave("backward", ctx.group)
+        dist.all_reduce(grad := grad.clone(memory_format=torch.contiguous_format), group=ctx.group)
+        return grad.chunk(ctx.group.size(), 1)[ctx.group.rank()], None
+
+
+@kernel("attention", **DECLARED)
+def victim(q: Tensor, k: Tensor, v: Tensor, *, group: Any) -> Tensor:
+    keys, values = Gather.apply(torch.cat([k, v], -1), group).chunk(2, -1)
+    weights = (torch.einsum("bqhd,bkhd->bhqk", q, keys) * q.shape[-1] ** -0.5).softmax(-1)
+    return torch.einsum("bhqk,bkhd->bqhd", weights, values)
+
+
+@kernel("attention", **DECLARED)
+def wrong(q: Tensor, k: Tensor, v: Tensor, *, group: Any) -> Tensor:
+    return -victim(q, k, v, group=group)
+
+
+@kernel("attention", **DECLARED)
+def stuck(q: Tensor, k: Tensor, v: Tensor, *, group: Any) -> Tensor:
+    Path(f"server-{os.getppid()}").touch()
+    time.sleep(3600)
+    return q
+
+
+def strike_a_rank(fault: str, rng: random.Random) -> list[str]:
+    _, fewest, kind, pattern = FAULTS[fault]
+    ranks = rng.randint(fewest, 4)
+    plan = {"fault": fault, "rank": rng.randrange(ranks), "phase": rng.choice(["forward", "backward"])}
+    os.environ[PLAN] = json.dumps(plan)
+    timeout = TIMEOUT if pattern is HUNG else 600
+    report = check(victim, ranks=ranks, exitfirst=True, raises=False, timeout=timeout, compile_timeout=timeout)
+    if len(report.failures) != 1:
+        return [f"{len(report.failures)} failures were reported for {plan} on {ranks} ranks"]
+    (failure,) = report.failures
+    right = failure.kind == kind and re.search(pattern.format(**plan), failure.symptom)
+    problems = [] if right else [f"{plan} on {ranks} ranks was reported as a {failure.kind}: {failure.symptom}"]
+    if fault in ("segfault", "abort", "sleep", "hold the GIL", "deadlock") and "in misbehave" not in failure.stack:
+        problems.append(f"the stack does not show the place: {failure.stack!r}")
+    return problems + ([] if failure.replay and Path(failure.replay).is_file() else ["the failure was not saved"])
+
+
+def strike_a_command(blow: str) -> list[str]:
+    """One kernel has failed, and the next is stuck, when the signal comes."""
+    number, target, reports = BLOWS[blow]
+    os.environ[PLAN] = json.dumps({"phase": None, "rank": None})
+    command = [sys.executable, "-m", "kernvet.verify", "check", f"{__file__}:wrong", f"{__file__}:stuck"]
+    with subprocess.Popen(
+        [*command, "--ranks", "2", "-x", "--json", "report.json"], stdout=subprocess.DEVNULL
+    ) as driver:
+        while not (flag := next(Path().glob("server-*"), None)):
+            if driver.poll() is not None:
+                return [f"the command ended early, with status {driver.returncode}"]
+            time.sleep(0.05)
+        os.kill(driver.pid if target == "driver" else int(flag.name.partition("-")[2]), number)
+    problems = [] if list(Path(".kernvet").glob("wrong-*.json")) else ["the failure was not saved"]
+    if reports:
+        kernels = json.loads(Path("report.json").read_text())["kernels"]
+        if (found := (driver.returncode, [x["verdict"] for x in kernels])) != (1, ["fail", "skipped"]):
+            problems.append(f"the exit status and the verdicts are {found}")
+    return problems
+
+
+def left_behind(temporary: Path, servers: int) -> list[str]:
+    """Every process that was started has `temporary` in its environment. This process's fork server may stay."""
+    deadline = time.monotonic() + 20
+    while True:
+        processes = []
+        for folder in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                if os.fsencode(f"TMPDIR={temporary}\0") in (folder / "environ").read_bytes():
+                    processes.append(folder.name)
+        files = [str(x) for x in temporary.rglob("*")]
+        problems = [f"{what} are left: {x}" for what, x in (("processes", processes), ("files", files)) if x[servers:]]
+        if not problems or time.monotonic() > deadline:
+            return problems
+        time.sleep(0.05)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--count", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # in a background job the commands would ignore it
+    rng, right, faults = random.Random(options.seed), Counter[str](), []
+    with tempfile.TemporaryDirectory() as root:
+        (temporary := Path(root, "tmp")).mkdir()
+        os.environ["TMPDIR"] = tempfile.tempdir = str(temporary)
+        for number in range(1, options.count + 1):
+            with contextlib.chdir(tempfile.mkdtemp(dir=root)):
+                if number % 20:
+                    faults = faults or rng.sample(list(FAULTS), len(FAULTS))
+                    problems = strike_a_rank(name := faults.pop(), rng)
+                else:
+                    problems = strike_a_command(name := list(BLOWS)[number // 20 % len(BLOWS)])
+            if number == options.count:
+                close_shared_server()
+            problems += left_behind(temporary, servers=number < options.count)
+            right[name] += not problems
+            print(f"{number:3} {name}: {'; '.join(problems) or 'right'}", flush=True)
+    print(f"{right.total()} of {options.count} were reported rightly and left nothing behind: {dict(right)}")
+    sys.exit(right.total() != options.count)
+
+
+if __name__ == "__main__":
+    main()
