@@ -95,12 +95,19 @@ def _staged(title: str, args: tuple[Any, ...], hold: bool) -> tuple[tuple[Any, .
     def stand_in(x: Any) -> Any:
         if isinstance(x, list):
             return [stand_in(part) for part in x]
-        return x.detach().to("cpu", copy=True) if isinstance(x, Tensor) and (x.is_cuda or id(x) in held) else x
+        if not isinstance(x, Tensor) or not (x.is_cuda or id(x) in held):
+            return x
+        return _blank(x) if title == "recv" and x.nbytes and x.is_contiguous() else x.detach().to("cpu", copy=True)
 
     staged = tuple(map(stand_in, args))
     if held and title not in _IN_PLACE:
         _spoil(targets, tensors_in(args[1:]))
     return staged, [pair for pair in zip(targets, tensors_in(staged[:1])) if pair[0] is not pair[1]]
+
+
+def _blank(x: Tensor) -> Tensor:
+    """Not from `torch.empty`, where it would be poisoned, and use up one of the guards meant for the kernel."""
+    return torch.frombuffer(bytearray(x.nbytes), dtype=x.dtype).view(x.shape)
 
 
 def _spoil(targets: list[Tensor], inputs: list[Tensor]) -> None:

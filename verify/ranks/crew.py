@@ -17,6 +17,7 @@ from .pool import Pool
 from .requests import Reply, Request, perform
 from .server import ServerLost
 from .shipping import Shipment, Unshippable
+from .torchrun import current_world
 from .transport import decode, encode
 
 LARGE = 2**28  # work from which a case gets more time
@@ -64,8 +65,9 @@ class Crew:
         """What `procedure(stage, case, **arguments)` returns on each rank."""
         work = self.declaration.op.work(case)
         request = Request(procedure, case, arguments, cores() if case.period else 1, self.hold_back, self.timing)
+        sharing = 1 if current_world() else max(1, case.ranks / max(8, cores()))  # many ranks take turns on few cores
         try:
-            replies = self._replies(request, may_compile, max(1, min(10, work / LARGE)))
+            replies = self._replies(request, may_compile, sharing * max(1, min(10, work / LARGE)))
         except ServerLost as error:
             self._note(f"The run stopped because {error}.")
             raise

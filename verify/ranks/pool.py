@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import signal
+import sys
 import time
 import uuid
 from multiprocessing.connection import Connection, wait
@@ -12,6 +13,7 @@ from typing import Any, cast
 from ..declaration import Declaration
 from ..errors import Breakdown
 from ..signature import keywords_of
+from ..targets import BUILT_IN
 from .deadlock import Traffic, name_ranks
 from .requests import HARNESS, Reply, Request
 from .server import ServerLost, Worker, ask_hosts, shared_server
@@ -25,6 +27,7 @@ _GRACE_FOR_A_DEATH = 5.0
 _LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
 _START = 600.0  # to import the kernel's module, which may compile
 _MOST_STACKS = 8
+_OWN_KERNELS = (BUILT_IN, "kernvet.kernels.planted")
 
 
 class Pool:
@@ -58,8 +61,10 @@ class Pool:
         try:
             for rank in range(job.world_size):
                 # Rank r of the group runs on torchrun's rank r, with the idle rank before it, if there is one.
-                worker = (world.host(rank // (1 + subgroup)) if world else shared_server()).fork()
-                self._everyone.append(worker)
+                host = world.host(rank // (1 + subgroup)) if world else shared_server()
+                if rank == 0 or host is not self._everyone[-1].host:
+                    host.request("preload", [name for name in _OWN_KERNELS if name in sys.modules])
+                self._everyone.append(worker := host.fork())
                 with contextlib.suppress(OSError):  # a dead worker is noticed below
                     worker.line.send_bytes(encode(job._replace(world_rank=rank)))
             self.backend: str | None = self._collect(self._everyone, _START)[members[0]].value

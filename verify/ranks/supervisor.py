@@ -6,6 +6,7 @@ inside each worker of a script that has no main guard.
 
 import contextlib
 import gc
+import importlib
 import os
 import shutil
 import signal
@@ -65,6 +66,13 @@ class Supervisor:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             self.end(list(self._children))
         return None
+
+    def preload(self, modules: list[str]) -> None:
+        """For kernvet's own modules, which are known to leave CUDA alone. Each worker would import them again."""
+        for name in modules:
+            with contextlib.suppress(Exception):  # the worker meets it too, and reports it
+                importlib.import_module(name)
+        gc.freeze()
 
     def fork(self) -> int:
         if self._dial:

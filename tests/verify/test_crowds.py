@@ -1,0 +1,23 @@
+import pytest
+
+from kernvet.verify import check
+from kernvet.verify.oracle import Oracle
+from kernvet.verify.ranks.crowds import Crowds
+from kernvet.verify.targets import resolve_one
+
+
+@pytest.mark.parametrize("name", ["allgather_cp", "ring_cp"])
+def test_128_ranks_get_two_cases_in_which_every_rank_holds_real_tokens(name):
+    declaration = resolve_one(name).declaration
+    crowds = Crowds(declaration.op, declaration.space([2, 128]), "cpu")
+    assert crowds.rest.ranks == [2] and len(crowds.cases) == 2 and crowds.cases[0].causal
+    for case in crowds.cases:
+        assert len(Oracle(declaration, case, "cpu").sharding.owners.unique()) == 128
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["allgather_cp", "ring_cp"])
+def test_128_ranks_pass_and_the_report_says_what_they_were_spared(name):
+    report = check(name, ranks=128, device="cpu")
+    assert report.verdict == "pass" and report.ranks == {128: 2} and report.checks["determinism"] == 1
+    assert any("128 ranks are slow" in note for note in report.notes)
