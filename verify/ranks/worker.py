@@ -1,7 +1,9 @@
 """The life of a worker process: join the other ranks, load the kernel, answer requests."""
 
+import contextlib
 import dataclasses
 import faulthandler
+import fcntl
 import os
 import signal
 import sys
@@ -12,9 +14,12 @@ import torch
 import torch._functorch.config
 import torch.fx.experimental.symbolic_shapes  # autograd imports it on first use; here the server does, once
 
+from ...fixtures import Case
 from .. import checks  # noqa: F401  (their procedures are what requests name)
+from ..settings import cores
 from ..stage import Stage
 from .collectives import Watch
+from .crowds import is_crowd
 from .functional import reroute
 from .groups import join
 from .journal import Journal
@@ -46,11 +51,21 @@ def main(connection: Connection, journal: Journal, stacks: int) -> None:
         journal.turn_page()
         if watch:
             watch.reset(request.hold_back, request.timing)
+        if job.launch is None and is_crowd(len(job.members)):
+            _build_in_turn(stage, request.case, os.path.dirname(job.rendezvous))
         reply = perform(stage, request)
         sys.stdout.flush()
         if stage.device.type == "cuda" and not reply.spoilt and torch.cuda.memory_reserved() > _MOST_CACHED:
             torch.cuda.empty_cache()  # the GPU is shared with the judge and with other ranks
         connection.send_bytes(encode(dataclasses.replace(reply, page=journal.page())))
+
+
+def _build_in_turn(stage: Stage, case: Case, folder: str) -> None:
+    """A rank builds the whole inputs to take its share, and memory may not hold them for every rank at once."""
+    with open(os.path.join(folder, f"turn-{stage.rank % min(8, cores())}"), "a") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        with contextlib.suppress(Exception):  # the request meets it again, and reports it
+            stage.inputs(case)
 
 
 def _prepare(job: Assignment, journal: Journal) -> tuple[Stage | None, Watch | None]:
