@@ -9,6 +9,7 @@ from ..fixtures.sampling import examples
 from .errors import unknown
 from .op import Op
 from .ops import OPS
+from .ranks.crowds import Crowds
 from .settings import Settings
 
 _MOST_HUGE_WORK = 2**41
@@ -28,8 +29,14 @@ class Plan:
             self.notes.append(
                 f"{outside} of {len(named)} named cases were skipped: they lie outside the declaration or --ranks."
             )
-        self.directed = op.directed(space, device) if self.draws != 0 else []
+        crowds = Crowds(op, space, device)
+        self.directed = op.directed(crowds.rest, device) if self.draws != 0 and crowds.rest.ranks else []
+        if not settings.case:
+            self.directed += crowds.cases
+            self.notes += crowds.notes
         self.huge = self._huge() if settings.huge else []
+        if settings.cases is None and settings.seconds is None and not settings.fuzz:
+            self.space, self.draws = crowds.rest, self.draws if crowds.rest.ranks else 0
 
     def _models(self) -> list[Case]:
         models = self.op.models(self.space)
