@@ -1,11 +1,12 @@
 """`kernvet export`: cases with their answers, for harnesses in other languages."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ...fixtures import Case
+from ...fixtures import Case, Space
 from ...fixtures.sampling import examples
 from ..declaration import Declaration
 from ..errors import UsageError, unknown
@@ -18,11 +19,15 @@ from ..saved import load, replay_plan
 from ..settings import Settings
 from ..targets import built_in, resolve_one
 from .cost import too_large
-from .stored import stand_in
+from .stored import known_only_to_kernel, stand_in
 
 _WORK = 2**21  # of a drawn case, which keeps it to a few MB
-_MOST_REJECTIONS = 2000  # in a row
+_MOST_REJECTIONS, _MOST_UNFIT = 2000, 500  # in a row
 _BEYOND_ONE_CALL = {"history": "earlier calls", "nan": "NaN that the harness puts into an input"}
+
+
+class _Unfit(Exception):
+    """The format cannot hold this case, or it is not worth holding."""
 
 
 def export(source: str, path: Path, settings: Settings, overwrite: bool) -> list[str]:
@@ -42,18 +47,14 @@ def export(source: str, path: Path, settings: Settings, overwrite: bool) -> list
     for case in cases:
         if large := too_large(declaration.op, case, device):
             raise UsageError(f"the case {case} is {large}")
-        oracle = Oracle(declaration, case, device)
         try:
-            if drawing and not oracle.proves_something(NONE):
-                raise ValueError("a result of all zeros would pass")
-            entries += _entries(kind, oracle, len(written))
+            entries += _entries(kind, Oracle(declaration, case, device), len(written), drawing)
             written, rejections = [*written, case], 0
-        except ValueError as error:
-            reason = f"GGUF cannot express the case {case}: {error}. Export it as .safetensors"
+        except _Unfit as error:
+            reason, rejections = f"the case {case} cannot be exported: {error}", rejections + 1
             if not drawing:
                 raise UsageError(reason) from error
-            rejections += 1
-        if len(written) == wanted or rejections == _MOST_REJECTIONS // 10:
+        if len(written) == wanted or rejections == _MOST_UNFIT:
             break
     if not written:
         raise UsageError(f"nothing was exported: {reason}")
@@ -88,6 +89,13 @@ def _drawn(source: str, kind: str, settings: Settings) -> tuple[Declaration, Ite
     else:
         declaration = resolve_one(source).declaration
     op, space = declaration.op, declaration.space(work=_WORK)
+    barred = limits.get(op.name, {}).get("options", ())  # so that few of a kernel's cases are drawn in vain
+    drawn_options = {
+        name: values
+        for name, values in (space.options or {}).items()
+        if values is not None or (name not in barred and Space().offers(name))
+    }
+    space = dataclasses.replace(space, options=drawn_options)
     if kind == "gguf" and op.name not in limits:
         raise UsageError(f"GGUF holds only {' and '.join(limits)}; export {op.name} as .safetensors")
     models = op.models(space)
@@ -102,14 +110,22 @@ def _drawn(source: str, kind: str, settings: Settings) -> tuple[Declaration, Ite
     return declaration, (models[name] for name in settings.case) if settings.case else admitted()
 
 
-def _entries(kind: str, oracle: Oracle, number: int) -> list[Any]:
+def _entries(kind: str, oracle: Oracle, number: int, drawn: bool) -> list[Any]:
+    if reason := known_only_to_kernel(oracle.case):
+        raise _Unfit(reason)
     if kind == "gguf":
-        from .gguf_cases import to_tests
+        from .gguf_cases import inexpressible, to_tests
 
-        return to_tests(oracle)
-    from .captured import to_group
+        if reason := inexpressible(oracle):
+            raise _Unfit(f"in InfiniCore's format {reason}. Export it as .safetensors")
+        entries: list[Any] = to_tests(oracle)
+    else:
+        from .captured import to_group
 
-    return [to_group(f"test.{number}", oracle)]
+        entries = [to_group(f"test.{number}", oracle)]
+    if drawn and not oracle.proves_something(NONE):
+        raise _Unfit("a result of all zeros would pass")
+    return entries
 
 
 def _write(kind: str, path: Path, entries: list[Any]) -> None:

@@ -15,7 +15,6 @@ from ...fixtures.casefiles.infinicore import Test
 from ...fixtures.strides import layout
 from ...refs.band import Band
 from .. import edge
-from ..declaration import Declaration
 from ..op import GRAD_OUT, Tensors
 from ..oracle import Oracle
 from ..precision import NONE
@@ -78,7 +77,9 @@ def _attention(name: str, test: Test) -> Stored:
     sizes = {"batch": q[0], "q_len": q[1], "kv_len": k[1], "heads": q[2], "kv_heads": k[2], "head_dim": q[3]}
     plain = made(Description("attention", dtype_name(inputs["q"].dtype), sizes, {}, {}))
     visible, notes = _visible(test, plain)
-    strides = {name: (0, *steps)[-4:] for name, steps in test.strides.items() if name in inputs}
+    strides = {name: steps for name, steps in test.strides.items() if name in inputs}
+    for tensor, steps in strides.items():  # a batch axis that was left out lies outermost
+        strides[tensor] = (max(step * n for step, n in zip(steps, test.tensors[tensor].shape)), *steps)[-4:]
 
     def forms(align: str) -> Iterator[Form]:
         for options in _descriptions(visible, align):
@@ -166,21 +167,29 @@ def _joined_strides(shape: torch.Size, steps: tuple[int, ...]) -> tuple[int, int
     return row + shape[-1] * column * (column < row < 2 * shape[-1] * column), column
 
 
-def to_tests(oracle: Oracle) -> list[Test]:
-    """Raises ValueError, with the reason, if the format cannot express the case."""
-    case, op = oracle.case, oracle.op
+def inexpressible(oracle: Oracle) -> str | None:
+    """What the format lacks for this case."""
+    case, op, mask = oracle.case, oracle.op, oracle.inputs.get("mask")
     if op.name not in EXPRESSIBLE:
-        raise ValueError(f"it has no op for {op.name}")
+        return f"there is no op for {op.name}"
     off = op.make(case.dtype, case.sizes).options
     for name in EXPRESSIBLE[op.name]["options"]:
         if case.options[name] != off[name]:
-            raise ValueError("its scale is always head_dim ** -0.5" if name == "scale" else f"it has no {name}")
-    return _swiglu_tests(oracle) if op.name == "swiglu" else _attention_tests(oracle)
+            return "the scale is always head_dim ** -0.5" if name == "scale" else f"there is no {name}"
+    if op.name == "attention" and case.head_dim != case.value_dim:
+        return "values have the size of the keys"
+    if mask is not None and not (mask == mask[:1, :1]).all():
+        return "one mask serves every batch entry and head"
+    return None
+
+
+def to_tests(oracle: Oracle) -> list[Test]:
+    return _swiglu_tests(oracle) if oracle.op.name == "swiglu" else _attention_tests(oracle)
 
 
 def _strides(oracle: Oracle, name: str) -> tuple[int, ...]:
     """Those that the `strides` check gives the kernel. The format has no offsets."""
-    declaration: Declaration = oracle.declaration
+    declaration = oracle.declaration
     x = edge.to_kernel(declaration, name, oracle.inputs[name]).contiguous()
     steps, _ = layout(x, oracle.case.strides[name], declaration.contiguous == "last")
     return edge.from_kernel(declaration, name, torch.empty_strided(x.shape, steps, device="meta")).stride()
@@ -188,13 +197,8 @@ def _strides(oracle: Oracle, name: str) -> tuple[int, ...]:
 
 def _attention_tests(oracle: Oracle) -> list[Test]:
     case, inputs, expected = oracle.case, oracle.inputs, oracle.expected(NONE)
-    if case.head_dim != case.value_dim:
-        raise ValueError("its values have the keys' size")
     visible = _band(case, oracle.declaration.causal_align)
-    if (mask := inputs.get("mask")) is not None:
-        if not (mask == mask[:1, :1]).all():
-            raise ValueError("its mask is the same for every batch entry and head")
-        visible = visible & mask[0, 0]
+    visible = visible & inputs["mask"][0, 0] if case.mask else visible
     is_causal = torch.equal(visible, _band(case.replace(causal=True, window=None), "top_left"))
     mask_type = _NO_MASK if visible.all() else _CAUSAL_MASK if is_causal else _FULL_MASK
     shared = {name: inputs[name] for name in "qkv"}

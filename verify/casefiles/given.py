@@ -34,6 +34,14 @@ class Given:
     inputs: Tensors
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
+    def oracle(self, declaration: Declaration, device: str) -> Oracle:
+        """Diagnosis counts on an incoming gradient, though the reference of a forward never reads it."""
+        op, inputs = declaration.op, self.inputs
+        if op.gradients and GRAD_OUT not in inputs:
+            shape = [op.extents(self.case)[axis] for axis in op.slot(GRAD_OUT).axes]
+            inputs = inputs | {GRAD_OUT: torch.ones((), dtype=self.case.torch_dtype).expand(shape)}
+        return Oracle(_for_inputs(declaration, GRAD_OUT in self.inputs), self.case, device, inputs)
+
 
 class GivenCrew(Crew):
     """While it is `using` them, the given tensors are their case's inputs, for the kernel and for the reference."""
@@ -47,7 +55,7 @@ class GivenCrew(Crew):
             return
         own_declaration, own_oracle = self.declaration, self.oracle
         self.given, self.declaration = given, _for_inputs(own_declaration, GRAD_OUT in given.inputs)
-        oracle = known or Oracle(self.declaration, given.case, self.device, given.inputs)
+        oracle = known or given.oracle(self.declaration, self.device)
         own_oracle.cache_clear()
         self.oracle = lambda case: oracle if case == given.case else own_oracle(case)  # type: ignore[assignment]
         try:

@@ -17,6 +17,7 @@ from .describe import case_from, made, names_of, op_named
 
 _NAME_COLUMNS, _OP_COLUMNS = ("name", "Testcase_Name"), ("op", "op_name")
 _IN_ANY_ROW = (*_NAME_COLUMNS, *_OP_COLUMNS, "deterministic", "dtype", "seed")
+_TOTALS = ("total", "sum", "mean", "average", "合计", "总计", "平均")
 _CANN_OPS = {cells.key(name): name for name in (cann.FORWARD, cann.GRADIENT)}
 
 
@@ -53,7 +54,7 @@ def read_rows(sheet: Sheet, overrides: Fields, targets: Sequence[Target], seed: 
     requests, remarks, used = [], [], set(map(cells.key, _IN_ANY_ROW))
     for row in sheet.rows:
         fields = Fields({key: row.text(place) for key, place in columns.items()}, labels)
-        if _is_remark(fields):
+        if row.text(0).lstrip().startswith("# ") or _is_remark(fields):
             remarks.append(str(row.number))
             continue
         fields |= overrides
@@ -83,11 +84,10 @@ def _is_remark(fields: Fields) -> bool:
     filled = {key: text for key, text in fields.texts.items() if key in fields}
     if all(cells.key(text) == key for key, text in filled.items()):
         return True
-    first = next(iter(filled.values())).strip()
-    names_an_op = cells.key(first) in (*map(cells.key, OPS), *_CANN_OPS)
-    return (first.startswith("#") and len(filled) < 3) or (
-        len(filled) == 1 and not names_an_op and not first[0].isdigit()
-    )
+    if any(cells.key(text) in (*map(cells.key, OPS), *_CANN_OPS) for text in filled.values()):
+        return False
+    first = cells.word(next(iter(filled.values())))
+    return first.rstrip(":") in _TOTALS or (len(filled) == 1 and not first[0].isdigit())
 
 
 def _first(fields: Fields, names: Sequence[str]) -> str:

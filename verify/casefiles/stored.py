@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...fixtures import Case
+from torch import Tensor
+
+from ...fixtures import Case, Space
 from ...fixtures.casefiles.files import BadFile
 from ...refs import ROUNDING_TERMS, Estimate
 from ..compare import compare_values
@@ -15,7 +17,6 @@ from ..declaration import Declaration, kernel
 from ..errors import Unsupported
 from ..failures import Failures
 from ..op import GRAD_OUT, Op, Tensors
-from ..oracle import Oracle
 from ..places import describe
 from ..precision import NONE, Precision, bias, standing_out
 from ..report import KernelReport
@@ -44,13 +45,19 @@ class Stored:
     needs_backward: bool = False
 
 
+def known_only_to_kernel(case: Case) -> str | None:
+    """Why no file can hold the answers."""
+    hidden = [name for name in case.active_options if not Space().offers(name)]
+    return f"with {hidden[0]} the right answers depend on the kernel's own random pattern" if hidden else None
+
+
 def stand_in(op: Op, **conventions: Any) -> Target:
-    """A declaration with every option of the op, for results whose kernel is not at hand."""
+    """A declaration with the options of the op, for results whose kernel is not at hand."""
 
     def captured(*tensors: Any, **options: Any) -> None:
         raise Unsupported("only its results are at hand")
 
-    names = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in op.keywords]
+    names = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in op.keywords if Space().offers(name)]
     tensors = inspect.Parameter("tensors", inspect.Parameter.VAR_POSITIONAL)
     captured.__signature__ = inspect.Signature([tensors, *names])  # type: ignore[attr-defined]
     return Target(CAPTURED, kernel(op.name, **conventions)(captured), None)
@@ -76,10 +83,13 @@ class Reference:
     """kernvet's answers for a stored case, in the file's conventions. Raises `BadFile` if its inputs have none."""
 
     def __init__(self, op: Op, stored: Stored, device: str, settings: Settings) -> None:
+        if reason := known_only_to_kernel(stored.case):
+            raise BadFile(reason)
         self.stored, self.case = stored, stored.case.replace(ranks=1, subgroup=False)
         self.target = stand_in(op, backward=GRAD_OUT in stored.inputs, **stored.conventions)
         self.crew = GivenCrew(self.target, device, dataclasses.replace(settings, isolate=False))
-        self.oracle = Oracle(self.target.declaration, self.case, device, stored.inputs)
+        self.given = Given(self.case, stored.inputs)
+        self.oracle = self.given.oracle(self.target.declaration, device)
         try:
             self.expected = self.oracle.expected(NONE)
         except (ValueError, IndexError, RuntimeError, TypeError, AttributeError) as error:
@@ -110,8 +120,8 @@ class Reference:
 
     def judge(self, report: KernelReport) -> None:
         """Applies the pass rule to the captured results."""
-        precision, results, given = Precision(), self.stored.results, Given(self.case, self.stored.inputs)
-        with self.crew.using(given, self.oracle):
+        precision, results = Precision(), self.stored.results
+        with self.crew.using(self.given, self.oracle):
             trial = _CapturedTrial(self.crew, precision, self.case, learns=True)
             failures = Failures(Shrinker(self.crew, precision, trial.space), report, lambda failure: None)
             if finding := trial.judge("values", results):
@@ -131,6 +141,6 @@ class Reference:
         report.checks["values"] += 1
 
 
-def _largest_difference(answer: Any, expected: Estimate) -> float:
+def _largest_difference(answer: Tensor, expected: Estimate) -> float:
     difference = (answer - expected.value).abs().where(expected.sigma < math.inf, 0)
     return float(difference.nan_to_num(0, 0).max()) if difference.numel() else 0.0
