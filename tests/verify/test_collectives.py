@@ -12,8 +12,9 @@ import torch.distributed._functional_collectives as functional
 from kernvet.verify import kernel
 from kernvet.verify.errors import Breakdown
 from kernvet.verify.ranks.crew import Crew
-from kernvet.verify.ranks.deadlock import name_ranks
+from kernvet.verify.ranks.deadlock import Traffic, name_ranks
 from kernvet.verify.ranks.groups import choose_backend
+from kernvet.verify.ranks.journal import Entry, Journal
 from kernvet.verify.settings import Settings
 from kernvet.verify.stage import Setup, run_once
 from kernvet.verify.targets import Target
@@ -233,6 +234,38 @@ def test_nccl_needs_a_gpu_for_each_rank(gpus, backend):
     for rank, gpu in enumerate(gpus):
         threading.Thread(target=choose_backend, args=(store, len(gpus), rank, gpu)).start()
     assert choose_backend(store, len(gpus), None, "") == backend
+
+
+@pytest.mark.parametrize("shows_waits", [True, False], ids=["gloo", "nccl"])
+def test_a_rank_that_has_only_begun_an_operation_is_not_blocked_in_it(shows_waits):
+    journals = [Journal() for _ in range(3)]
+    for rank in (0, 1):
+        journals[rank].append(Entry(f"{rank}>{1 - rank}", 1, "send", [1 - rank], "send", ""))
+    journals[0].append(Entry("all", 1, "barrier", [0, 1, 2], "barrier #1", ""))
+    traffic = Traffic(3, {rank: journal.page() for rank, journal in enumerate(journals)}, {2}, shows_waits)
+    assert not traffic.deadlocked() and traffic.whereabouts().startswith("rank 0 is still running, after barrier #1")
+    left_alone = "the ranks' collectives do not match: rank 0 calls barrier #1; rank 2 has returned without it"
+    assert traffic.mismatch() == (None if shows_waits else left_alone)
+
+
+def dtensor_and_compiled_calls(group, mesh, device):
+    from torch.distributed.tensor import DTensor, Partial, Shard
+
+    x = torch.full((2, 2), float(group.rank()), device=device)
+    assert DTensor.from_local(x, mesh, [Shard(0)]).full_tensor()[:, 0].tolist() == [0, 0, 1, 1]
+    assert DTensor.from_local(x, mesh, [Partial()]).redistribute(mesh, [Shard(1)]).to_local().tolist() == [[1], [1]]
+
+    def doubled_sum(x):
+        dist.all_reduce(x := x * 2, group=group)
+        return x + 1
+
+    assert torch.compile(doubled_sum, backend="aot_eager", fullgraph=True)(x).tolist() == [[3, 3]] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_dtensor_and_compiled_code_work_unchanged(device):
+    on_ranks(dtensor_and_compiled_calls, 2, subgroup=True, device=device)
 
 
 def test_many_ranks_are_named_in_runs():

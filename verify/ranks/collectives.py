@@ -52,17 +52,14 @@ class Watch:
                 queue = self._to_self[group.group_name, everything[2]]
                 return _SelfMessage(queue, everything[0][0], sending=title == "send")
             index = self.journal.append(self._clerk.entry(title, group, everything))
-            try:
-                if self.backend != "gloo":
-                    return original(group, *args, **kwargs)
-                asynchronous = title in ("recv", ANY_SOURCE) or any(getattr(x, "asyncOp", False) for x in everything)
-                args, deliveries = _staged(title, args, hold=asynchronous and self._holds_back)
-                if _is_beyond_gloo(title, args):
-                    work, deliveries = self._through_exchange(group, title, args, deliveries)
-                else:
-                    work = original(group, *args, **kwargs)
-            finally:
-                self.journal.post(NOTHING)
+            if self.backend != "gloo":
+                return original(group, *args, **kwargs)
+            asynchronous = title in ("recv", ANY_SOURCE) or any(getattr(x, "asyncOp", False) for x in everything)
+            args, deliveries = _staged(title, args, hold=asynchronous and self._holds_back)
+            if _is_beyond_gloo(title, args):
+                work, deliveries = self._through_exchange(group, title, args, deliveries)
+            else:
+                work = original(group, *args, **kwargs)
             if self._dawdles and (asynchronous or title == "send"):
                 time.sleep(_AMPLE_SECONDS)  # so that it arrives before anyone looks
             return _HeldWork(work, deliveries, self.journal, index)

@@ -6,14 +6,18 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from .journal import NOTHING, OUTSIDER, Entry, Page
 
 ANY_SOURCE = "recv from any rank"
+_ROOTED = ("broadcast", "reduce", "gather", "scatter")
 _MOST_CLAUSES = 8
 
 
 class Traffic:
-    """The operations of one request. `pages` leaves out the ranks that have not begun it."""
+    """The operations of one request. `pages` leaves out the ranks that have not begun it.
 
-    def __init__(self, ranks: int, pages: Mapping[int, Page], returned: Collection[int]) -> None:
-        self.ranks, self.pages, self.returned = ranks, pages, returned
+    With NCCL no wait shows: it is the GPU that waits.
+    """
+
+    def __init__(self, ranks: int, pages: Mapping[int, Page], returned: Collection[int], shows_waits: bool) -> None:
+        self.ranks, self.pages, self.returned, self.shows_waits = ranks, pages, returned, shows_waits
         self.whole = not any(page.status.overflowed for page in pages.values())
         self.entries = {rank: page.entries() for rank, page in sorted(pages.items())}
         self.sides: defaultdict[tuple[str, int], dict[int, Entry]] = defaultdict(dict)
@@ -31,14 +35,11 @@ class Traffic:
         for sides in self.sides.values():
             if found := self._disagreement(sides) or self._uneven_exchange(sides):
                 return f"the ranks' collectives do not match: {found}"
-        if len(self.returned) == self.ranks and self.whole:
+        # Where waits show, a rank that is left alone in one is reported as deadlocked.
+        if self.whole and (len(self.returned) == self.ranks or not self.shows_waits):
             for sides in self.sides.values():
-                entry = next(iter(sides.values()))
-                if not _is_message(entry) and (absent := set(entry.partners) - {*sides, OUTSIDER}):
-                    return (
-                        f"the ranks' collectives do not match: {self._clause(sides, 'calls', 'call')} {entry.label}; "
-                        f"{self._clause(absent, 'has', 'have')} returned without it"
-                    )
+                if found := self._left_alone(sides):
+                    return f"the ranks' collectives do not match: {found}"
         return None
 
     def deadlocked(self) -> bool:
@@ -86,7 +87,18 @@ class Traffic:
             return set() if sent > asked else set(entry.partners) - {rank}
         if entry.title == "send" and any(x.title == ANY_SOURCE for x in self.entries.get(entry.partners[0], ())):
             return set()
-        return set(entry.partners) - set(self.sides[entry.channel, entry.number])
+        absent = set(entry.partners) - set(self.sides[entry.channel, entry.number])
+        if entry.title in _ROOTED and len(entry.partners) > 2:  # a rank may be through before a third one has come
+            return absent & {*self.returned, OUTSIDER}
+        return absent
+
+    def _left_alone(self, sides: Mapping[int, Entry]) -> str | None:
+        if _is_message(entry := next(iter(sides.values()))):
+            return None
+        calling = f"{self._clause(sides, 'calls', 'call')} {entry.label}"
+        if absent := {rank for rank in entry.partners if rank in self.returned and rank not in sides}:
+            return f"{calling}; {self._clause(absent, 'has', 'have')} returned without it"
+        return f"{calling}, which has ranks outside the kernel's group" if OUTSIDER in entry.partners else None
 
     def _disagreement(self, sides: Mapping[int, Entry]) -> str | None:
         titles = {entry.title for entry in sides.values() if not _is_message(entry)}

@@ -59,7 +59,7 @@ class Journal:
         self.post(NOTHING)
 
     def append(self, entry: Entry) -> int:
-        """Returns its index. The rank counts as blocked in it until the next `post`."""
+        """Returns its index, for `post` once the rank waits for it."""
         text = json.dumps(entry).encode() + b","
         with self._lock:
             index, start = self._count, _HEADER.size + self._used
@@ -69,7 +69,7 @@ class Journal:
             else:
                 self._memory[start : start + len(text)] = text
                 self._used, self._count = self._used + len(text), index + 1
-        self.post(index)
+        self.post(NOTHING)
         return index
 
     def post(self, waiting: int) -> None:

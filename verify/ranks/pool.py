@@ -41,6 +41,7 @@ class Pool:
         self._file = None if world else os.path.join(shared_server().folder, uuid.uuid4().hex)
         self._everyone: list[Worker] = []
         self._requests = 0
+        self.backend: str | None = None
         self.closed = False
         self.compiled: set[Any] = set()  # the sizes that these processes have seen
         asked = {*declaration.parameters.named, *(keywords_of(declaration.context) if declaration.context else ())}
@@ -67,7 +68,7 @@ class Pool:
                 self._everyone.append(worker := host.fork())
                 with contextlib.suppress(OSError):  # a dead worker is noticed below
                     worker.line.send_bytes(encode(job._replace(world_rank=rank)))
-            self.backend: str | None = self._collect(self._everyone, _START)[members[0]].value
+            self.backend = self._collect(self._everyone, _START)[members[0]].value
         except BaseException as error:
             self.close()
             if isinstance(error, Breakdown):
@@ -164,7 +165,7 @@ class Pool:
         pages = dict(zip(silent, ask_hosts("pages", [workers[rank] for rank in silent])))
         pages |= {rank: reply.page for rank, reply in replies.items() if reply.page}
         current = {rank: page for rank, page in pages.items() if page.status.request == self._requests}
-        return Traffic(len(workers), current, set(replies))
+        return Traffic(len(workers), current, set(replies), shows_waits=self.backend != "nccl")
 
     def _crash(self, workers: list[Worker], replies: dict[int, Reply], rank: int) -> Breakdown:
         mismatch = self._traffic(workers, replies).mismatch()  # gloo aborts on a message that is too long
