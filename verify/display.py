@@ -1,5 +1,6 @@
 """Reports for people: progress, failures and the closing table. Users' words are always text, never markup."""
 
+import os
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -25,8 +26,15 @@ _SHORT_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 _SECONDS_BETWEEN_LINES = 15
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """After `| head` has had enough, the report files and the exit status must still be right."""
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), self.file.fileno())
+
+
 def console(stderr: bool = False) -> Console:
-    made = Console(stderr=stderr, highlight=False, markup=False, emoji=False)
+    made = _Console(stderr=stderr, highlight=False, markup=False, emoji=False)
     if not made.is_terminal:
         made.width = max(made.width, 120)
     return made

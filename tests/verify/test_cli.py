@@ -130,6 +130,14 @@ def test_an_unknown_name_lists_the_built_in_kernels():
         resolve("sdpa_maths")
 
 
+def test_a_closed_pipe_costs_neither_the_report_nor_the_exit_status(kernel_file):
+    target = kernel_file(TWO_KERNELS) + ":right"
+    command = [sys.executable, "-m", "kernvet.verify", "check", target, "--cases", "1", "--junit", "report.xml"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        process.stdout.close()
+    assert process.returncode == 0 and Path("report.xml").exists()
+
+
 def test_list_names_ops_kernels_and_checks(cli):
     output = cli("list").stdout
     assert all(name in output for name in ("varlen_attention", "allgather_cp", "sdpa_cudnn", "backward_twice"))
