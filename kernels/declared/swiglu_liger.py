@@ -1,0 +1,30 @@
+"""Liger-Kernel's SwiGLU. docs/findings.md has the known bug."""
+
+from torch import Tensor
+
+from ...verify import Unsupported, kernel
+from .. import liger_swiglu as liger
+
+
+@kernel(
+    "swiglu",
+    rounds=["intermediates"],  # silu(gate) is cast to the input's dtype before the product
+    deterministic=True,
+    known=[
+        (lambda case: True, "inputs_intact", "the backward writes the gradients over its inputs"),
+        (lambda case: True, "backward_twice", "a second backward takes the first one's gradients for its inputs"),
+    ],
+)
+def liger_swiglu(x: Tensor) -> Tensor:
+    """Liger-Kernel's SwiGLU on separate gate and up tensors"""
+    if reason := liger.obstacle(liger.SPLIT, x):
+        raise Unsupported(reason)
+    return liger.split(x)
+
+
+@kernel("swiglu", deterministic=True)
+def liger_fused_swiglu(x: Tensor) -> Tensor:
+    """Liger-Kernel's SwiGLU on one fused tensor"""
+    if reason := liger.obstacle(liger.FUSED, x):
+        raise Unsupported(reason)
+    return liger.fused(x)
