@@ -15,6 +15,7 @@ from .failures import Failures
 from .plan import Plan
 from .precision import Precision
 from .ranks.crew import Crew
+from .ranks.crowds import crowd_checks, is_crowd
 from .ranks.torchrun import fit_ranks
 from .regressions import affordable, earlier_failures
 from .report import Failure, KernelReport
@@ -181,7 +182,7 @@ class _Run:
         for case in cases:
             # The first case gets every check in full, and so does the first with each option and each rank count.
             features = {case.ranks, *case.active_options}
-            thorough = not self.features_seen >= features
+            thorough = not self.features_seen >= features and not is_crowd(case.ranks)
             trial = Trial(
                 self.crew, self.precision, case, thorough, learns=not self.declaration.known_bug(case, "values")
             )
@@ -213,6 +214,8 @@ class _Run:
             for x in names
             if x == "values" or self.tally.breakdowns[self.declaration.known_bug(trial.case, x)] < _ENOUGH_BREAKDOWNS
         ]
+        if is_crowd(trial.case.ranks) and not self.settings.fuzz:
+            return crowd_checks(names, self.report.checks)
         if self.op.work(trial.case) > 4 * self.space.work:
             spared = (
                 [name for name in CHECKS if name not in _CHEAP] if self.crew.device == "cpu" else ["history", "nan"]

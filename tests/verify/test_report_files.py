@@ -173,7 +173,7 @@ def test_the_benchmark_is_a_chart_with_a_scale_for_each_case():
     ReportFiles(json="r.json", html="r.html").write([], rows)
     page = Page(Path("r.html").read_text())
     assert [x["style"] for x in page.having("forward")[1:]] == ["width:12.5%", "width:25.0%", "width:100.0%"]
-    assert all(text in page.text for text in ("+100%", "2.0 MiB", "out of memory"))
+    assert all(text in page.text for text in ("+100.0%", "2.0 MiB", "out of memory"))
     assert json.loads(Path("r.json").read_text())["benchmark"][1]["overhead"] == 1.0
 
 
