@@ -25,6 +25,30 @@ struct bfloat16 {
 #define half bfloat16
 """
 
+# TileLang's own product on the CPU is three scalar loops. Here a tile's product is summed before it is added to c.
+_MULTIPLY = """
+template <int ROWS, int LANES>
+static void multiply_by(int m, int n, int depth, int stride, int clear, float* a, float* b, float* c) {
+  typedef float Lanes __attribute__((vector_size(4 * LANES), aligned(4)));
+  for (int i = 0; i < m; i += ROWS) for (int j = 0; j < n; j += LANES) {
+    Lanes sums[ROWS] = {};
+    for (int k = 0; k < depth; ++k)
+      _Pragma("GCC unroll 8") for (int r = 0; r < ROWS; ++r)
+        sums[r] += a[(i + r) * depth + k] * *(Lanes*)(b + k * n + j);
+    _Pragma("GCC unroll 8") for (int r = 0; r < ROWS; ++r) {
+      Lanes* total = (Lanes*)(c + (i + r) * stride + j);
+      *total = clear ? sums[r] : *total + sums[r];
+    }
+  }
+}
+extern "C" __attribute__((noinline, visibility("hidden")))
+int32_t multiply(int32_t m, int32_t n, int32_t depth, int32_t stride, int32_t clear, float* a, float* b, float* c) {
+  auto chosen = m % 8 || n % 16 ? multiply_by<1, 1> : multiply_by<8, __BIGGEST_ALIGNMENT__ / 4>;
+  chosen(m, n, depth, stride, clear, a, b, c);
+  return 0;
+}
+"""
+
 
 class Gpu:
     """Adds a hand-made pipeline: `T.Pipelined` unrolls into three copies of its body, and takes as long to compile."""
@@ -53,10 +77,10 @@ class Cpu(Gpu):
     on_gpu = False
 
     def __init__(self, bfloat16: bool) -> None:
-        self._prelude = _HALF_IS_BFLOAT16 if bfloat16 else ""
+        self._prelude = _MULTIPLY + _HALF_IS_BFLOAT16 * bfloat16
 
     def Kernel(self, *blocks: Any, threads: int | None = None, prelude: str = "") -> Any:
-        return language.Kernel(*blocks, prelude=self._prelude + prelude or None)
+        return language.Kernel(*blocks, prelude=self._prelude + prelude)
 
     def Parallel(self, *extents: Any, **hints: Any) -> Any:
         return language.grid(*extents) if len(extents) > 1 else language.serial(*extents)
@@ -100,20 +124,14 @@ def _wait_for_prefetches() -> None:
 
 @language.macro
 def _multiply_serially(a: _Matrix, b: _Matrix, c: _Matrix, clear: bool) -> None:
-    """In a loop order that a C compiler vectorises. A tile's product is summed before it is added to `c`."""
-    wide = language.alloc_local((b.rows, b.columns), "float32")
-    row = language.alloc_local((c.columns,), "float32")
-    for k, j in language.grid(b.rows, b.columns):
-        wide[k, j] = b.at(k, j)
-    for i in language.serial(c.rows):
-        for j in language.serial(c.columns):
-            row[j] = 0.0
-        for k in language.serial(b.rows):
-            factor = a.at(i, k)
-            for j in language.serial(c.columns):
-                row[j] += factor * wide[k, j]
-        for j in language.serial(c.columns):
-            c.buffer[c.index(i, j)] = row[j] if clear else c.at(i, j) + row[j]
+    left = language.alloc_local((a.rows, a.columns), "float32")
+    right = language.alloc_local((b.rows, b.columns), "float32")
+    for wide, x in ((left, a), (right, b)):
+        for i, j in language.grid(x.rows, x.columns):
+            wide[i, j] = x.at(i, j)
+    sizes = c.rows, c.columns, b.rows, int(c.buffer.shape[-1]), int(clear)
+    pointers = left.access_ptr("r"), right.access_ptr("r"), language.access_ptr(c.buffer[c.index(0, 0)], "rw")
+    language.call_extern("int32", "multiply", *sizes, *pointers)
 
 
 @language.macro

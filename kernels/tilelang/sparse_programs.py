@@ -15,8 +15,8 @@ from .softmax import FAST_MATH, LOG2_E, online_softmax
 from .target import program
 
 # Channels of a key and of a value. Other sizes are padded to the first that holds them.
-_GPU_WIDTHS = ((128, 128), (256, 256), (512, 512), (576, 512), (576, 576))
-_CPU_WIDTHS = ((128, 128), (576, 576))
+GPU_WIDTHS = ((128, 128), (256, 256), (512, 512), (576, 512), (576, 576))
+CPU_WIDTHS = ((128, 128), (576, 512), (576, 576))
 WIDEST = 576
 
 
@@ -35,7 +35,7 @@ class Tiles(NamedTuple):
 
 
 def choose_tiles(head_dim: int, value_dim: int, dtype: torch.dtype, device_type: str) -> Tiles:
-    widths = _GPU_WIDTHS if device_type == "cuda" else _CPU_WIDTHS
+    widths = GPU_WIDTHS if device_type == "cuda" else CPU_WIDTHS
     key, value = next(pair for pair in widths if head_dim <= pair[0] and value_dim <= pair[1])
     if device_type != "cuda":
         return Tiles(key, value, 8, 16, 512, 1)

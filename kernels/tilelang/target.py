@@ -48,7 +48,8 @@ SHARED_BYTES = 227 * 1024  # the most that a block may use on Hopper
 # Plain barriers and cp.async: what the compiler then emits can be checked by reading it.
 _GPU_PASSES = {"tl.disable_warp_specialized": True, "tl.disable_tma_lower": True}
 _CPU_PASSES = {"tirx.disable_vectorize": True}  # the C back end has no casts between vectors; g++ vectorises instead
-_CPU_FLAGS = ["-O2", "-ftree-vectorize", "-fno-strict-aliasing", "-ffp-contract=off"]
+_CPU_FLAGS = ["-O2", "-ftree-vectorize", "-fno-strict-aliasing", "-ffp-contract=off", "-funswitch-loops"]
+_VECTOR_FLAGS = {"AVX2": ["-mavx2", "-mf16c"], "AVX512": ["-mavx512bw", "-mavx512vl", "-mf16c"]}
 
 
 def missing() -> str | None:
@@ -159,7 +160,7 @@ def _compiled(variant: Variant, arch: str | None) -> Callable[..., None]:
             target_host="c",
             execution_backend="cython",
             pass_configs=dict(_CPU_PASSES),
-            compile_flags=list(_CPU_FLAGS),
+            compile_flags=_CPU_FLAGS + _VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), []),
         )
 
 
