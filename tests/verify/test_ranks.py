@@ -108,7 +108,8 @@ def test_one_rank_that_breaks_down_is_one_failure(cp, gathered, misbehave, kind,
             misbehave()
         return gathered(q, k, v, group, list(torch.arange(q.shape[1] * 2).chunk(2)))
 
-    (failure,) = check(flaky, ranks=2, exitfirst=True, timeout=2, compile_timeout=2, raises=False).failures
+    limit = 4 if kind == "hang" else 600
+    (failure,) = check(flaky, ranks=2, exitfirst=True, timeout=limit, compile_timeout=limit, raises=False).failures
     assert failure.kind == kind and message in failure.symptom
 
 
@@ -175,11 +176,11 @@ def test_a_slow_first_call_gets_the_compile_timeout(attend):
         sizes={"q_len": [8], "kv_len": [8], "heads": [1], "head_dim": [8]},
     )
     def compiles(q, k, v):
-        time.sleep(0 if seen else 6)
+        time.sleep(0 if seen else 7)
         seen.add(q.shape)
         return attend(q, k, v)
 
-    assert check(compiles, cases=1, timeout=1, compile_timeout=60).verdict == "pass"
+    assert check(compiles, cases=1, timeout=5, compile_timeout=60).verdict == "pass"
 
 
 def test_ranks_need_processes_and_a_padding_that_fits(cp):

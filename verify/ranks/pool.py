@@ -26,6 +26,7 @@ _GRACE = 0.3  # for the other ranks to report, once one has failed
 _GRACE_FOR_A_DEATH = 5.0
 _LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
 _START = 600.0  # to import the kernel's module, which may compile
+_STACK_SECONDS = 5.0  # a rank that has been stopped never writes one
 _MOST_STACKS = 8
 _OWN_KERNELS = (BUILT_IN, "kernvet.kernels.planted")
 
@@ -199,7 +200,7 @@ class Pool:
 
 def _stacks(workers: list[Worker]) -> list[str]:
     ask_hosts("demand_stacks", workers)
-    patience, texts = time.monotonic() + 2, [""]
+    patience, texts = time.monotonic() + _STACK_SECONDS, [""]
     while time.monotonic() < patience:
         time.sleep(0.02)
         before, texts = texts, ask_hosts("stacks", workers)
