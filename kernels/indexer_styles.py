@@ -35,6 +35,13 @@ class Tf32Loss(IndexerLoss):
     matmul = staticmethod(_tf32_matmul)
 
 
+class ScaledQLoss(IndexerLoss):
+    """Its rounding changes the sign of a few products, and with it relu's slope."""
+
+    def products(self, p: LossProblem, q: Tensor, keys: Tensor) -> Tensor:
+        return p.rounded(q * p.scale) @ keys.mT
+
+
 class ScaledLater(IndexerLoss):
     """As a loss scaler does: the gradients are finished first, and then multiplied by the incoming one."""
 

@@ -32,6 +32,8 @@ class HeadSum:
         per_term = r.accumulator * (heads + 2) + 2 * r.truncation + r.storage * (narrow + steps)
         per_sum = r.accumulator * (drift(heads) + 2) + 4 * r.truncation + r.storage * (narrow + drift(steps))
         self.variance += per_term * squares + per_sum * self.value**2
+        # A score that relu makes exactly zero is no surer than its neighbours, or a sign flip would look like a fault.
+        self.variance += r.accumulator * scale**2 * (w * w @ (q * q).sum(-1, True))[:, 0] * (k * k).sum(-1)
         if narrow or steps:
             self.variance += r.underflow * (drift(heads) + self.active.sum(1) ** 2)
 

@@ -130,6 +130,8 @@ _LOSS = Op(
     reference=indexer_loss,
     mix_ups=indexer_mix_ups.of_loss,
     probe=indexer_probes.of_loss,
+    # A comparison with NaN is false, so relu's slope may be 0 there. The loss must still show it.
+    may_hide_nan=lambda case, source, result: source in ("q", "k") and result in ("dq", "dk"),
     round_case=_round_loss_case,
     eager=_eager_loss,
 )
