@@ -32,13 +32,33 @@ class Element:
         magnitudes, codes = torch.tensor(self.magnitudes, dtype=torch.float64).sort()
         return magnitudes[magnitudes.isfinite()], codes[magnitudes.isfinite()]
 
+    @functools.cached_property
+    def _values(self) -> Tensor:
+        """By code, the sign bit included."""
+        negatives = (-0.0 if self.symmetric else math.nan, *(-x for x in self.magnitudes[1:]))
+        return torch.tensor([*self.magnitudes, *negatives], dtype=torch.float64)
+
+    @functools.cached_property
+    def _cells(self) -> Tensor:
+        """By code, the least and the greatest number that may round to it; NaN where none may."""
+        finite = self._values.isfinite()
+        line = self._values[finite].unique()
+        edges = torch.cat([line[:1] * math.inf, (line[1:] + line[:-1]) / 2, line[-1:] * math.inf])
+        place = torch.bucketize(self._values.where(finite, 0), line)
+        return torch.stack([edges[place], edges[place + 1]]).where(finite, math.nan)
+
+    def _codes(self, data: Tensor) -> Tensor:
+        codes = data.view(torch.uint8).long()
+        return torch.stack([codes & 15, codes >> 4], -1).flatten(-2) if self.packed else codes
+
     def decode(self, data: Tensor) -> Tensor:
         """Bytes as float64 values."""
-        codes = data.view(torch.uint8).long()
-        if self.packed:
-            codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
-        values = [*self.magnitudes, -0.0 if self.symmetric else math.nan, *(-x for x in self.magnitudes[1:])]
-        return torch.tensor(values, dtype=torch.float64, device=data.device)[codes]
+        return self._values.to(data.device).take(self._codes(data))
+
+    def may_come_from(self, data: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        """Whether some number from `low` to `high` rounds to each value, with ties going either way."""
+        codes, (least, greatest) = self._codes(data), self._cells.to(data.device)
+        return (least.take(codes) <= high) & (low <= greatest.take(codes))
 
     def encode(self, x: Tensor) -> Tensor:
         """The bytes of the nearest values. Those past the largest saturate."""
@@ -46,9 +66,9 @@ class Element:
         size, middles = x.abs().contiguous(), (magnitudes[1:] + magnitudes[:-1]) / 2
         place = torch.bucketize(size, middles, right=True)
         if self.symmetric:
-            place = place.where(place % 2 == 0, torch.bucketize(size, middles))
+            place -= place & (middles.take(place - 1) == size)  # a tie goes to the even code
         negative = x.signbit() if self.symmetric else (x < 0) & (place > 0)
-        data = (codes[place] + negative * len(self.magnitudes)).byte()
+        data = (codes.take(place) + negative * len(self.magnitudes)).byte()
         return data[..., 0::2] | data[..., 1::2] << 4 if self.packed else data
 
     def nearest(self, x: Tensor) -> Tensor:

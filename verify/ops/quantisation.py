@@ -46,20 +46,18 @@ def _wrong_values(scheme: Format, data: Tensor, scale: Tensor, exact: Estimate) 
     element, hidden = scheme.element, exact.value.shape[1]
     data, step = data.view(torch.uint8).to(scale.device), max(1, _BLOCK_ELEMENTS // hidden)
 
-    def compared(rows: slice) -> tuple[Tensor, Tensor, Tensor]:
-        """What was stored, what it was rounded from, and where the one cannot come from the other."""
-        got, divisor = element.decode(data[rows]), scheme.per_channel(scale[rows], hidden)
+    def impossible(rows: slice) -> Tensor:
+        divisor = scheme.per_channel(scale[rows], hidden)
         scaled, reach = exact.value[rows] / divisor, REACH * exact.sigma[rows] / divisor
-        right = (element.nearest(scaled - reach) <= got) & (got <= element.nearest(scaled + reach))
-        return got, scaled, ~right & exact.sigma[rows].isfinite()
+        return ~element.may_come_from(data[rows], scaled - reach, scaled + reach) & (exact.sigma[rows] < math.inf)
 
-    wrong = torch.cat([compared(slice(start, start + step))[2] for start in range(0, len(data), step)])
+    wrong = torch.cat([impossible(slice(start, start + step)) for start in range(0, len(data), step)])
     if not wrong.any():
         return None
     row = int(wrong.sum(-1).argmax())
-    got, scaled, _ = compared(slice(row, row + 1))
-    (channel,) = _worst(wrong[row], (got - scaled)[0].abs())
-    stored, source, nearest = (x[0, channel].item() for x in (got, scaled, element.nearest(scaled)))
+    got, scaled = element.decode(data[row]), exact.value[row] / scheme.per_channel(scale[row], hidden)
+    (channel,) = _worst(wrong[row], (got - scaled).abs())
+    stored, source, nearest = (x[channel].item() for x in (got, scaled, element.nearest(scaled)))
     detail = (
         f"channel {channel} of token {row} is stored as {stored:g}, but over its scale it is {source:.7g}, which "
         f"rounds to {nearest:g} ({int(wrong.sum()):,} of {wrong.numel():,} values are wrong)"
