@@ -46,6 +46,8 @@ PREAMBLE, *FINDINGS = python_blocks((ROOT / "docs" / "findings.md").read_text())
     [pytest.param(x, id=str(n), marks=() if 'device="cpu"' in x else pytest.mark.gpu) for n, x in enumerate(FINDINGS)],
 )
 def test_a_finding_is_confirmed_by_plain_torch(snippet):
+    if "liger_kernel" in snippet:
+        pytest.importorskip("liger_kernel")
     versions = ("2.11.", "2.13.") if 'device="cpu"' in snippet else ("2.11.",)
     if not torch.__version__.startswith(versions):
         pytest.skip(f"the finding is not recorded for torch {torch.__version__}")

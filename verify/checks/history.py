@@ -9,7 +9,7 @@ from ..oracle import Oracle
 from ..ranks.crew import LARGE
 from ..stage import Call, Packed, Setup, Stage
 from ..trial import Check, Finding, Trial
-from . import values
+from . import poison, values
 
 Observed = list[tuple[Case, Packed]]
 Scenario = Callable[[Stage, Case, Case, Setup], Observed]
@@ -112,7 +112,9 @@ def _on_its_own(trial: Trial, case: Case) -> Finding | None:
     """A sibling that also fails as a process's first call has found a plain bug, not one of history."""
     trial.crew.restart()
     try:
-        return values.run(Trial(trial.crew, trial.precision, case))
+        alone = Trial(trial.crew, trial.precision, case)
+        of_memory = [check for check in (poison.POISON, poison.GUARDS) if check.name not in trial.declaration.skip]
+        return next(filter(None, (check.run(alone) for check in (values.CHECK, *of_memory))), None)
     except Breakdown as error:
         return Finding.of("values", case, error)
 
