@@ -1,12 +1,16 @@
 """Each context-parallel kernel on real ranks, on a few cases. `test_built_in.py` has their full, slow runs."""
 
+import dataclasses
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
 from kernvet.kernels import cp, declared
 from kernvet.kernels.cp.fused import Fused
 from kernvet.refs.partitions import hybrid_zigzag
-from kernvet.verify import kernel
+from kernvet.verify import KernelFault, check, kernel
 from kernvet.verify.ranks.crew import Crew
 from kernvet.verify.report import KernelReport
 from kernvet.verify.run import Observer, verify_case
@@ -47,10 +51,25 @@ def passes(function, rank_counts, device="cpu"):
     assert (report.verdict, report.cases) == ("pass", len(SHAPES) * len(rank_counts)), str(report)
 
 
+def repeating_every_result(function):
+    def same(*tensors, **options):
+        return function(*tensors, **options)
+
+    op = function.__kernvet__.op
+    same.__kernvet__ = dataclasses.replace(function.__kernvet__, deterministic=[*op.outputs, *op.gradients])
+    return same
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", NAMES)
 def test_an_algorithm_is_right_on_2_3_4_and_8_ranks(name, device):
-    passes(getattr(declared, name), (2, 3, 4, 8), device)
+    function = getattr(declared, name)
+    passes(repeating_every_result(function) if device == "cpu" else function, (2, 3, 4, 8), device)
+
+
+@pytest.mark.parametrize("name", ["torch_context_parallel", "torch_context_parallel_unbalanced"])
+def test_torchs_context_parallel_runs_on_the_cpu(name):
+    assert check(name, cases=0, ranks=2, device="cpu", strict=True).verdict == "pass"
 
 
 def test_a_callers_kernel_and_cycles_are_used():
@@ -93,3 +112,20 @@ def test_the_calls_of_cudas_kernels_fit_their_signatures(dtype, causal, masked):
     assert (out.shape, lse.shape, lse.dtype) == ((2, 5, 4, 12), (2, 4, 5), torch.float32)
     gradients = Fused().backward(q, k, v, out.to(dtype), lse, out.to(dtype), scale=0.3, causal=causal, mask=mask)
     assert [x.shape for x in gradients] == [q.shape, k.shape, v.shape]
+
+
+@pytest.mark.parametrize("source", ["q", "k"])
+def test_a_nan_reaches_a_row_that_sees_nothing_else_and_no_other_head(source):
+    tensors = {name: torch.randn(1, 3, 2, 8) for name in "qkv"}
+    tensors[source][0, 0, 1, 5] = torch.nan
+    out, lse = Fused().forward(**tensors, scale=0.3, causal=True, mask=None)
+    assert out[0, 0, 1].isnan().all() and lse[0, 1, 0].isnan() and out[0, :, 0].isfinite().all()
+
+
+def test_the_docs_batch_splitter_passes_and_its_broken_twin_fails_as_shown():
+    page = (Path(__file__).parents[2] / "docs" / "cp-algorithms.md").read_text()
+    example = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    exec(example, {})
+    with pytest.raises(KernelFault) as failure:
+        exec(example.replace("-1 - rank", "ranks + rank"), {})
+    assert str(failure.value) in page
