@@ -173,3 +173,17 @@ def test_export_refuses(kernvet, arguments, message):
     Path("kept.gguf").write_text("mine")
     ran = kernvet("export", *arguments)
     assert ran.status == 2 and message in ran.text and Path("kept.gguf").read_text() == "mine"
+
+
+def test_captured_sets_and_halves_tell_their_own_sizes(kernvet):
+    torch.manual_seed(0)
+    scores, x = torch.randn(3, 40), torch.randn(5, 24)
+    top = {"scores": scores, "starts": torch.zeros(3).long(), "ends": torch.full((3,), 40)}
+    top["indices"] = scores.topk(7).indices.int()
+    save_file(top, "topk.safetensors")
+    save_file({"x": x, "y": F.silu(x[:, :12]) * x[:, 12:]}, "swiglu.safetensors", {"op": "swiglu"})
+    assert kernvet("run", "topk.safetensors").status == kernvet("run", "swiglu.safetensors").status == 0
+    top["indices"][1, 2] = scores[1].argmin()
+    save_file(top, "topk.safetensors")
+    ran = kernvet("run", "topk.safetensors")
+    assert ran.status == 1 and "indices is wrong on row 1" in ran.text

@@ -12,7 +12,7 @@ from ..bench_timing import Timing, spread
 from ..errors import UsageError
 from ..report import Measurement
 from .rows import Request
-from .runner import Result
+from .runner import Result, notes_of
 
 COLUMNS = (
     *("verdict", "kernel", "device", "determinism", "forward_ms", "backward_ms", "peak_memory_mib"),
@@ -142,7 +142,7 @@ def _outcome(request: Request, result: Result | None, overhead: Overhead | None)
     report = result.report
     failures = [*report.failures, *filter(None, [report.imprecision])]
     details = [report.skipped, *(x.message + f" Replay: {x.replay_command}" * bool(x.replay_command) for x in failures)]
-    details += [*(f"Known bug: {x.known}" for x in report.known), *report.notes]
+    details += [*(f"Known bug: {x.known}" for x in report.known), *notes_of(report)]
     outcome = {"verdict": report.verdict, "kernel": result.target and result.target.name, "device": report.device}
     figures: dict[str, Any] = {}
     if timing := result.timing:

@@ -132,7 +132,7 @@ class Runner(contextlib.ExitStack):
         self.say(title, report.verdict, report.skipped or details)
         for failure in (*report.failures, *report.known, *filter(None, [report.imprecision])):
             self.out.print("\n".join(f"  {line}" for line in failure_lines(report, failure)), soft_wrap=True)
-        for note in report.notes:
+        for note in notes_of(report):
             self.out.print(f"  {note}", soft_wrap=True)
 
     def say(self, title: str, verdict: str, details: str) -> None:
@@ -149,6 +149,10 @@ class Runner(contextlib.ExitStack):
         if any(report.failed for report in self.reports):
             return 1
         return 130 if interrupted else 2 if faults_in_file or unchecked else 0
+
+
+def notes_of(report: KernelReport) -> list[str]:
+    return [*(f"Check {name} is skipped: {why}." for name, why in report.skipped_checks.items()), *report.notes]
 
 
 def _has_empty_rows(crew: GivenCrew, case: Case) -> bool:
