@@ -16,6 +16,7 @@ from ..tilelang.sparse_programs import WIDEST, choose_tiles
 from .sparse import declare_compressed
 
 _SIZES = {"head_dim": range(1, WIDEST + 1)}
+_NOT_ATOMIC = ["out", "lse", "dq", "dsinks"]
 
 
 def _run(*tensors: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
@@ -60,9 +61,13 @@ def declare(summary: str, atomic: bool, deterministic: bool | list[str]) -> Call
 
 
 tilelang_sparse_mla = declare("Sparse MLA in TileLang; repeats bit for bit", atomic=False, deterministic=True)
-tilelang_sparse_mla_atomic = declare(
-    "The same, adding dkv with atomics", atomic=True, deterministic=["out", "lse", "dq", "dsinks"]
-)
+tilelang_sparse_mla_atomic = declare("The same, adding dkv with atomics", atomic=True, deterministic=_NOT_ATOMIC)
 tilelang_compressed_mla = declare_compressed(
     Lowered(_run), "Compressed MLA on top of tilelang_sparse_mla", sizes=_SIZES, deterministic=True
+)
+tilelang_compressed_mla_atomic = declare_compressed(
+    Lowered(functools.partial(_run, deterministic=False)),
+    "The same, adding dkv with atomics",
+    sizes=_SIZES,
+    deterministic=_NOT_ATOMIC,
 )
