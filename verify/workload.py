@@ -12,6 +12,7 @@ from .op import Tensors
 from .sharding import Sharding
 
 _MOST_LISTED = 8
+_AMPLE_TOKENS = 32  # of a document on each rank
 _ROWS_AT_ONCE = 256
 
 
@@ -32,10 +33,14 @@ def work_shares(declaration: Declaration, case: Case) -> list[float] | None:
 
 
 def telling_case(declaration: Declaration, cases: Iterable[Case]) -> Case | None:
-    """Causal if any is, then with the most ranks, then the largest; None if none has several ranks."""
-    tokens = declaration.op.token_axes[0]
-    shared = (case for case in cases if case.ranks > 1)
-    return max(shared, key=lambda c: (bool(c.options.get("causal")), c.ranks, c.sizes[tokens]), default=None)
+    """Causal if any is, then too long for padding to matter, then with the most ranks; None if none has several."""
+
+    def merit(case: Case) -> tuple[bool, bool, int, int]:
+        tokens = case.sizes[declaration.op.token_axes[0]]
+        is_long = tokens >= _AMPLE_TOKENS * case.ranks * len(case.documents.get(declaration.op.token_axes[0], [1]))
+        return bool(case.options.get("causal")), is_long, case.ranks, tokens
+
+    return max((case for case in cases if case.ranks > 1), key=merit, default=None)
 
 
 def work_note(declaration: Declaration, cases: Iterable[Case]) -> str | None:

@@ -88,6 +88,7 @@ def test_shares_of_the_work():
     assert work_shares(zigzag, causal.replace(q_len=5, kv_len=5)) == [3 / 15, 12 / 15]  # rank 0's last chunk is padding
     assert work_shares(declared.tiled_attention.__kernvet__, causal.replace(ranks=1)) is None
     assert "28% 72%. The busiest has 1.44x" in work_note(contiguous, [causal.replace(causal=False, ranks=4), causal])
+    assert "64 causal tokens" in work_note(zigzag, [causal.replace(ranks=8), causal.replace(q_len=64, kv_len=64)])
 
 
 def test_shares_of_packed_and_sparse_work():
