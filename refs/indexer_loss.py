@@ -38,6 +38,8 @@ def indexer_loss(
     the `eps` in the logarithms, and their noise covers a gradient that does not.
     """
     _validate(q, k, w, indices, target, grad_out, loss_mask)
+    if not eps >= 0:
+        raise ValueError(f"eps={eps} must not be negative")
     (batch, q_len, heads, head_dim), slots = q.shape, indices.shape[2]
     r, scale = Rounding(q.dtype, rounds, ranks), head_dim**-0.5 if scale is None else scale
     kept = q.new_ones(batch, q_len, dtype=torch.bool) if loss_mask is None else loss_mask
@@ -85,7 +87,8 @@ class _Divergence:
         self.target, self.terms = target.where(valid, 0), _rows(valid.double())
         hidden = scores.value.masked_fill(~valid, -math.inf)
         lse = hidden.logsumexp(-1, keepdim=True).nan_to_num(nan=math.nan, neginf=0)
-        self.p, log_p = (hidden - lse).exp(), scores.value - lse
+        self.log_p = log_p = scores.value - lse
+        self.p = (hidden - lse).exp()
         steps = r.steps(self.terms, valid.shape[1])
         own = scores.variance + r.accumulator * (4 * lse * lse + 4 * log_p * log_p + EXP)
         own += r.storage * (("coarse_exp" in r) + ("scores" in r) + (("scores" in r) + ("lse" in r)) * log_p * log_p)
@@ -96,7 +99,8 @@ class _Divergence:
     def loss(self) -> tuple[Tensor, Tensor]:
         """Each row's divergence, and its sigma if the errors of all its slots line up."""
         r, target = self.rounding, self.target
-        of_target, of_p = (torch.xlogy(target, x + self.eps) for x in (target, self.p))
+        of_target = torch.xlogy(target, target + self.eps)
+        of_p = target * ((self.p + self.eps).log() if self.eps else self.log_p)
         size = _rows(of_target.abs() + of_p.abs() + target)
         sigma = _rows(target * self.var_log_p.sqrt()) + (r.accumulator * (drift(self.terms) + EXP)) ** 0.5 * size
         return (of_target - of_p).sum(-1), sigma[:, 0]
@@ -106,7 +110,7 @@ class _Divergence:
         r, p, target = self.rounding, self.p, self.target
         relative = ((3 * self.var_log_p.sqrt()).clamp(max=100).expm1() / 3) ** 2 + r.operand
         variance = (p * p * relative).clamp(max=1) + (4 * r.accumulator + r.storage * ("scores" in r)) * target**2
-        felt = target * (p / (p + self.eps)).nan_to_num(0)
+        felt = target * p / (p + self.eps) if self.eps else target
         through_eps = p * _rows(felt) - felt - (p - target)
         return p - target, (variance + r.operand * (p - target) ** 2) * self.valid, through_eps
 

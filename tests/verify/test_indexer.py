@@ -80,6 +80,19 @@ def test_the_loss_gets_distinct_causal_keys_and_a_distribution_over_them():
         assert not target[inputs["indices"] < 0].any()
 
 
+def test_a_loss_without_eps_is_told_what_to_declare():
+    def by_log_softmax(q, k, w, indices, target):
+        scores = (torch.einsum("bshd,btd->bsht", q, k).relu() * w[..., None]).sum(2) * q.shape[-1] ** -0.5
+        log_p = scores.gather(-1, indices.long().clamp(min=0)).masked_fill(indices < 0, -1e30).log_softmax(-1)
+        return torch.nn.functional.kl_div(log_p, target, reduction="none").sum(-1).mean()
+
+    small = {"dtypes": ["float32"], "sizes": {"head_dim": [16], "heads": [3], "topk": [9]}}
+    with pytest.raises(AssertionError, match=r'options=\{"eps": \[0\]\}'):
+        check(kernel("indexer_loss", **small)(by_log_softmax), cases=1, exitfirst=True, isolate=False)
+    declared = kernel("indexer_loss", options={"eps": [0]}, **small)(by_log_softmax)
+    assert check(declared, cases=1, strict=True, isolate=False).verdict == "pass"
+
+
 def test_scores_are_judged_even_when_the_right_keys_win():
     @kernel("indexer", dtypes=["float32"], where=lambda c: c.topk <= c.kv_len)
     def unscaled(q, k, w, *, topk):

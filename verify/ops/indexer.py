@@ -59,7 +59,7 @@ def _eager_loss(case: Case, space: Space, inputs: Tensors) -> Tensors:
     products = torch.einsum("bshd,btd->bsht", q, k) * case.scale
     scores = (products.relu() * w[..., None].to(q.dtype)).sum(2).gather(-1, indices.clamp(min=0)).float()
     p = scores.masked_fill(indices < 0, -math.inf).softmax(-1).nan_to_num(0)
-    by_row = (target * ((target + 1e-10).log() - (p + 1e-10).log())).sum(-1)
+    by_row = (target * ((target + case.eps).log() - (p + case.eps).log())).sum(-1)
     loss = case.coeff * (by_row[inputs["loss_mask"]] if case.loss_mask else by_row).mean()
     return dict(zip(("loss", "dq", "dk", "dw"), (loss.detach(), *torch.autograd.grad(loss, leaves, inputs[GRAD_OUT]))))
 

@@ -111,7 +111,10 @@ def of_loss(declaration: "Declaration", case: Case, inputs: Tensors) -> Iterator
     for key, word in ((0, "first"), (case.kv_len - 1, "last")):
         filled = {"indices": indices.masked_fill(indices < 0, key), "target": as_keys}
         yield MixUp(f"empty slots take part in the softmax: -1 is read as the {word} key", filled)
-    yield MixUp("the logarithms lack their 1e-10", {"eps": 1e-300})
+    for eps in (x for x in (0, 1e-10, 1e-8, 1e-6) if x != case.eps):
+        yield MixUp(
+            f"the logarithms add {eps or 'nothing'} in place of eps", {"eps": eps}, f'options={{"eps": [{eps}]}}'
+        )
     yield from _of_scores(case, inputs)
 
 
