@@ -67,7 +67,10 @@ def outputs_of(declaration: Declaration, case: Case, returned: Any, tensors: Ten
 
     first = next(iter(op.inputs))  # it has this rank's share of the tokens
     main = tensors[first]
-    sizes = op.extents(case) | dict(zip(op.slot(first).axes, from_kernel(declaration, first, main).shape))
+    sizes = op.extents(case)
+    if (padding := declaration.padding) and not case.documents:  # a second token axis is whole, and padded
+        sizes |= {size: padding.lengths([sizes[size]], case.ranks)[0] for size in op.token_axes}
+    sizes |= dict(zip(op.slot(first).axes, from_kernel(declaration, first, main).shape))
     for name, x in list(outputs.items()):
         if x is None:
             del outputs[name]

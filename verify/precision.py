@@ -109,9 +109,10 @@ def bias(oracle: Oracle, results: Tensors, try_options: bool) -> tuple[str, floa
     Rounding goes both ways. The ratio must account for the error with no undeclared term.
     """
     expected = oracle.expected(NONE)
-    if not (mismatches := oracle.mismatches(results, expected)) or oracle.op.slot(mismatches[0].output).discrete:
+    wrong = [found.output for found in oracle.mismatches(results, expected)]
+    if not (name := next((x for x in wrong if results[x].dim() and not oracle.op.slot(x).discrete), None)):
         return None
-    name, least = mismatches[0].output, max(torch.finfo(oracle.case.torch_dtype).eps, _LARGEST_TF32_BIAS)
+    least = max(torch.finfo(oracle.case.torch_dtype).eps, _LARGEST_TF32_BIAS)
     got, estimate = results[name].double(), expected[name]
     if got.numel() < _FEWEST_PEERS * (got.shape[-1] if got.dim() > 2 else 1):
         return None  # one row's rounding can be a ratio

@@ -50,8 +50,10 @@ class Sharding:
                 for axis in self._token_axes(name, self.inputs.get(self.op.gradients.get(name, name))):
                     whole[name] = whole[name].index_select(axis, self.real)
             else:
-                axis = self._token_axes(name, None)[0]
+                axis, *others = self._token_axes(name, None)
                 whole[name] = torch.cat(parts, axis).index_select(axis, self._gathered_row)
+                for other in others:
+                    whole[name] = whole[name].index_select(other, self.real)
         return whole
 
     @functools.cached_property
