@@ -136,9 +136,10 @@ def _multiply_serially(a: _Matrix, b: _Matrix, c: _Matrix, clear: bool) -> None:
 
 @language.macro
 def _multiply_in_float32(a: _Matrix, b: _Matrix, c: _Matrix, clear: bool) -> None:
-    for i, j in language.Parallel(c.rows, c.columns):
-        if clear:
+    if clear:
+        for i, j in language.Parallel(c.rows, c.columns):
             c.buffer[c.index(i, j)] = 0.0
-        for turn in language.serial(b.rows):
+    for turn in language.unroll(b.rows, unroll_factor=2):  # unrolled in full, it spills
+        for i, j in language.Parallel(c.rows, c.columns):
             k = (turn + j) % b.rows if b.transposed else turn  # or a warp would read from one bank
             c.buffer[c.index(i, j)] = c.at(i, j) + a.at(i, k) * b.at(k, j)

@@ -51,7 +51,7 @@ def forward_program(T: Any, tiles: Tiles, dtype: str) -> Any:
     H, L = tiles.heads, tiles.slots
     pieces = tiles.pieces(512)
     value_pieces = [(n, start, size) for n, start, size in pieces if start < tiles.value_width]
-    by_columns = T.GemmWarpPolicy.FullCol
+    by_rows = T.GemmWarpPolicy.FullRow  # both products must give a head to the same warps
     softmax_step = online_softmax(T, H, L)
 
     @T.macro
@@ -96,7 +96,7 @@ def forward_program(T: Any, tiles: Tiles, dtype: str) -> Any:
                     gather(kv_tiles, kv, keys, row, step + 1)
                 current = [tile[step % 2, :, :] for tile in kv_tiles]
                 for n, _, _ in pieces:
-                    T.gemm(q_tiles[n], current[n], scores, transpose_B=True, policy=by_columns, clear_accum=n == 0)
+                    T.gemm(q_tiles[n], current[n], scores, transpose_B=True, policy=by_rows, clear_accum=n == 0)
                 for h, s in T.Parallel(H, L):
                     used = keys[row, step * L + s] >= 0
                     scores[h, s] = T.if_then_else(used, scores[h, s] * scale_log2, -T.infinity("float32"))
@@ -105,7 +105,7 @@ def forward_program(T: Any, tiles: Tiles, dtype: str) -> Any:
                 for n, _, size in value_pieces:
                     for h, c in T.Parallel(H, size):
                         sums[n][h, c] *= shrink[h]
-                    T.gemm(weights, current[n], sums[n], policy=by_columns)
+                    T.gemm(weights, current[n], sums[n], policy=by_rows)
             T.wait_for_prefetches()  # of a row without steps
 
             for h in T.Parallel(H):
