@@ -53,6 +53,7 @@ def swiglu(
     values = {name: x.new_zeros(shape, dtype=torch.float64) for name, shape in shapes.items()}
     sigmas = {name: torch.full_like(value, math.inf if name == "y" else FLOOR) for name, value in values.items()}
     passed_on = None if grad_out is None or clamp is None else torch.zeros_like(values["dx"])
+    overflows = x.new_zeros(tokens, dtype=torch.bool) if rounding.terms & {"intermediates", "running"} else None
 
     for rows in live_blocks(x, group_counts):
         activation = Activation(x[rows], None if weight is None else weight[rows], Limits.of(clamp), rounding)
@@ -66,9 +67,15 @@ def swiglu(
                 passed_on[rows] = dx.where(inside | at_limit, 0)
             if weight is not None:
                 results["dweight"] = activation.dweight(grad)
+            if overflows is not None:  # a sum that is held in float16
+                overflows[rows] = (grad * activation.u).cumsum(-1).abs().amax(-1) > 0.9 * torch.finfo(x.dtype).max
         for name, (value, variance) in results.items():
             values[name][rows], sigmas[name][rows] = value, variance.sqrt() + FLOOR
-    return {name: Estimate(values[name], sigmas[name], or_up_to=passed_on if name == "dx" else None) for name in shapes}
+    latitude: dict[str, dict[str, Tensor | None]] = {
+        "dx": {"or_up_to": passed_on},
+        "dweight": {"or_infinite": overflows},
+    }
+    return {name: Estimate(values[name], sigmas[name], **latitude.get(name, {})) for name in shapes}
 
 
 def live_rows(tokens: int, group_counts: Tensor | None) -> int:

@@ -90,6 +90,13 @@ def test_one_cast_passes_even_when_every_element_shares_its_error_and_a_second_s
     assert not compare_values("y", twice, swiglu(x, rounds=["intermediates"])["y"])
 
 
+def test_only_a_kernel_that_sums_in_float16_may_overflow_dweight():
+    x, ones = torch.full((1, 2048), 10.0).half(), torch.ones(1, 1024).half()
+    for rounds, right in (([], False), (["intermediates"], True)):
+        dweight = swiglu(x, grad_out=ones, weight=torch.ones(1), rounds=rounds)["dweight"]
+        assert (compare_values("dweight", torch.tensor([math.inf]), dweight) is None) == right
+
+
 @pytest.mark.parametrize("name", ["fp8_e4m3", "fp8_e5m2"])
 def test_fp8_rounds_as_torch_does(name):
     element = FORMATS[name].element

@@ -11,6 +11,7 @@ from kernvet.verify import check, kernel
 
 ALWAYS = [
     "swiglu_widened_in_place",
+    "swiglu_zero_fill_skips_rows",
     "swiglu_backward_overwrites_x",
     "swiglu_weighted_origin",
     "swiglu_gate_clamped_from_below",

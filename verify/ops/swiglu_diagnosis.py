@@ -1,6 +1,5 @@
 """The mistakes that authors of SwiGLU kernels usually make, and what the place of an error gives away."""
 
-import dataclasses
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
@@ -68,7 +67,8 @@ def _reordered(order: Tensor) -> Callable[[Results], Results]:
 def _times(name: str, factor: Tensor) -> Callable[[Results], Results]:
     def scaled(x: Estimate) -> Estimate:
         by = factor.to(x.value.device)
-        return dataclasses.replace(x.map(lambda part: part * by), sigma=2 * x.sigma * by.abs().clamp(min=1))
+        or_up_to = None if x.or_up_to is None else x.or_up_to * by
+        return Estimate(x.value * by, 2 * x.sigma * by.abs().clamp(min=1), x.or_infinite, or_up_to)
 
     return lambda results: {key: scaled(x) if key == name else x for key, x in results.items()}
 
