@@ -90,6 +90,7 @@ def standing_out(oracle: Oracle, results: Tensors, terms: frozenset[str]) -> dic
         if base.or_infinite is not None:  # a row that sees no key rounds nothing, so it is nobody's peer
             loosening = loosening.masked_fill(base.or_infinite, 0)
         worst_loosening = loosening.flatten()[z.argmax()]
+        loosening = loosening.masked_fill((base.value == 0) & (z == 0), 0)  # zero is exact in any precision
         if oracle.op.slot(name).axes[-1] not in oracle.op.token_axes:
             z, loosening = z.amax(-1), loosening.amax(-1)
         peers = z[loosening >= 1 + (worst_loosening - 1) / 3]
