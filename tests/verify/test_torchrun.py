@@ -147,9 +147,8 @@ def test_pytest_runs_kernels_once_and_other_tests_on_every_rank(torchrun, kernel
     assert all(Path(name).exists() for name in ("plain-0", "plain-1", "ran-1-0-1"))
 
 
-@pytest.mark.parametrize(
-    "blow", ["rank", *(pytest.param(x, marks=pytest.mark.slow) for x in ("driver", "Ctrl-C", "launcher"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("blow", ["rank", "driver", "Ctrl-C", "launcher"])
 def test_a_kill_leaves_the_failures_so_far_and_nothing_else(torchrun, kernel_file, blow):
     file = kernel_file(KERNELS + STUCK)
     launchers = torchrun(
