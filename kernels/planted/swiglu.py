@@ -12,7 +12,7 @@ from .. import swiglu_styles as styles
 from ..declared.swiglu import declare, fused_swiglu
 from ..swiglu import Fused, Rows
 from .catalogue import HONEST, plant
-from .maths import EMPTY, OPTION, PRECISION, RANGE, TAILS
+from .maths import EMPTY, OFFSETS, OPTION, PRECISION, RANGE, TAILS
 from .memory import BREAKDOWNS, MEMORY, STRIDES, taken_as_contiguous
 
 HONEST |= {
@@ -145,13 +145,21 @@ class SwigluCountsIgnored(Fused):
         return len(p.x)
 
 
-@_plant(EMPTY, r"groups after the first empty one are dropped")
+@_plant(EMPTY, r"after the first empty one, are dropped")
 class SwigluStopsAtAnEmptyGroup(Fused):
     """A count of zero is taken for the end of the list."""
 
     def live(self, p: Rows) -> int:
         counts = p.group_counts
         return super().live(p if counts is None else replace(p, group_counts=counts * (counts > 0).cumprod(0)))
+
+
+@_plant(OFFSETS, r"read as offsets")
+class SwigluCountsReadAsOffsets(Fused):
+    """The last count is taken for the total."""
+
+    def live(self, p: Rows) -> int:
+        return super().live(p if p.group_counts is None else replace(p, group_counts=p.group_counts[-1:]))
 
 
 @_plant(RANGE, r"only large gates")

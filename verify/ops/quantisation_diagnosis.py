@@ -64,7 +64,7 @@ def _cause(trial: "Trial") -> str | None:
             return f"a block's amax has no floor, or too low a one: under {scheme.floor:g} it must count as that"
         return f"only blocks whose amax is under the floor are wrong: the floor must be {scheme.floor:g}"
     if not data.any(-1)[wrong.any(-1)].any():
-        return "the wrong rows of y are all zero bytes: they are never written"
+        return swiglu_diagnosis.misread_counts(trial) or "the wrong rows of y are all zero: they are never written"
 
     if found.output == "y":
         stories = _casts(scheme, data, y / scheme.per_channel(scale, case.hidden))

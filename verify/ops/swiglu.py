@@ -66,7 +66,7 @@ def _eager(case: Case, space: Space, inputs: Tensors) -> Tensors:
     if case.weight:
         y = (y * leaves["weight"][:, None]).to(y.dtype)
     gradients = torch.autograd.grad(y, list(leaves.values()), inputs[GRAD_OUT])
-    return {"y": y.detach()} | {f"d{name}": x for name, x in zip(leaves, gradients)}
+    return {"y": y.detach()} | {f"d{name}": x.to(y.dtype) for name, x in zip(leaves, gradients)}
 
 
 _PLAIN = SwiGLU()
@@ -80,7 +80,7 @@ SWIGLU = Op(
     mix_ups=mix_ups,
     probe=probe,
     may_hide_nan=lambda case, source, result: bool(case.clamp) and (source, result) == ("x", "dx"),
-    round_case=lambda space: _PLAIN.fit(space, shaped(512, 128, turn=0, weight="routing", clamp=1.5), 0),
+    round_case=lambda space: _PLAIN.fit(space, shaped(512, 128, turn=0, weight="routing"), 0),
     eager=_eager,
 )
 

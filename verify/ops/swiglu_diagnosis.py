@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ...fixtures import Case
 from ...fixtures.sizes import TILES
-from ...refs import Estimate
+from ...fixtures.swiglu_inputs import group_count
+from ...refs import ROUNDING_TERMS, Estimate
 from ...refs.swiglu import Limits, live_rows
 from ..compare import Mismatch
 from ..errors import Breakdown
@@ -34,8 +35,9 @@ def mix_ups(declaration: "Declaration", case: Case, inputs: Tensors) -> Iterator
         yield MixUp(
             "clamped elements get a gradient, but must get none", {"x": torch.cat([gate, up], -1), "clamp": None}
         )
-    if case.group_counts and declaration.backward:  # without gradients, fewer rows would excuse any error
-        yield from _groups(inputs["group_counts"])
+    if case.group_counts:
+        sentence = "group_counts is ignored: rows past its sum get gradients, but must get zeros"
+        yield MixUp(sentence, {"group_counts": None})
     for tile in (tile for tile in reversed(_TILES) if case.hidden > tile and case.hidden % tile):
         cut = inputs[GRAD_OUT] * (torch.arange(case.hidden) < case.hidden // tile * tile)
         yield MixUp(
@@ -91,11 +93,20 @@ def _weights(weight: Tensor) -> Iterator[MixUp]:
     yield MixUp("every token uses the first one's weight", {"weight": weight[:1].expand_as(weight)})
 
 
-def _groups(counts: Tensor) -> Iterator[MixUp]:
-    yield MixUp("group_counts is ignored: rows past its sum get gradients, but must get zeros", {"group_counts": None})
-    last_only = counts * (torch.arange(len(counts)) == len(counts) - 1)
-    yield MixUp("group_counts is read as offsets, but holds counts", {"group_counts": last_only})
-    yield MixUp("the groups after the first empty one are dropped", {"group_counts": counts * (counts > 0).cumprod(0)})
+def misread_counts(trial: "Trial") -> str | None:
+    """Gives the kernel counts on which each misreading stops at a row of its own."""
+    case = trial.case.replace(tokens=trial.space.nearest("tokens", 12), values=())
+    if group_count(case) < 3 or case.tokens < 10 or not trial.op.admits(trial.space, case):
+        return None
+    twin, counts = type(trial)(trial.crew, trial.precision, case), torch.zeros(group_count(case), dtype=torch.int64)
+    counts[0], counts[-1] = 3, 7
+    results = twin.run_on({**twin.oracle.inputs, "group_counts": counts})
+    found = twin.oracle.mismatches(results, twin.oracle.compute(frozenset(ROUNDING_TERMS), group_counts=counts))
+    first = min((int(x.wrong.nonzero()[0, 0]) for x in found if x.wrong is not None), default=0)
+    return {
+        3: "the groups after the first one, or after the first empty one, are dropped",
+        7: "group_counts is read as offsets, but holds counts",
+    }.get(first)
 
 
 def probe(trial: "Trial", mismatch: Mismatch) -> tuple[str, str] | None:
@@ -105,6 +116,8 @@ def probe(trial: "Trial", mismatch: Mismatch) -> tuple[str, str] | None:
     live = live_rows(case.tokens, inputs.get("group_counts"))
     if not wrong[:live].any():
         return f"rows past the sum of group_counts must have a zero {name}, and some or all are not filled", ""
+    if cause := misread_counts(trial):
+        return cause, ""
     if wrong.dim() < 2:
         return None
     wrong = wrong.view(case.tokens, -1, case.hidden).any(1)
