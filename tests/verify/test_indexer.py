@@ -93,6 +93,20 @@ def test_a_loss_without_eps_is_told_what_to_declare():
     assert check(declared, cases=1, strict=True, isolate=False).verdict == "pass"
 
 
+def test_a_rank_returns_its_queries_scores_for_all_padded_keys():
+    sizes = {"heads": [2], "head_dim": [8], "topk": [1], "q_len": range(1, 12), "kv_len": range(1, 13)}
+
+    @kernel("indexer", partition="contiguous", dtypes=["float32"], sizes=sizes, options={"causal": [True]})
+    def gathering(q, k, w, *, scale, group):
+        parts = [torch.empty(k.shape) for _ in range(group.size())]
+        torch.distributed.all_gather(parts, k.contiguous(), group=group)
+        scores = (torch.einsum("bshd,btd->bsht", q * scale, torch.cat(parts, 1)).relu() * w[..., None]).sum(2)
+        seen = torch.ones(scores.shape[1:], dtype=torch.bool).tril(group.rank() * q.shape[1])
+        return scores.masked_fill(~seen, -torch.inf).argmax(-1, keepdim=True), scores
+
+    assert check(gathering, cases=1, ranks=2, device="cpu").verdict == "pass"
+
+
 def test_scores_are_judged_even_when_the_right_keys_win():
     @kernel("indexer", dtypes=["float32"], where=lambda c: c.topk <= c.kv_len)
     def unscaled(q, k, w, *, topk):
