@@ -111,21 +111,34 @@ def bias(oracle: Oracle, results: Tensors, try_options: bool) -> tuple[str, floa
     """
     expected = oracle.expected(NONE)
     wrong = [found.output for found in oracle.mismatches(results, expected)]
+    if wrong and not any(results[x].dim() for x in wrong):  # a scalar fits any ratio, so ask the other results
+        wrong = oracle.op.numeric(results)
     if not (name := next((x for x in wrong if results[x].dim() and not oracle.op.slot(x).discrete), None)):
         return None
     least = max(torch.finfo(oracle.case.torch_dtype).eps, _LARGEST_TF32_BIAS)
     got, estimate = results[name].double(), expected[name]
     if got.numel() < _FEWEST_PEERS * (got.shape[-1] if got.dim() > 2 else 1):
         return None  # one row's rounding can be a ratio
-    ratio = slope(got, estimate, estimate.value)
-    if abs(ratio - 1) > least and not compare_values(name, got / ratio, estimate):
-        return name, ratio
     for option, asked in oracle.case.options.items() if try_options else ():
         if type(asked) is float and asked:
             change = oracle.compute(NONE, **{option: asked * 1.001})[name].value - estimate.value
             ratio = 1 + 0.001 * slope(got - estimate.value.cpu(), estimate, change)
+            if least / 2 < abs(ratio - 1) < 0.5:
+                ratio = _refined(oracle, results, option, asked, ratio)
             if least < abs(ratio - 1) < 0.5 and not oracle.mismatches(
                 results, oracle.compute(NONE, **{option: asked * ratio})
             ):
                 return option, ratio
+    ratio = slope(got, estimate, estimate.value)
+    if abs(ratio - 1) > least and not compare_values(name, got / ratio, estimate):
+        return name, ratio
     return None
+
+
+def _refined(oracle: Oracle, results: Tensors, option: str, asked: float, ratio: float) -> float:
+    """A scalar result is so exact that only a ratio fitted to it, by Newton's method, can account for it."""
+    for name in [name for name, x in results.items() if not x.dim()][:1] * 2:
+        here, beside = (oracle.compute(NONE, **{option: asked * ratio * x})[name] for x in (1, 1.001))
+        step = 0.001 * slope(results[name].double().cpu() - here.value.cpu(), here, beside.value - here.value)
+        ratio *= 1 + step if abs(step) < 0.5 else 1
+    return ratio

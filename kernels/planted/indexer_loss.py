@@ -9,7 +9,7 @@ from .. import indexer_styles as styles
 from ..declared.indexer import declare_loss, torch_indexer_loss
 from ..indexer_loss import IndexerLoss, LossProblem
 from .catalogue import HONEST, plant
-from .maths import EMPTY, OPTION
+from .maths import EMPTY, OPTION, PRECISION
 from .state import RACES
 
 Gradients = tuple[Tensor, Tensor, Tensor]
@@ -91,6 +91,14 @@ class LossDkScaledTwice(IndexerLoss):
 
     def scatter(self, p: LossProblem, dk: Tensor, addresses: Tensor, by_slot: Tensor) -> None:
         super().scatter(p, dk, addresses, by_slot * p.scale)
+
+
+@plant(PRECISION, r"a scale that is 1.01x", using=declare_loss, dtypes=["bfloat16"])
+class LossScaleOnePercentOff(IndexerLoss):
+    """The products are 1% too large, which 16-bit scores could pass for."""
+
+    def __call__(self, problem: LossProblem) -> Tensor:
+        return super().__call__(problem.but(scale=problem.scale * 1.01))
 
 
 @plant(RACES, r"queries overwrite each other's dk", using=declare_loss)
