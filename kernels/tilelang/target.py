@@ -23,6 +23,8 @@ no race. All of float32, float16 and bfloat16 run there, rounding where the GPU 
 two. `T.on_gpu` tells the targets apart. The caller allocates the results and must not launch an empty grid. TileLang
 guards each access to a tensor: out of bounds, a read gives 0 and a write is dropped.
 
+`dialect.py` adds `T.Prefetch`, and keeps float32 products out of TF32. `T.abs` does not compile for the CPU.
+
 TileLang evaluates the annotations, so a file of kernels cannot use `from __future__ import annotations`, and needs
 `# mypy: disable-error-code="valid-type, name-defined"`.
 """
