@@ -76,7 +76,9 @@ class IndexerDropsLastHeads(Indexer):
         return super().scores(p.but(q=p.q[:, :, :heads], w=p.w[:, :, :heads]))
 
 
-@plant(PRECISION, r"scores and their gradients are held", verdict="imprecise", using=declare_indexer, returns_scores=False)
+@plant(
+    PRECISION, r"scores and their gradients are held", verdict="imprecise", using=declare_indexer, returns_scores=False
+)
 class IndexerNarrowScores(Indexer):
     """The scores are stored in 16 bits, so near ties go either way."""
 
