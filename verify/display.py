@@ -128,6 +128,7 @@ def details(report: KernelReport) -> str:
     parts = [report.skipped or "", f"needs rounds={report.rounds}".replace("'", '"') * bool(report.rounds)]
     parts += [f"{len(report.known)} known bug{'s' * (len(report.known) > 1)}" * bool(report.known)]
     parts += [f"{report.refused.total()} refused" * bool(report.refused)]
+    parts += ["interrupted" * (report.interrupted and not report.fuzz and not report.skipped)]
     parts += [f"skips {', '.join(report.skipped_checks)}" * bool(report.skipped_checks)]
     return "; ".join(filter(None, parts))
 

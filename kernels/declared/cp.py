@@ -33,6 +33,14 @@ def allgather_dense_cp(q: Tensor, k: Tensor, v: Tensor, *, group: Any, scale: fl
     return cp.allgather_dense_attention(q, k, v, group=group, scale=scale)
 
 
+@kernel("varlen_attention", partition="zigzag", options=_CAUSAL, **FUSED)
+def allgather_balanced_cp(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, *, group: Any, scale: float
+) -> Results:
+    """KV all-gather with each document split zigzag, on any local kernel"""
+    return cp.allgather_packed_attention(q, k, v, cu_seqlens_q, group=group, scale=scale)
+
+
 @kernel("varlen_attention", partition="contiguous", options=_CAUSAL, **FUSED)
 def allgather_contiguous_cp(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, *, group: Any, scale: float
