@@ -5,6 +5,7 @@ The kernel's own time is that of as many bare calls as the checks make, timed on
     python ci/overhead.py
 """
 
+import statistics
 import time
 
 from kernvet.fixtures.attention import make_case
@@ -17,7 +18,7 @@ from kernvet.verify.stage import Call, Setup
 from kernvet.verify.targets import resolve_one
 from kernvet.verify.trial import Trial
 
-CASES = 90
+CASES, BARE_CALLS = 60, 5
 
 
 def bare_calls(stage, case, count):
@@ -25,9 +26,21 @@ def bare_calls(stage, case, count):
         Call(stage, case, Setup(), copy=False).forward().backward()
 
 
-def main():
+def sample(crew, case, choose):
+    """Seconds of a bare call, of the checked case, and of that beyond its calls. Side by side, as speed drifts."""
     from overhead import bare_calls  # by the name that workers can import
 
+    start, passes = time.perf_counter(), crew.passes
+    trial = Trial(crew, Precision(), case, thorough=False)
+    if finding := examine(trial, choose(trial)).finding:
+        raise SystemExit(finding.message)
+    middle, calls = time.perf_counter(), (crew.passes - passes) / 2
+    crew.ask(bare_calls, case, count=BARE_CALLS)
+    call = (time.perf_counter() - middle) / BARE_CALLS
+    return call, middle - start, middle - start - calls * call
+
+
+def main():
     target = resolve_one("allgather_cp")
     small = make_case(
         "varlen_attention", target.declaration.space(), "bfloat16", (16, 24, 32), heads=(2, 2), dims=(32, 32), ranks=4
@@ -39,21 +52,10 @@ def main():
             examine(Trial(crew, Precision(), small), ())
             print(f"{title}: {time.perf_counter() - start:.2f} s")
 
-        start = time.perf_counter()
-        crew.ask(bare_calls, small, count=CASES)
-        call = (time.perf_counter() - start) / CASES
-        print(f"the kernel alone, forward and backward: {1e3 * call:.1f} ms")
         for title, choose in (("values alone", lambda trial: ()), ("the checks of a drawn case", checks_in_turn)):
-            start, calls = time.perf_counter(), crew.passes
-            for seed in range(1, CASES + 1):
-                trial = Trial(crew, Precision(), small.replace(seed=seed), thorough=False)
-                if finding := examine(trial, choose(trial)).finding:
-                    raise SystemExit(finding.message)
-            each, calls = (time.perf_counter() - start) / CASES, (crew.passes - calls) / 2 / CASES
-            print(
-                f"{title}: {1e3 * each:.0f} ms for {calls:.1f} calls,",
-                f"{1e3 * (each - calls * call):.0f} ms beyond the kernel",
-            )
+            samples = [sample(crew, small.replace(seed=seed), choose) for seed in range(1, CASES + 1)]
+            call, whole, beyond = (1e3 * statistics.median(column) for column in zip(*samples))
+            print(f"{title}: {whole:.0f} ms, {beyond:.0f} ms beyond the kernel, whose bare call takes {call:.0f} ms")
 
 
 if __name__ == "__main__":

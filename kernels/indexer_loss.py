@@ -25,6 +25,7 @@ class LossProblem:
     coeff: float = 1.0
     loss_mask: Tensor | None = None
     count: int | Tensor | None = None
+    eps: float = EPS
 
     def but(self, **changes: Any) -> "LossProblem":
         return dataclasses.replace(self, **changes)
@@ -93,7 +94,7 @@ class IndexerLoss:
         total = p.q.new_zeros((), dtype=torch.float32)
         for rows in self.blocks(p):
             _, _, probabilities, target = self._block(p, rows)
-            total += (target * ((target + EPS).log() - (probabilities + EPS).log())).sum()
+            total += (target.xlogy(target + p.eps) - target.xlogy(probabilities + p.eps)).sum()
         return total * p.coeff / self.count(p)
 
     def backward(self, p: LossProblem, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:

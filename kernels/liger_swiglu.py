@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import importlib.util
 import os
 from typing import Any
 
@@ -15,10 +14,6 @@ SPLIT, FUSED = "LigerSiLUMulFunction", "LigerFusedGateUpSiLUMulFunction"
 
 def obstacle(function: str, x: Tensor) -> str | None:
     """Why Liger's `function` cannot run on `x`, if it cannot."""
-    if not all(map(importlib.util.find_spec, ("liger_kernel", "triton"))):
-        return "Liger-Kernel is not installed; `pip install liger-kernel`"
-    if not x.is_cuda and not _interpreted():
-        return "on the CPU it needs Triton's interpreter; set TRITON_INTERPRET=1"
     if _interpreted() and x.dtype == torch.bfloat16:
         return "Triton's interpreter has no bfloat16 arithmetic"
     return None if hasattr(_module(), function) else f"this version of Liger-Kernel has no {function}"

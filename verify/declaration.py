@@ -1,6 +1,7 @@
 """`@kernel`: what an author says of a kernel, checked for sense when it is said."""
 
 import functools
+import importlib.util
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -40,6 +41,7 @@ class Declaration:
     parameters: Parameters
     dtypes: Sequence[str]
     devices: Sequence[str] | None
+    requires: Sequence[str]
     sizes: Mapping[str, Sequence[int]]
     options: Mapping[str, Sequence[Any]]
     where: Callable[[Case], object] | None
@@ -60,6 +62,10 @@ class Declaration:
     memory: Callable[[Case], float] | None
     known: Sequence[Known]
     skip: Mapping[str, str]
+
+    @property
+    def missing_package(self) -> str | None:
+        return next((name for name in self.requires if importlib.util.find_spec(name) is None), None)
 
     @property
     def padding(self) -> Padding | None:
@@ -116,6 +122,7 @@ def kernel(
     *,
     dtypes: Iterable[Any] = DTYPES,
     devices: Iterable[Any] | None = None,
+    requires: Iterable[str] | None = None,
     sizes: Mapping[str, Iterable[int]] | None = None,
     options: Mapping[str, Iterable[Any]] | None = None,
     where: Callable[[Case], object] | None = None,
@@ -160,6 +167,7 @@ def kernel(
     keywords: dict[str, Any] = {
         "dtypes": [_one_of("dtype", dtype_name(dtype), DTYPES) for dtype in _listed("dtypes", dtypes)],
         "devices": None if devices is None else [_device_type(device) for device in _listed("devices", devices)],
+        "requires": [_package(name) for name in (_listed("requires", requires) if requires else ())],
         "sizes": {name: _size_values(record, name, values) for name, values in sizes.items()},
         "options": {name: _option_values(record, name, values) for name, values in options.items()},
         "where": _guarded("where", where),
@@ -230,6 +238,12 @@ def _table(keyword: str, table: Any) -> Mapping[str, Any]:
 
 def _device_type(device: Any) -> str:
     return str(_one_of("device", str(device).partition(":")[0], ("cpu", "cuda")))
+
+
+def _package(name: Any) -> str:
+    if not isinstance(name, str) or not name.isidentifier():
+        raise UsageError(f'requires holds {name!r}; it must list packages as they are imported, such as "flash_attn"')
+    return name
 
 
 def _size_values(op: Op, name: str, values: Any) -> Sequence[int]:

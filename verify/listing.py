@@ -21,7 +21,8 @@ def print_catalogue() -> None:
     kernels = _table("Built-in kernel", "Op", "Runs here on", "What it is")
     for target in built_in():
         declaration = target.declaration
-        device = choose_device(declaration, None) or f"no: needs {' or '.join(declaration.devices or ())}"
+        needs = declaration.missing_package or " or ".join(declaration.devices or ())
+        device = choose_device(declaration, None) or f"no: needs {needs}"
         kernels.add_row(
             target.name, declaration.op.name, device, (inspect.getdoc(target.function) or "").partition("\n")[0]
         )

@@ -54,10 +54,18 @@ def choose_device(declaration: Declaration, asked: str | None) -> str | None:
     present = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
     if asked and asked != "cpu" and int(asked.partition(":")[2] or 0) >= torch.cuda.device_count():
         raise UsageError(f"device {asked} was asked for, but torch finds {torch.cuda.device_count()} CUDA devices here")
-    candidates = [asked] if asked else present
+    candidates = [] if declaration.missing_package else [asked] if asked else present
     return next(
         (x for x in candidates if declaration.devices is None or x.partition(":")[0] in declaration.devices), None
     )
+
+
+def why_not_here(declaration: Declaration, asked: str | None) -> str:
+    """For a kernel that `choose_device` finds no device for."""
+    if package := declaration.missing_package:
+        return f"it needs {package}, which is not installed"
+    here = f"{asked} was asked for" if asked else "this machine has no such device"
+    return f"it runs on {' or '.join(declaration.devices or ())}, and {here}"
 
 
 def verify(target: Target, settings: Settings, observer: Observer, replayed: Sequence[Case] = ()) -> KernelReport:
@@ -68,8 +76,7 @@ def verify(target: Target, settings: Settings, observer: Observer, replayed: Seq
     report = KernelReport(target.name, declaration.op.name, settings.seed, settings.strict, device, fuzz=settings.fuzz)
     report.skipped_checks = dict(declaration.skip)
     if device is None:
-        here = f"{settings.device} was asked for" if settings.device else "this machine has no such device"
-        report.skipped = f"it runs on {' or '.join(declaration.devices or ())}, and {here}"
+        report.skipped = why_not_here(declaration, settings.device)
     elif not declaration.space(settings.ranks).ranks:
         report.skipped = f"its declaration allows none of the rank counts {list(settings.ranks or ())}"
     else:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ...verify import kernel
 from ..indexer import Indexer, IndexerProblem
-from ..indexer_loss import IndexerLoss, LossProblem
+from ..indexer_loss import EPS, IndexerLoss, LossProblem
 from ..topk import TopK
 
 
@@ -50,12 +50,13 @@ def declare_loss(implementation: IndexerLoss, summary: str = "", **keywords: Any
         *,
         scale: float,
         coeff: float = 1.0,
+        eps: float = EPS,
         loss_mask: Tensor | None = None,
     ) -> Tensor:
-        return implementation(LossProblem(q, k, w, indices, target, scale, coeff, loss_mask))
+        return implementation(LossProblem(q, k, w, indices, target, scale, coeff, loss_mask, eps=eps))
 
     loss.__doc__ = summary
-    return kernel("indexer_loss", **keywords)(loss)
+    return kernel("indexer_loss", **{"options": {"eps": [None]}} | keywords)(loss)
 
 
 torch_topk = declare_topk(TopK(), "torch.topk within each row's range", deterministic=True)
@@ -63,7 +64,7 @@ torch_indexer = declare_indexer(
     Indexer(), "The lightning indexer in plain PyTorch, with every option", deterministic=True
 )
 torch_indexer_loss = declare_loss(
-    IndexerLoss(), "The indexer's loss in plain PyTorch, on the chosen keys alone", deterministic=True
+    IndexerLoss(), "The indexer's loss in plain PyTorch, on the chosen keys alone", deterministic=True, options=None
 )
 
 QUICK = ["torch_topk", "torch_indexer", "torch_indexer_loss"]

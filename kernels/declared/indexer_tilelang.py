@@ -3,17 +3,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ...verify import Unsupported, kernel
+from ...verify import kernel
 from ..tilelang import indexer as library
-from ..tilelang.target import missing
 
 # Small, so that ordinary cases are taken in several chunks.
 _SCRATCH_BYTES = 2**19
-
-
-def _require(backend: str) -> None:
-    if backend == "tilelang" and (reason := missing()):
-        raise Unsupported(reason)
 
 
 def declare_backend(backend: str, **keywords: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -32,7 +26,6 @@ def declare_backend(backend: str, **keywords: Any) -> tuple[Callable[..., Any], 
         starts: Tensor | None = None,
         ends: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        _require(backend)
         options: dict[str, Any] = {"scale": scale, "causal": causal, "window": window, "ratio": ratio}
         options |= {"starts": starts, "ends": ends, "backend": backend}
         indices = library.indexer(q, k, w, topk=topk, scratch_bytes=_scratch(q), **options)
@@ -49,7 +42,6 @@ def declare_backend(backend: str, **keywords: Any) -> tuple[Callable[..., Any], 
         coeff: float = 1.0,
         loss_mask: Tensor | None = None,
     ) -> Tensor:
-        _require(backend)
         options: dict[str, Any] = {"scale": scale, "coeff": coeff, "loss_mask": loss_mask, "backend": backend}
         return library.indexer_loss(q, k, w, indices, target, scratch_bytes=_scratch(q), **options)
 
@@ -64,5 +56,7 @@ def _scratch(q: Tensor) -> int:
 
 
 # Head sizes from 129 to 256 work too, and compile everything a second time.
-tilelang_indexer, tilelang_indexer_loss = declare_backend("tilelang", sizes={"head_dim": range(1, 129)})
+tilelang_indexer, tilelang_indexer_loss = declare_backend(
+    "tilelang", requires=["tilelang"], sizes={"head_dim": range(1, 129)}
+)
 unfused_indexer, unfused_indexer_loss = declare_backend("unfused")

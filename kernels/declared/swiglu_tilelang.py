@@ -1,20 +1,18 @@
 from torch import Tensor
 
-from ...verify import Unsupported, kernel
-from ..tilelang import swiglu, target
+from ...verify import kernel
+from ..tilelang import swiglu
 
 
-@kernel("swiglu", deterministic=True)
+@kernel("swiglu", deterministic=True, requires=["tilelang"])
 def tilelang_swiglu(
     x: Tensor, *, weight: Tensor | None = None, clamp: float | None = None, group_counts: Tensor | None = None
 ) -> Tensor:
     """SwiGLU and its backward in TileLang"""
-    if reason := target.missing():
-        raise Unsupported(reason)
     return swiglu.swiglu(x, weight=weight, clamp=clamp, group_counts=group_counts)
 
 
-@kernel("swiglu_quant", options={"format": list(swiglu.FORMATS)}, deterministic=True)
+@kernel("swiglu_quant", options={"format": list(swiglu.FORMATS)}, deterministic=True, requires=["tilelang"])
 def tilelang_swiglu_quant(
     x: Tensor,
     *,
@@ -25,8 +23,6 @@ def tilelang_swiglu_quant(
     round_scale: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Its forward, quantised to block FP8"""
-    if reason := target.missing():
-        raise Unsupported(reason)
     return swiglu.swiglu_quant(
         x,
         weight=weight,

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from ...fixtures import Case
-from ...verify import Unsupported, kernel
-from ..tilelang import target
+from ...verify import kernel
 from ..tilelang.attention import attention, varlen_attention
 from ..tilelang.attention_tiles import WIDEST, choose_tiles
 
@@ -22,6 +21,7 @@ def _budget(case: Case) -> int:
 
 _KEYWORDS: dict[str, Any] = {
     "sizes": dict.fromkeys(("head_dim", "value_dim"), range(1, WIDEST + 1)),
+    "requires": ["tilelang"],
     "deterministic": True,
     "memory": _budget,
 }
@@ -32,8 +32,6 @@ def tilelang_attention(
     q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool = False, mask: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """FlashAttention-2 in TileLang; repeats bit for bit"""
-    if reason := target.missing():
-        raise Unsupported(reason)
     return attention(q, k, v, scale=scale, causal=causal, mask=mask)
 
 
@@ -51,7 +49,5 @@ def tilelang_varlen_attention(
     max_seqlen_k: int,
 ) -> tuple[Tensor, Tensor]:
     """The same for packed documents"""
-    if reason := target.missing():
-        raise Unsupported(reason)
     longest = {"max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k}
     return varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, scale=scale, causal=causal, **longest)

@@ -8,21 +8,15 @@ import torch
 from torch import Tensor
 
 from ...fixtures import Case
-from ...verify import Unsupported, kernel
+from ...verify import kernel
 from ..compressed import Lowered
-from ..tilelang import ordered_sum, target
+from ..tilelang import ordered_sum
 from ..tilelang.sparse_mla import SCRATCH_BYTES, sparse_mla
 from ..tilelang.sparse_programs import WIDEST, choose_tiles
 from .sparse import declare_compressed
 
-_SIZES = {"head_dim": range(1, WIDEST + 1)}
+_KEYWORDS: dict[str, Any] = {"sizes": {"head_dim": range(1, WIDEST + 1)}, "requires": ["tilelang"]}
 _NOT_ATOMIC = ["out", "lse", "dq", "dsinks"]
-
-
-def _run(*tensors: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
-    if reason := target.missing():
-        raise Unsupported(reason)
-    return sparse_mla(*tensors, **options)
 
 
 def _budget(case: Case, deterministic: bool) -> int:
@@ -52,22 +46,22 @@ def declare(summary: str, atomic: bool, deterministic: bool | list[str]) -> Call
         topk_length: Tensor | None = None,
         causal: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        options = {"scale": scale, "value_dim": value_dim, "sinks": sinks, "topk_length": topk_length}
-        return _run(q, kv, indices, causal=causal, deterministic=not atomic, **options)
+        options: dict[str, Any] = {"scale": scale, "value_dim": value_dim, "sinks": sinks, "topk_length": topk_length}
+        return sparse_mla(q, kv, indices, causal=causal, deterministic=not atomic, **options)
 
     sparse.__doc__ = summary
     memory = functools.partial(_budget, deterministic=not atomic)
-    return kernel("sparse_mla", sizes=_SIZES, deterministic=deterministic, memory=memory)(sparse)
+    return kernel("sparse_mla", deterministic=deterministic, memory=memory, **_KEYWORDS)(sparse)
 
 
 tilelang_sparse_mla = declare("Sparse MLA in TileLang; repeats bit for bit", atomic=False, deterministic=True)
 tilelang_sparse_mla_atomic = declare("The same, adding dkv with atomics", atomic=True, deterministic=_NOT_ATOMIC)
 tilelang_compressed_mla = declare_compressed(
-    Lowered(_run), "Compressed MLA on top of tilelang_sparse_mla", sizes=_SIZES, deterministic=True
+    Lowered(sparse_mla), "Compressed MLA on top of tilelang_sparse_mla", deterministic=True, **_KEYWORDS
 )
 tilelang_compressed_mla_atomic = declare_compressed(
-    Lowered(functools.partial(_run, deterministic=False)),
+    Lowered(functools.partial(sparse_mla, deterministic=False)),
     "The same, adding dkv with atomics",
-    sizes=_SIZES,
     deterministic=_NOT_ATOMIC,
+    **_KEYWORDS,
 )

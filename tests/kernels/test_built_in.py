@@ -9,5 +9,5 @@ pytestmark = pytest.mark.kernvet(cases=25, strict=True)
 
 for _name in declared.__all__:
     # test_cp.py runs each of these by default, on fewer cases.
-    if getattr(declared, _name).__kernvet__.partition and _name not in (*declared.QUICK, "ring_cp"):
+    if getattr(declared, _name).__kernvet__.partition and _name not in declared.QUICK:
         getattr(declared, _name).pytestmark = [pytest.mark.slow.mark]

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from kernvet.kernels.declared.swiglu_tilelang import tilelang_swiglu, tilelang_swiglu_quant
 from kernvet.kernels.tilelang import swiglu_programs, target
 from kernvet.kernels.tilelang.swiglu import swiglu, swiglu_backward, swiglu_quant
 from kernvet.verify import check
@@ -68,7 +67,7 @@ def test_bad_input_is_named(call, message):
 
 @needs_tilelang
 @pytest.mark.gpu
-@pytest.mark.parametrize("declared", [tilelang_swiglu, tilelang_swiglu_quant])
+@pytest.mark.parametrize("declared", ["tilelang_swiglu", "tilelang_swiglu_quant"])
 def test_at_model_size(declared):
     assert check(declared, case="swiglu-8k", device="cuda", strict=True).verdict == "pass"
 

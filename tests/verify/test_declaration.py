@@ -146,3 +146,9 @@ def test_refusals_are_counted_and_never_pass(small, attend):
 def test_a_kernel_for_another_device_is_skipped_with_the_reason():
     with pytest.warns(UserWarning, match="it runs on cuda"):
         assert check(kernel("attention", devices=["cuda"])(plain), device="cpu").verdict == "skipped"
+
+
+def test_a_kernel_whose_package_is_missing_is_skipped(attend):
+    declared = kernel("attention", requires=["torch", "no_such_package"])(lambda q, k, v: attend(q, k, v))
+    report = check(declared, raises=False)
+    assert (report.verdict, report.skipped) == ("skipped", "it needs no_such_package, which is not installed")

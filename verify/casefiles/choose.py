@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ...fixtures import Case
 from ..declaration import Declaration
-from ..run import choose_device
+from ..run import choose_device, why_not_here
 from ..settings import Settings
 from ..targets import Target, built_in
 
@@ -47,8 +47,7 @@ def exclusion(declaration: Declaration, case: Case) -> str | None:
 def device_for(target: Target, settings: Settings) -> tuple[str | None, str]:
     """The device, or why there is none."""
     device = choose_device(target.declaration, settings.device)
-    here = f"{settings.device} was asked for" if settings.device else "this machine has no such device"
-    return device, "" if device else f"it runs on {' or '.join(target.declaration.devices or ())}, and {here}"
+    return device, "" if device else why_not_here(target.declaration, settings.device)
 
 
 def is_deterministic(target: Target) -> bool:
