@@ -1,5 +1,6 @@
 """Between right and wrong: errors that only undeclared rounding explains."""
 
+import contextlib
 from collections import deque
 
 import torch
@@ -121,18 +122,25 @@ def bias(oracle: Oracle, results: Tensors, try_options: bool) -> tuple[str, floa
         return None  # one row's rounding can be a ratio
     for option, asked in oracle.case.options.items() if try_options else ():
         if type(asked) is float and asked:
-            change = oracle.compute(NONE, **{option: asked * 1.001})[name].value - estimate.value
-            ratio = 1 + 0.001 * slope(got - estimate.value.cpu(), estimate, change)
-            if least / 2 < abs(ratio - 1) < 0.5:
-                ratio = _refined(oracle, results, option, asked, ratio)
-            if least < abs(ratio - 1) < 0.5 and not oracle.mismatches(
-                results, oracle.compute(NONE, **{option: asked * ratio})
-            ):
-                return option, ratio
+            with contextlib.suppress(ValueError):  # the reference refuses an option that is moved out of its range
+                if ratio := _ratio_of_option(oracle, results, name, option, least):
+                    return option, ratio
     ratio = slope(got, estimate, estimate.value)
     if abs(ratio - 1) > least and not compare_values(name, got / ratio, estimate):
         return name, ratio
     return None
+
+
+def _ratio_of_option(oracle: Oracle, results: Tensors, name: str, option: str, least: float) -> float | None:
+    asked, estimate = oracle.case.options[option], oracle.expected(NONE)[name]
+    change = oracle.compute(NONE, **{option: asked * 1.001})[name].value - estimate.value
+    ratio = 1 + 0.001 * slope(results[name].double() - estimate.value.cpu(), estimate, change)
+    if least / 2 < abs(ratio - 1) < 0.5:
+        ratio = _refined(oracle, results, option, asked, ratio)
+    plausible = least < abs(ratio - 1) < 0.5
+    return (
+        ratio if plausible and not oracle.mismatches(results, oracle.compute(NONE, **{option: asked * ratio})) else None
+    )
 
 
 def _refined(oracle: Oracle, results: Tensors, option: str, asked: float, ratio: float) -> float:

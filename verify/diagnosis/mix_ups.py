@@ -3,6 +3,7 @@
 Each returns a sentence and the declaration that would fix it, if there is one.
 """
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -117,20 +118,24 @@ def _factors(trial: Trial) -> list[tuple[float, str]]:
 
 
 def fitted_option(evidence: Evidence) -> Story | None:
+    for option, asked in evidence[-1][0].case.options.items():
+        if type(asked) is float and asked and evidence[0][0].case.options[option]:
+            with contextlib.suppress(ValueError):  # the reference refuses an option that is moved out of its range
+                if ratio := _fitted_ratio(evidence, option):
+                    return f"the kernel uses a {option} that is {ratio:.4g}x the one it was given", ""
+    return None
+
+
+def _fitted_ratio(evidence: Evidence, option: str) -> float | None:
     """Fits a numeric option to the case that has the most to say, by Newton's method."""
     trial, finding = evidence[-1]
-    name, terms = finding.output or "", _terms(trial, finding)
-    for option, asked in trial.case.options.items():
-        if type(asked) is not float or not asked or not evidence[0][0].case.options[option]:
-            continue
-        ratio = 1.0
-        for _ in range(3):
-            here, beside = (trial.oracle.compute(terms, **{option: asked * ratio * x})[name] for x in (1, 1.001))
-            residual = finding.results[name].double() - here.value.cpu()
-            ratio *= 1 + 0.001 * slope(residual, here, beside.value - here.value)
-            if not 0.25 < ratio < 4:
-                break
-        else:
-            if all(_try(t, x, MixUp("", {option: t.case.options[option] * ratio}))[1] for t, x in evidence):
-                return f"the kernel uses a {option} that is {ratio:.4g}x the one it was given", ""
-    return None
+    name, terms, asked, ratio = finding.output or "", _terms(trial, finding), trial.case.options[option], 1.0
+    for _ in range(3):
+        here, beside = (trial.oracle.compute(terms, **{option: asked * ratio * x})[name] for x in (1, 1.001))
+        residual = finding.results[name].double() - here.value.cpu()
+        ratio *= 1 + 0.001 * slope(residual, here, beside.value - here.value)
+        if not 0.25 < ratio < 4:
+            return None
+    return (
+        ratio if all(_try(t, x, MixUp("", {option: t.case.options[option] * ratio}))[1] for t, x in evidence) else None
+    )
