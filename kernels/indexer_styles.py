@@ -7,15 +7,11 @@ from torch import Tensor
 
 from .indexer import Indexer, IndexerProblem
 from .indexer_loss import EPS, IndexerLoss, LossProblem
-
-
-def _tf32_matmul(a: Tensor, b: Tensor) -> Tensor:
-    a, b = ((x.contiguous().view(torch.int32) & -(2**13)).view(torch.float32) for x in (a, b))
-    return a @ b
+from .styles import tf32_matmul
 
 
 class Tf32Indexer(Indexer):
-    matmul = staticmethod(_tf32_matmul)
+    matmul = staticmethod(tf32_matmul)
 
 
 class EagerIndexer(Indexer):
@@ -32,7 +28,7 @@ class HeadByHeadIndexer(Indexer):
 
 
 class Tf32Loss(IndexerLoss):
-    matmul = staticmethod(_tf32_matmul)
+    matmul = staticmethod(tf32_matmul)
 
 
 class ScaledQLoss(IndexerLoss):

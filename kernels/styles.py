@@ -40,12 +40,14 @@ class NarrowLse(Tiled):
         return p.rounded(lse)
 
 
-class Tf32(Tiled):
+def tf32_matmul(a: Tensor, b: Tensor) -> Tensor:
     """Tensor cores ignore the low 13 bits of a float32 operand."""
+    a, b = ((x.contiguous().view(torch.int32) & -(2**13)).view(torch.float32) for x in (a, b))
+    return a @ b
 
-    def product(self, a: Tensor, b: Tensor) -> Tensor:
-        a, b = ((x.contiguous().view(torch.int32) & -(2**13)).view(torch.float32) for x in (a, b))
-        return a @ b
+
+class Tf32(Tiled):
+    product = staticmethod(tf32_matmul)
 
 
 class Eager(Tiled):

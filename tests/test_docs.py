@@ -1,6 +1,7 @@
 """The examples and the confirmations in the docs do what the docs say."""
 
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from kernvet.verify import check
+from kernvet.verify import check, kernel
 
 ROOT = Path(__file__).parent.parent
 README = (ROOT / "README.md").read_text()
@@ -62,3 +63,19 @@ def test_a_finding_is_confirmed_by_plain_torch(snippet):
 def test_the_references_and_strategies_work_on_their_own(example):
     result = subprocess.run([sys.executable, "-c", example], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_the_manuals_python_call_and_bench_command(cli):
+    manual = (ROOT / "docs" / "verify-your-kernel.md").read_text()
+    Path("my_kernel.py").write_text(python_blocks(README)[0])
+    (call,) = python_blocks(manual)
+    script = f"from my_kernel import sdpa\n{call.replace('seconds=20', 'cases=0')}\nprint(report.cases, 'cases')"
+    assert "6 cases" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
+    result = cli(*shlex.split(re.search(r"^kernvet (bench my_kernel.*)", manual, re.MULTILINE)[1]))
+    assert result.returncode == 0 and "sdpa" in result.stdout, result.stderr
+
+
+def test_the_context_parallel_pages_declaration_is_valid():
+    names = {"kernel": kernel}
+    exec(python_blocks((ROOT / "docs" / "context-parallel.md").read_text())[0], names)
+    assert names["allgather_cp"].__kernvet__.partition == "zigzag"

@@ -56,7 +56,8 @@ def declare_loss(implementation: IndexerLoss, summary: str = "", **keywords: Any
         return implementation(LossProblem(q, k, w, indices, target, scale, coeff, loss_mask, eps=eps))
 
     loss.__doc__ = summary
-    return kernel("indexer_loss", **{"options": {"eps": [None]}} | keywords)(loss)
+    keywords.setdefault("options", {"eps": [None]})  # not every variant takes another
+    return kernel("indexer_loss", **keywords)(loss)
 
 
 torch_topk = declare_topk(TopK(), "torch.topk within each row's range", deterministic=True)

@@ -89,7 +89,7 @@ def test_what_is_not_measured_says_why(bench, timed):
     [
         (["sdpa_math", "--case", "gqa-2k"], "Known: gqa-1k"),
         (["sdpa_math", "--shape", "qlength=4"], "Did you mean 'q_len'?"),
-        (["sdpa_math", "--shape", "heads=3 kv_heads=2"], "heads a multiple of kv_heads"),
+        (["sdpa_math", "--shape", "heads=3 kv_heads=2"], "heads (3) must be a multiple of kv_heads (2)"),
         (["sdpa_math", "torch_sparse_mla"], "only kernels for one op"),
         (["sdpa_cudnn"], "it runs on cuda"),
     ],

@@ -187,3 +187,11 @@ def test_captured_sets_and_halves_tell_their_own_sizes(kernvet):
     save_file(top, "topk.safetensors")
     ran = kernvet("run", "topk.safetensors")
     assert ran.status == 1 and "indices is wrong on row 1" in ran.text
+
+
+def test_a_misnamed_result_is_not_taken_for_a_pass(kernvet):
+    from safetensors.torch import save_file
+
+    save_file({name: torch.randn(1, 4, 1, 8) for name in ("q", "k", "v", "output")}, "step.safetensors")
+    ran = kernvet("run", "step.safetensors")
+    assert ran.status == 2 and "no result to judge" in ran.text and "output" in ran.text

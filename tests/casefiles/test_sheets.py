@@ -142,3 +142,11 @@ def test_finished_rows_are_on_disk_and_survive_an_interruption(kernel_file, resu
         process.send_signal(signal.SIGTERM)
         assert "--rows 3-" in process.stdout.read() and process.wait() == 130
     assert meanwhile == [x["verdict"] for x in results("cases.results.csv")] == ["pass", "not run", "not run"]
+
+
+def test_an_invalid_row_is_an_error_in_junit_and_a_misspelt_column_gets_a_guess(kernvet):
+    Path("cases.csv").write_text("op,q_len,heads,kv_heads,casual\nattention,8,2,2,1\nattention,8,3,2,1\n")
+    ran = kernvet("run", "cases.csv", "--junit", "report.xml")
+    xml = Path("report.xml").read_text()
+    assert ran.status == 2 and "did you mean causal?" in ran.text
+    assert 'errors="1"' in xml and "heads (3) must be a multiple of kv_heads (2)" in xml

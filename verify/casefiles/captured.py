@@ -64,6 +64,9 @@ def to_stored(group: Group, overrides: Fields, targets: Sequence[Target]) -> Sto
     inputs = {name: x for name, x in tensors.items() if name in (*op.inputs, GRAD_OUT)}
     results = {name: x for name, x in tensors.items() if name not in inputs}
     _require_tensors(op, inputs, results)
+    if notes and not (results or answers or targets):  # or a built-in kernel's pass would be taken for theirs
+        wanted = ", ".join([*op.outputs, *op.gradients])
+        raise BadField(f"it holds no result to judge; name those {wanted}, or give a TARGET. {notes[0]}")
     case = _case(op, fields, tensors)
     inputs = {name: _vetted(declaration, case, name, x) for name, x in inputs.items()}
     for name, x in results.items():

@@ -1,16 +1,13 @@
 """What a case would cost, told from its sizes alone, so that one that is too large can be refused at once."""
 
-import contextlib
 import functools
 import math
-import os
-import re
 import time
-from pathlib import Path
 
 import torch
 
 from ...fixtures import Case
+from ..machine import memory_free
 from ..op import Op, Slot
 
 LONGEST_SECONDS = 20 * 60
@@ -42,18 +39,6 @@ def memory_needed(op: Op, case: Case, device: str, judged: bool) -> dict[str, in
     on_device = _COPIES * tensors + judged * (_REFERENCE * sum(results) + _JUDGING * max(results))
     on_host = building + judged * _COPIES * tensors
     return {"cpu": on_host + on_device} if device == "cpu" else {"cpu": on_host, device: on_device}
-
-
-def memory_free(device: str) -> int:
-    if device != "cpu":
-        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    free = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    with contextlib.suppress(OSError):
-        free += [int(n) * 1024 for n in re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())]
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):  # of a container
-        with contextlib.suppress(OSError, ValueError):
-            free.append(int(Path(limit).read_text()))
-    return min(free)
 
 
 @functools.cache

@@ -29,7 +29,7 @@ class Overhead:
     other: Request
     time: float
     memory: float
-    same_kernel: bool
+    kernels: str  # which ran: two implementations differ in more than their determinism
 
 
 def claim(source: Path, kind: str, asked: Path | None) -> Path:
@@ -87,7 +87,7 @@ class Results:
                 other,
                 (ours.backward_ms or ours.forward_ms) / (theirs.backward_ms or theirs.forward_ms) - 1,
                 ours.peak_bytes / theirs.peak_bytes - 1,
-                result.target == other_result.target,
+                _kernels(result, other_result),
             )
             for (row, result, ours), (other, other_result, theirs) in pairs
         ]
@@ -95,11 +95,11 @@ class Results:
     def measurements(self) -> list[Measurement]:
         """The rows of a pair share one name, that of the row that is not deterministic."""
         timed = {request.row.number: (request, result, timing) for request, result, timing in self._timed()}
-        partners = {x.row.row.number: x.other for x in self.overheads()}
+        partners = {x.row.row.number: x for x in self.overheads()}
         rows = []
         for number, (request, result, timing) in sorted(timed.items(), key=lambda item: item[0] in partners):
-            base = partners.get(number)
-            overhead = timing.total_ms / timed[base.row.number][2].total_ms - 1 if base else None
+            pair = partners.get(number)
+            base, overhead = (pair.other, pair.time) if pair else (None, None)
             kernel = result.report.name.partition("[")[0] + " (deterministic)" * bool(base)
             figures = timing.forward_ms, timing.backward_ms, timing.peak_bytes, overhead
             rows.append(Measurement(kernel, (base or request).title, *figures, device=result.report.device or ""))
@@ -124,6 +124,11 @@ class Results:
             for word in times:
                 outcome = _percents(times[word], memories[word]) | {"details": f"{word} overhead"}
                 yield [*[None] * len(kept), *map(outcome.get, COLUMNS)]
+
+
+def _kernels(*results: Result) -> str:
+    ours, theirs = (result.target.name if result.target else "" for result in results)
+    return "both ran the same kernel" if ours == theirs else f"{ours} over {theirs}"
 
 
 def _percents(time: float, memory: float) -> dict[str, Any]:
@@ -151,5 +156,5 @@ def _outcome(request: Request, result: Result | None, overhead: Overhead | None)
         figures |= {"backward_ms": timing.backward_ms and round(timing.backward_ms, 4)}
     if overhead:
         figures |= _percents(overhead.time, overhead.memory)
-        details.append(f"Overhead over {overhead.other.title}" + ", which ran the same kernel" * overhead.same_kernel)
+        details.append(f"Overhead over {overhead.other.title} ({overhead.kernels}).")
     return outcome | figures | {"details": " ".join(filter(None, details)), "case": str(result.case or request.case)}

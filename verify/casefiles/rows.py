@@ -1,5 +1,6 @@
 """What the rows of a sheet ask for."""
 
+import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -74,9 +75,18 @@ def read_rows(sheet: Sheet, overrides: Fields, targets: Sequence[Target], seed: 
             requests.append(Request(row, name, problem=str(problem)))
             used |= known
     unread = [title.strip() for title in sheet.header if title.strip() and cells.key(title) not in used]
-    notes = [f"Columns that kernvet does not read, and carries through: {', '.join(unread)}."] * bool(unread)
+    notes = [f"Columns that kernvet does not read, and carries through: {', '.join(map(_with_guess, unread))}."] * bool(
+        unread
+    )
     notes += [f"Rows that describe no case: {', '.join(remarks)}."] * bool(remarks)
     return requests, notes
+
+
+def _with_guess(title: str) -> str:
+    """A misspelt column would otherwise pass for somebody's own, and its rows run on defaults."""
+    names = {cells.key(name): name for name in known_columns()}
+    close = [] if cells.key(title) in names else difflib.get_close_matches(cells.key(title), names, n=1, cutoff=0.8)
+    return f"{title} (did you mean {names[close[0]]}?)" if close else title
 
 
 def _is_remark(fields: Fields) -> bool:

@@ -66,6 +66,7 @@ class Runner(contextlib.ExitStack):
         super().__init__()
         self.settings, self.any_size, self.out = settings, any_size, console()
         self.reports: list[KernelReport] = []
+        self._faults: list[KernelReport] = []
         self._crews: dict[int, GivenCrew] = {}
 
     def run(self, task: Task, kernels: Sequence[Target]) -> Result:
@@ -139,13 +140,18 @@ class Runner(contextlib.ExitStack):
         verdict_text = verdict, _STYLES.get(verdict, "bold red")
         self.out.print(Text.assemble(f"{title}: ", verdict_text, f" ({details})" * bool(details)), soft_wrap=True)
 
-    def conclude(self, faults_in_file: int = 0, interrupted: bool = False) -> int:
+    def blame_file(self, name: str, op: str, problem: str) -> None:
+        """For the report files. Having a device makes it an error there, not a skip."""
+        self._faults.append(self.report(name, op, self.settings.device or "cpu", f"the file is wrong: {problem}"))
+
+    def conclude(self, interrupted: bool = False) -> int:
         """Prints the count of each verdict, and returns the exit status."""
-        counts = Counter(report.verdict for report in self.reports)
+        counts, faults_in_file = Counter(report.verdict for report in self.reports), len(self._faults)
         words = [f"{count} {verdict}" for verdict, count in counts.items()]
         words += [f"{faults_in_file} wrong in the file itself"] * bool(faults_in_file) + ["interrupted"] * interrupted
         unchecked = counts["skipped"] == len(self.reports)
         self.out.print(f"\n{', '.join(words)}." + " Nothing was checked." * unchecked, soft_wrap=True)
+        self.reports += self._faults
         if any(report.failed for report in self.reports):
             return 1
         return 130 if interrupted else 2 if faults_in_file or unchecked else 0

@@ -63,7 +63,9 @@ def run_sheet(
     finally:
         results.save()
     _print_overheads(runner, results)
-    status = runner.conclude(len(invalid), interrupted)
+    for request in invalid:
+        runner.blame_file(request.title, "", str(request.problem))
+    status = runner.conclude(interrupted)
     runner.out.print(f"Results: {results.path}", soft_wrap=True)
     if left := [x.row.number for x in requests if x.case and x.row.number not in results.finished]:
         rest = ",".join(map(str, left)) if flags.rows else f"{left[0]}-"
@@ -127,8 +129,7 @@ def _print_overheads(runner: Runner, results: Results) -> None:
         return
     lines = ["", "Overhead of determinism, in the backward's time and in peak memory:"]
     for x in overheads:
-        caveat = " (both ran the same kernel)" * x.same_kernel
-        lines.append(f"  {x.row.title} over {x.other.title}: time {x.time:+.1%}, memory {x.memory:+.1%}{caveat}")
+        lines.append(f"  {x.row.title} over {x.other.title}: time {x.time:+.1%}, memory {x.memory:+.1%} ({x.kernels})")
     lines.append(f"  Time: {spread_in_words([x.time for x in overheads])}")
     lines.append(f"  Memory: {spread_in_words([x.memory for x in overheads])}")
     runner.out.print("\n".join(lines), soft_wrap=True)

@@ -126,7 +126,11 @@ class Reference:
             failures = Failures(Shrinker(self.crew, precision, trial.space), report, lambda failure: None)
             if finding := trial.judge("values", results):
                 failures.add_replayed(finding)
-                report.failed_cases = 1
+                report.failed_cases, report.failures[-1].declaration = 1, ""  # there is no kernel to declare
+                report.notes.append(
+                    "If these results were computed with other options or conventions, state them in the metadata or "
+                    "with --set, such as causal=true or layout=bhsd."
+                )
             elif trial.rough:
                 first = self.oracle.mismatches(results, self.expected)[0]
                 rough = Finding("values", self.case, describe(self.oracle.sharding, first), output=first.output)

@@ -52,32 +52,33 @@ def _read_safetensors(path: Path, overrides: Sequence[str], targets: Sequence[Ta
 def run_tensor_file(runner: Runner, path: Path, kind: str, targets: Sequence[Target], overrides: Sequence[str]) -> int:
     cases = _read_gguf(runner, path, overrides) if kind == "gguf" else _read_safetensors(path, overrides, targets)
     command = ["kernvet", "run", str(path), *(word for text in overrides for word in ("--set", text))]
-    faults, interrupted = 0, False
+    interrupted = False
     try:
         for stored in cases:
-            faults += not _run_case(runner, stored, stored.name or path.name, targets, command)
+            _run_case(runner, stored, stored.name or path.name, targets, command)
     except KeyboardInterrupt:
         interrupted = True
-    return runner.conclude(faults, interrupted)
+    return runner.conclude(interrupted)
 
 
-def _run_case(runner: Runner, stored: Stored, name: str, targets: Sequence[Target], command: list[str]) -> bool:
-    """False if the file itself is wrong."""
-    op, sound = OPS[stored.case.op], True
+def _run_case(runner: Runner, stored: Stored, name: str, targets: Sequence[Target], command: list[str]) -> None:
+    op = OPS[stored.case.op]
     device = choose_device(stand_in(op).declaration, runner.settings.device) or "cpu"
     for line in (f"{name}: {op.name} {_shown(stored)}", *(f"  {note}" for note in stored.notes)):
         runner.out.print(line, soft_wrap=True)
     if large := not runner.any_size and too_large(op, stored.case, device):
         runner.tell(runner.report(name, op.name, skipped=f"{large}; --any-size runs it anyway"), "  all")
-        return True
+        return
     try:
         reference = Reference(op, stored, device, runner.settings)
     except BadFile as error:
         runner.say("  inputs", "invalid", str(error))
-        return False
+        return runner.blame_file(name, op.name, str(error))
     if stored.answers:
         sound, sentence = reference.cross_check()
         runner.say("  answers", "pass" if sound else "wrong", sentence)
+        if not sound:
+            runner.blame_file(name, op.name, sentence)
     if stored.results:
         report = runner.report(f"{CAPTURED}[{name}]", op.name, device)
         reference.judge(report)
@@ -95,7 +96,6 @@ def _run_case(runner: Runner, stored: Stored, name: str, targets: Sequence[Targe
         for failure in result.report.failures:
             failure.replay_command = shlex.join([*command[:3], *filter(None, [locator]), *command[3:]])
         runner.tell(result.report, f"  {result.target.name if result.target else 'kernel'}")
-    return sound
 
 
 def _shown(stored: Stored) -> str:

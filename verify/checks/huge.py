@@ -6,9 +6,7 @@ judged against the small case's reference: that covers every element at the pric
 
 import contextlib
 import dataclasses
-import itertools
 import math
-import os
 import resource
 from collections.abc import Iterator
 
@@ -16,8 +14,10 @@ import torch
 from torch import Tensor
 
 from ...fixtures import Case
+from ...fixtures.space import offsets_of
 from .. import edge
 from ..errors import Breakdown, Unsupported
+from ..machine import memory_free
 from ..op import GRAD_OUT, Op, Tensors
 from ..stage import Call, Setup, Stage
 from ..trial import Finding, Trial
@@ -44,7 +44,7 @@ def extremes(stage: Stage, case: Case) -> tuple[Tensors, Tensors]:
         inputs = {}
         for name, x in period.items():
             if (size := op.slot(name).offsets_of) is not None:
-                x = torch.tensor([0, *itertools.accumulate(case.documents[size])], dtype=x.dtype)
+                x = torch.tensor(offsets_of(case.documents[size]), dtype=x.dtype)
             x = edge.with_sentinel(declaration, name, x, op.extents(case))
             inputs[name] = _repeated(stage, name, x, axes[name], repeats, last_only=shared and name == GRAD_OUT)
         call = Call(stage, case, Setup(), inputs, copy=False)
@@ -88,7 +88,7 @@ def _within_memory(device: torch.device, needed: int) -> Iterator[None]:
         torch.cuda.empty_cache()
         free = torch.cuda.mem_get_info(device)[0]
     else:
-        free = _free_host_memory()
+        free = memory_free("cpu")
         if limits[1] == resource.RLIM_INFINITY:
             resource.setrlimit(resource.RLIMIT_DATA, (int(0.9 * free), limits[1]))
     try:
@@ -103,12 +103,6 @@ def _within_memory(device: torch.device, needed: int) -> Iterator[None]:
         raise Unsupported("a huge case ran out of memory") from error
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, limits)
-
-
-def _free_host_memory() -> int:
-    with contextlib.suppress(OSError, StopIteration), open("/proc/meminfo") as lines:
-        return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("MemAvailable"))
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
 
 def run(trial: Trial) -> Finding | None:

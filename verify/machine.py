@@ -1,0 +1,20 @@
+"""What this machine has room for."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+import torch
+
+
+def memory_free(device: str) -> int:
+    if device != "cpu":
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    free = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with contextlib.suppress(OSError):
+        free += [int(n) * 1024 for n in re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())]
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):  # of a container
+        with contextlib.suppress(OSError, ValueError):
+            free.append(int(Path(limit).read_text()))
+    return min(free)
