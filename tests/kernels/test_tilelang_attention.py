@@ -2,6 +2,8 @@
 
 import importlib.util
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from kernvet.kernels.tilelang import attention as module
 from kernvet.kernels.tilelang import attention_tiles, target
 from kernvet.kernels.tilelang.attention import attention, attention_backward, attention_forward, varlen_attention
 from kernvet.kernels.tilelang.local import TileLangKernel
-from kernvet.verify import Unsupported, check, kernel
+from kernvet.verify import check, kernel
 
 pytest.importorskip("tilelang")
 
@@ -93,10 +95,15 @@ def test_bad_offsets_are_named(offsets, longest, message):
         varlen_attention(*(x[0] for x in inputs()), *offsets, max_seqlen_q=longest)
 
 
-def test_without_tilelang_the_declaration_refuses_with_the_remedy(monkeypatch):
+def test_without_tilelang_a_check_is_skipped_and_a_call_names_the_remedy(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(Unsupported, match="`tilelang` extra"):
-        tilelang_flash.tilelang_attention(*inputs(), scale=1.0)
+    assert check(tilelang_flash.tilelang_attention, raises=False).skipped == "it needs tilelang, which is not installed"
+    script = (
+        "import sys, torch; sys.modules['tilelang'] = None\n"
+        "from kernvet.kernels.tilelang.attention import attention\n"
+        "attention(*torch.zeros(3, 1, 4, 1, 8))"
+    )  # in a new process, which has compiled nothing yet
+    assert "`tilelang` extra" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
 
 
 def ring(q, k, v, *, group, scale, causal):
