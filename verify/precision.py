@@ -146,7 +146,12 @@ def _ratio_of_option(oracle: Oracle, results: Tensors, name: str, option: str, l
 def _refined(oracle: Oracle, results: Tensors, option: str, asked: float, ratio: float) -> float:
     """A scalar result is so exact that only a ratio fitted to it, by Newton's method, can account for it."""
     for name in [name for name, x in results.items() if not x.dim()][:1] * 2:
-        here, beside = (oracle.compute(NONE, **{option: asked * ratio * x})[name] for x in (1, 1.001))
-        step = 0.001 * slope(results[name].double().cpu() - here.value.cpu(), here, beside.value - here.value)
+        step = newton_step(oracle, NONE, name, results[name], option, asked * ratio)
         ratio *= 1 + step if abs(step) < 0.5 else 1
     return ratio
+
+
+def newton_step(oracle: Oracle, terms: frozenset[str], name: str, got: Tensor, option: str, value: float) -> float:
+    """The relative change of an option, from `value`, that brings the result `name` nearest to `got`."""
+    here, beside = (oracle.compute(terms, **{option: value * x})[name] for x in (1, 1.001))
+    return 0.001 * slope(got.double().cpu() - here.value.cpu(), here, beside.value - here.value)

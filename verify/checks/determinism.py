@@ -53,7 +53,7 @@ def run(trial: Trial) -> Finding | None:
 
 def _judged(trial: Trial, name: str, marked: Tensor) -> Tensor:
     """Leaves out the elements that may hold anything."""
-    expected = trial.oracle.expected(NONE).get(name)
+    expected = trial.oracle.expected(NONE).get(name) if marked.any() else None
     if expected is None or expected.sigma.shape != marked.shape:
         return marked
     return marked & ~expected.sigma.isinf().to(marked.device)

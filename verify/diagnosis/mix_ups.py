@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from ...refs import Estimate
 from ..compare import compare_values, slope, tells_from_zero
 from ..op import MixUp
-from ..precision import ALL, NONE
+from ..precision import ALL, NONE, newton_step
 from ..trial import Finding, Trial
 
 Evidence = Sequence[tuple[Trial, Finding]]
@@ -131,9 +131,7 @@ def _fitted_ratio(evidence: Evidence, option: str) -> float | None:
     trial, finding = evidence[-1]
     name, terms, asked, ratio = finding.output or "", _terms(trial, finding), trial.case.options[option], 1.0
     for _ in range(3):
-        here, beside = (trial.oracle.compute(terms, **{option: asked * ratio * x})[name] for x in (1, 1.001))
-        residual = finding.results[name].double() - here.value.cpu()
-        ratio *= 1 + 0.001 * slope(residual, here, beside.value - here.value)
+        ratio *= 1 + newton_step(trial.oracle, terms, name, finding.results[name], option, asked * ratio)
         if not 0.25 < ratio < 4:
             return None
     return (
