@@ -7,6 +7,14 @@ from pathlib import Path
 
 import torch
 
+_MOST_CACHED = 2**30
+
+
+def release_gpu_memory() -> None:
+    """Hands back what the allocator keeps for later: the judge and the ranks share the GPU."""
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > _MOST_CACHED:
+        torch.cuda.empty_cache()
+
 
 def memory_free(device: str) -> int:
     if device != "cpu":

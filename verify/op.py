@@ -1,5 +1,6 @@
 """All that the harness knows of an operator."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 Tensors = dict[str, Tensor]
 GRAD_OUT = "grad_out"
+_VAST = 2**28  # elements of all results
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,22 @@ class Op:
     def extents(self, case: Case) -> dict[str, int]:
         """The length of every named axis."""
         return {**case.sizes, **self.derived_sizes(case)}
+
+    def elements(self, case: Case) -> tuple[list[int], list[int]]:
+        """Of each input, and of each result."""
+        extents = self.extents(case)
+
+        def count(slot: Slot) -> int:
+            return math.prod(extents.get(axis, 1) for axis in slot.axes)
+
+        off = set(self.options) - set(case.active_options)
+        present = [slot for name, slot in self.inputs.items() if (slot.comes_with or name) not in off]
+        results = [*self.outputs.values(), *(slot for slot in present if slot.differentiable)]
+        return [count(slot) for slot in (*present, self.slot(self.main_output))], [count(slot) for slot in results]
+
+    def is_vast(self, case: Case) -> bool:
+        """Whether its reference takes gigabytes, so that only one such case should be held at a time."""
+        return not case.period and sum(self.elements(case)[1]) >= _VAST
 
     def slot(self, name: str) -> Slot:
         """Of an input, an output, a gradient or the incoming gradient."""

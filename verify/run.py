@@ -99,7 +99,7 @@ def verify_case(
 def checks_in_turn(trial: Trial) -> list[str]:
     """Every cheap check, and the costly one whose turn the seed says it is."""
     costly = [name for name, check in CHECKS.items() if check.takes_turns and not check.idle(trial)]
-    turn = costly[trial.case.seed % len(costly)]
+    turn = costly[trial.case.seed % len(costly)] if costly else None
     return [name for name in CHECKS if trial.thorough or name not in costly or name == turn]
 
 
@@ -189,7 +189,7 @@ class _Run:
         for case in cases:
             # The first case gets every check in full, and so does the first with each option and each rank count.
             features = {case.ranks, *case.active_options}
-            thorough = not self.features_seen >= features and not is_crowd(case.ranks)
+            thorough = not self.features_seen >= features and not is_crowd(case.ranks) and not self.op.is_vast(case)
             trial = Trial(
                 self.crew, self.precision, case, thorough, learns=not self.declaration.known_bug(case, "values")
             )

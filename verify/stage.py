@@ -1,7 +1,6 @@
 """A rank's side of a check: it builds its inputs and calls the kernel. It never judges."""
 
 import contextlib
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +16,7 @@ from .compare import same_bits
 from .declaration import Declaration
 from .errors import BrokenContract
 from .op import GRAD_OUT, Tensors
+from .recent import Recent
 from .sharding import Sharding
 from .signature import keywords_of
 
@@ -57,7 +57,7 @@ class Stage:
         self.passes = 0
         self.accumulates = False  # gradients go through .grad, as reentrant checkpoints demand
         self.first_results: tuple[Case, Tensors] | None = None
-        self.inputs = functools.lru_cache(maxsize=3)(self._inputs)
+        self.inputs = Recent(declaration.op, self._inputs, most=3)
 
     def _inputs(self, case: Case) -> Tensors:
         return self.share(case, self.declaration.op.build(case, self.declaration.space()))
@@ -208,6 +208,8 @@ def run_once(
     backward: bool = True,
 ) -> Evidence:
     """Forward and backward. `inputs` stand in for the case's own; `inspect` also looks for overwritten ones."""
+    if first:
+        stage.first_results = None
     call = Call(stage, case, setup, None if inputs is None else stage.share(case, inputs))
     with stage.context():
         outputs = call.forward().results()
@@ -222,8 +224,6 @@ def run_once(
     if setup.bands != ZERO:
         evidence.stray_writes = call.arena.stray_writes(call.outputs | call.gradients)
     results |= outputs
-    if first:
-        stage.first_results = None
     evidence.results = stage.pack(case, results) if inputs is None else dict(results)
     if first:
         stage.first_results = case, results

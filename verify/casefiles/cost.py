@@ -1,14 +1,13 @@
 """What a case would cost, told from its sizes alone, so that one that is too large can be refused at once."""
 
 import functools
-import math
 import time
 
 import torch
 
 from ...fixtures import Case
 from ..machine import memory_free
-from ..op import Op, Slot
+from ..op import Op
 
 LONGEST_SECONDS = 20 * 60
 # Bytes for each element of a result: the float64 value and sigma, and the working copies of the one being judged.
@@ -18,22 +17,9 @@ _COPIES = 3  # of each tensor in a process: as built, as placed, as sent
 _VERIFYING, _TIMING = 150, 60
 
 
-def _elements(op: Op, case: Case) -> tuple[list[int], list[int]]:
-    """Of each input, and of each result."""
-    extents = op.extents(case)
-
-    def count(slot: Slot) -> int:
-        return math.prod(extents.get(axis, 1) for axis in slot.axes)
-
-    off = set(op.options) - set(case.active_options)
-    present = [slot for name, slot in op.inputs.items() if (slot.comes_with or name) not in off]
-    results = [*op.outputs.values(), *(slot for slot in present if slot.differentiable)]
-    return [count(slot) for slot in (*present, op.slot(op.main_output))], [count(slot) for slot in results]
-
-
 def memory_needed(op: Op, case: Case, device: str, judged: bool) -> dict[str, int]:
     """Bytes by device, without the kernel's own scratch memory."""
-    inputs, results = _elements(op, case)
+    inputs, results = op.elements(case)
     tensors = (sum(inputs) + sum(results)) * case.torch_dtype.itemsize
     building = 4 * sum(inputs) * (case.ranks + judged)  # each process draws the whole inputs, in float32
     on_device = _COPIES * tensors + judged * (_REFERENCE * sum(results) + _JUDGING * max(results))

@@ -23,6 +23,7 @@ def repeat(stage: Stage, case: Case, setup: Setup, times: int) -> list[Packed]:
         promised = {name: x for name, x in results.items() if name in stage.declaration.deterministic}
         differed = any(x is not None for earlier in repeats for x in earlier.values())
         repeats.append(dict.fromkeys(promised) if differed else stage.pack(case, promised))
+        del results, promised  # or they would last through the next call
     return repeats
 
 
@@ -30,7 +31,8 @@ def run(trial: Trial) -> Finding | None:
     if trial.crew.device == "cpu":
         times = _REPEATS if trial.thorough else 1
     else:
-        times = _REPEATS_ON_A_FULL_GPU if trial.op.work(trial.case) > LARGE else _REPEATS
+        fills_it = trial.op.work(trial.case) > LARGE and not trial.op.is_vast(trial.case)
+        times = _REPEATS_ON_A_FULL_GPU if fills_it else _REPEATS
     first = trial.first.results
     by_rank = trial.ask(repeat, setup=trial.plain, times=times)
     trial.repeats = times

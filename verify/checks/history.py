@@ -119,6 +119,14 @@ def _on_its_own(trial: Trial, case: Case) -> Finding | None:
         return Finding.of("values", case, error)
 
 
+def idle(trial: Trial) -> str | None:
+    return "it needs a second reference, which is gigabytes at this size" if trial.op.is_vast(trial.case) else None
+
+
 CHECK = Check(
-    "history", "calls A, B, A; two forwards before their backwards; inputs changed in place", run, takes_turns=True
+    "history",
+    "calls A, B, A; two forwards before their backwards; inputs changed in place",
+    run,
+    idle,
+    takes_turns=True,
 )

@@ -1,6 +1,5 @@
 """Where a kernel's calls run: in pools of workers, or, on request or of necessity, in this process."""
 
-import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +8,9 @@ import torch
 
 from ...fixtures import Case
 from ..errors import Breakdown, UsageError
+from ..machine import release_gpu_memory
 from ..oracle import Oracle
+from ..recent import Recent
 from ..settings import Settings, cores
 from ..stage import Stage
 from ..targets import Target
@@ -37,7 +38,7 @@ class Crew:
         self.hold_back = True
         self.timing = False
         # An investigation comes back to the same few cases, and a large one's reference takes seconds.
-        self.oracle = functools.lru_cache(maxsize=4)(lambda case: Oracle(self.declaration, case, device))
+        self.oracle = Recent(self.declaration.op, lambda case: Oracle(self.declaration, case, device), most=4)
         self._pools: dict[tuple[int, bool], Pool] = {}
         self._guard_fronts = True
         self._here: Stage | None = None
@@ -66,6 +67,8 @@ class Crew:
         work = self.declaration.op.work(case)
         request = Request(procedure, case, arguments, cores() if case.period else 1, self.hold_back, self.timing)
         sharing = 1 if current_world() else max(1, case.ranks / max(8, cores()))  # many ranks take turns on few cores
+        if work > LARGE:
+            release_gpu_memory()
         try:
             replies = self._replies(request, may_compile, sharing * max(1, min(10, work / LARGE)))
         except ServerLost as error:

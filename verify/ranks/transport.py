@@ -1,35 +1,111 @@
-"""Messages between the driver and its own workers. Tensors travel as raw bytes, which is quickest for small ones."""
+"""Messages between the driver and its own workers.
 
+Tensors travel as raw bytes, which is quickest for small ones. Within a machine, a large result travels as a descriptor
+of memory that has no name, so nothing is left behind if either side dies.
+"""
+
+import functools
 import io
+import mmap
+import os
 import pickle
+import socket
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
 
+from ..settings import cores
+
+_WORTH_SHARING = 2**24  # bytes
+_PIECE = 2**24
+
 
 def _tensor(data: numpy.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
     return torch.from_numpy(data).view(dtype).view(shape) if data.size else torch.empty(shape, dtype=dtype)
 
 
+def _shared(dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    """Names a tensor whose descriptor follows the message; `receive` puts `_next_shared` in its place."""
+    raise pickle.UnpicklingError("a shared tensor can only be received from its connection")
+
+
+def _mapped(descriptor: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    return torch.frombuffer(mmap.mmap(descriptor, 0), dtype=torch.uint8).view(dtype).view(shape)
+
+
+def _share(x: Tensor, descriptor: int) -> None:
+    os.ftruncate(descriptor, x.nbytes)
+    target, source = _mapped(descriptor, x.dtype, (x.numel(),)), x.detach().reshape(-1)
+    step = _PIECE // x.element_size()
+    if x.is_cuda:
+        torch.cuda.synchronize(x.device)  # the threads do not use this one's stream
+
+    def copy(start: int) -> None:
+        target[start : start + step].zero_().copy_(source[start : start + step])
+
+    with ThreadPoolExecutor(cores()) as pool:  # most of the time goes into the first touch of each page
+        list(pool.map(copy, range(0, x.numel(), step)))
+
+
 class _Pickler(pickle.Pickler):
+    descriptors: list[int] | None = None
+
     def reducer_override(self, x: Any) -> Any:
         if not isinstance(x, Tensor):
             return NotImplemented
+        if self.descriptors is not None and x.nbytes >= _WORTH_SHARING:
+            self.descriptors.append(os.memfd_create("kernvet"))
+            _share(x, self.descriptors[-1])
+            return _shared, (x.dtype, tuple(x.shape))
         flat = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x.detach()).view(-1)
         return _tensor, (flat.view(torch.uint8).numpy(), x.dtype, tuple(x.shape))
 
 
-def encode(message: Any) -> bytes:
+class _Unpickler(pickle.Unpickler):
+    connection: Connection
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        # Not a method: the memo would hold it, and that cycle would keep every tensor alive.
+        return functools.partial(_next_shared, self.connection) if found is _shared else found
+
+
+def _next_shared(connection: Connection, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    with open(recv_handle(connection), "r+b", buffering=0) as file:
+        return _mapped(file.fileno(), dtype, shape)
+
+
+def encode(message: Any, descriptors: list[int] | None = None) -> bytes:
+    """Given a list, large tensors are put in shared memory and their descriptors added to it."""
     buffer = io.BytesIO()
-    _Pickler(buffer, protocol=5).dump(message)
+    pickler = _Pickler(buffer, protocol=5)
+    pickler.descriptors = descriptors
+    pickler.dump(message)
     return buffer.getvalue()
 
 
 decode = pickle.loads
 
 
+def send(connection: Connection, message: Any) -> None:
+    with socket.socket(fileno=os.dup(connection.fileno())) as line:
+        local = line.family == socket.AF_UNIX and hasattr(os, "memfd_create")
+    descriptors: list[int] = []
+    try:
+        connection.send_bytes(encode(message, descriptors if local else None))
+        for descriptor in descriptors:
+            send_handle(connection, descriptor, 0)
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
 def receive(connection: Connection) -> Any:
-    return decode(connection.recv_bytes())
+    unpickler = _Unpickler(io.BytesIO(connection.recv_bytes()))
+    unpickler.connection = connection
+    return unpickler.load()

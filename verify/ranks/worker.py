@@ -16,6 +16,7 @@ import torch.fx.experimental.symbolic_shapes  # autograd imports it on first use
 
 from ...fixtures import Case
 from .. import checks  # noqa: F401  (their procedures are what requests name)
+from ..machine import release_gpu_memory
 from ..settings import cores
 from ..stage import Stage
 from .collectives import Watch
@@ -25,9 +26,7 @@ from .groups import join
 from .journal import Journal
 from .requests import Reply, perform
 from .shipping import Assignment
-from .transport import encode, receive
-
-_MOST_CACHED = 2**30
+from .transport import encode, receive, send
 
 
 def main(connection: Connection, journal: Journal, stacks: int) -> None:
@@ -55,9 +54,10 @@ def main(connection: Connection, journal: Journal, stacks: int) -> None:
             _build_in_turn(stage, request.case, os.path.dirname(job.rendezvous))
         reply = perform(stage, request)
         sys.stdout.flush()
-        if stage.device.type == "cuda" and not reply.spoilt and torch.cuda.memory_reserved() > _MOST_CACHED:
-            torch.cuda.empty_cache()  # the GPU is shared with the judge and with other ranks
-        connection.send_bytes(encode(dataclasses.replace(reply, page=journal.page())))
+        if not reply.spoilt:
+            release_gpu_memory()
+        send(connection, dataclasses.replace(reply, page=journal.page()))
+        del reply
 
 
 def _build_in_turn(stage: Stage, case: Case, folder: str) -> None:

@@ -1,0 +1,47 @@
+"""Verifies a kernel on model cases, and prints the seconds and the GPU memory of each.
+
+    python ci/model_sizes.py tilelang_sparse_mla glm5-32k glm5-1m
+
+The first case is run once beforehand, to start the worker and compile. Memory is the most that all processes together
+held on the device, their CUDA contexts included, so nothing else should use it meanwhile.
+"""
+
+import sys
+import threading
+import time
+
+import torch
+
+from kernvet.verify.report import KernelReport
+from kernvet.verify.run import Observer, verify
+from kernvet.verify.settings import Settings
+from kernvet.verify.targets import built_in
+
+
+class Meter(Observer):
+    def __init__(self, names: list[str]) -> None:
+        self.names, self.began, self.peak = iter(names), time.monotonic(), 0
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def _watch(self) -> None:
+        while True:
+            free, total = torch.cuda.mem_get_info()
+            self.peak = max(self.peak, total - free)
+            time.sleep(0.01)
+
+    def advanced(self, report: KernelReport, doing: str = "") -> None:
+        if not doing:
+            print(f"{next(self.names):12} {time.monotonic() - self.began:5.1f} s {self.peak / 2**30:5.1f} GiB")
+            self.began, self.peak = time.monotonic(), 0
+
+
+def main(name: str, *cases: str) -> int:
+    (target,) = (target for target in built_in() if target.name == name)
+    settings = Settings(case=(cases[0], *cases), device="cuda", strict=True)
+    report = verify(target, settings, Meter(["warm-up", *cases]))
+    print(report.verdict, dict(report.checks), *(failure.message for failure in report.failures), sep="\n")
+    return report.verdict != "pass"
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,71 @@
+"""What keeps a case of gigabytes within time and memory, tried on small ones."""
+
+import multiprocessing
+import os
+import threading
+
+import pytest
+import torch
+
+from kernvet.fixtures import Space, inputs, pieces
+from kernvet.refs import slots, sparse_mla
+from kernvet.verify import check, op
+from kernvet.verify.ops import OPS
+from kernvet.verify.ranks import transport
+from kernvet.verify.recent import Recent
+
+SPARSE = OPS["sparse_mla"]
+GLM5 = SPARSE.models(Space())["glm5-32k"]
+SMALL = GLM5.replace(q_len=50, kv_len=300, heads=2, topk=40, head_dim=16, value_dim=16)
+
+
+def test_large_results_arrive_whole_and_leave_no_descriptor():
+    large = torch.randn(2**12 + 1, 2**11).bfloat16()
+    message = {"large": large.T, "small": torch.arange(3), "again": large + 1}
+    ours, theirs = multiprocessing.Pipe()
+    before = set(os.listdir("/proc/self/fd"))
+    sender = threading.Thread(target=transport.send, args=(theirs, message))
+    sender.start()
+    received = transport.receive(ours)
+    sender.join()
+    assert all(torch.equal(received[name], x) for name, x in message.items())
+    assert len(set(os.listdir("/proc/self/fd")) - before) == 2  # one mapping for each large tensor
+    del received
+    assert set(os.listdir("/proc/self/fd")) == before
+
+
+def test_a_vast_case_evicts_all_others():
+    built = []
+    recent = Recent(SPARSE, built.append, most=4)
+    for case in (SMALL, SMALL, GLM5, GLM5, SMALL):
+        recent(case)
+    assert built == [SMALL, GLM5, SMALL]
+
+
+def test_a_vast_case_says_that_it_had_no_history_check(monkeypatch):
+    monkeypatch.setattr(op, "_VAST", 1)
+    report = check("torch_sparse_mla", cases=0, device="cpu")
+    assert report.verdict == "pass" and report.checks["values"] and "gigabytes" in report.not_run["history"]
+
+
+@pytest.mark.parametrize("name", ["sparse_mla", "compressed_mla"])
+def test_inputs_drawn_in_pieces_are_distinct_and_do_not_depend_on_the_cores(name, monkeypatch):
+    monkeypatch.setattr(pieces, "_PIECE", 100)
+    model = OPS[name].models(Space())["glm5-32k"]
+    documents = {"q_len": (50,), "kv_len": (300,)} if model.documents else {}
+    case = model.replace(q_len=50, kv_len=300, heads=2, topk=40, head_dim=16, documents=documents)
+    case = case.replace(value_dim=16) if name == "sparse_mla" else case
+    drawn = inputs(case)
+    monkeypatch.setattr(os, "cpu_count", lambda: 1)
+    torch.testing.assert_close(inputs(case), drawn, rtol=0, atol=0)
+    q, indices = drawn["q"].float().view(100, 16), drawn["indices"].view(50, 40)
+    assert len(q.unique(dim=0)) == 100 and abs(q.std() - 1) < 0.1 and len(indices.unique(dim=0)) == 50
+    assert all(len(row.unique()) == 40 and 0 <= row.min() <= row.max() <= 250 + n for n, row in enumerate(indices))
+
+
+def test_a_narrow_sigma_is_the_same_sigma(monkeypatch):
+    wide = sparse_mla(**inputs(SMALL), scale=0.25)
+    monkeypatch.setattr(slots, "_NARROW_SIGMA", 1)
+    for name, narrow in sparse_mla(**inputs(SMALL), scale=0.25).items():
+        assert torch.equal(narrow.value, wide[name].value)
+        torch.testing.assert_close(narrow.sigma.double(), wide[name].sigma, rtol=1e-6, atol=0)
