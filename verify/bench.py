@@ -165,9 +165,7 @@ def _measurements(targets: Sequence[Target], rows: Sequence[_Row], device: str) 
             both = row.overhead("Both")
             overhead = (row.overhead("Forward") if both is None else both) if place else None
             figures = x.forward_ms, x.backward_ms, x.peak_bytes, overhead
-            yield Measurement(
-                target.name, row.name, *figures, device, bytes_per_second=x.rate, copy_bytes_per_second=x.copy_rate
-            )
+            yield Measurement(target.name, row.name, *figures, device, "", x.rate, x.copy_rate, x.backward_rate)
 
 
 def _table(*titles: str, left: int) -> Table:
@@ -178,13 +176,17 @@ def _table(*titles: str, left: int) -> Table:
 
 
 def _print(out: Console, targets: Sequence[Target], rows: Sequence[_Row], device: str, flags: BenchFlags) -> None:
-    table, notes = _table("Case", "Kernel", "Forward ms", "Backward ms", "Peak MiB", "GB/s", "Copy GB/s", left=2), []
+    rates = "GB/s", "Backward GB/s", "Copy GB/s"
+    table, notes = _table("Case", "Kernel", "Forward ms", "Backward ms", "Peak MiB", *rates, left=2), []
     for row in rows:
         for target, x in zip(targets, row.outcomes):
             if isinstance(x, Timing):
-                figures = x.forward_ms, x.backward_ms, x.peak_bytes / 2**20, x.rate / 1e9, x.copy_rate / 1e9
+                per_second = (rate and rate / 1e9 for rate in (x.rate, x.backward_rate, x.copy_rate))
+                figures = x.forward_ms, x.backward_ms, x.peak_bytes / 2**20, *per_second
                 words = ("" if n is None else f"{n:,.3f}" if n < 10 else f"{n:,.1f}" for n in figures)
                 table.add_row(Text(row.name), Text(target.name), *words)
+                if device != "cpu" and x.launch_ms > x.total_ms:
+                    notes.append(f"{target.name} on {row.name}: the host takes {x.launch_ms:.2f} ms to launch it.")
             else:
                 notes.append(f"{'FAIL' if isinstance(x, Breakdown) else 'Skipped'} {target.name} on {row.name}: {x}")
                 notes += [f"    {line}" for line in getattr(x, "stack", "").splitlines()]

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from ..fixtures import Case
 from .checks.memory import scratch
@@ -22,6 +23,7 @@ ROUNDS = 3  # in which the kernels take turns, so that a drift in the machine's 
 _FEWEST, _MOST = 2, 200  # calls in a round
 _WARM_UP = 2
 _FLUSH_BYTES = 2**28  # more than a GPU's L2 cache
+_FLUSHES = 24  # about 2 ms, in which the host gets ahead of the GPU, as it is in training
 _LARGEST_COPY = 2**29
 _COPIES = 9
 
@@ -37,6 +39,8 @@ class Timing:
     copy_rate: float  # bytes read and written per second by a copy that moves as many
     calls: int
     varying: Sequence[str]  # results whose bits differed between calls
+    backward_bytes: int  # its inputs and results, and what the forward saved for it
+    launch_ms: float  # the host's time in both passes
 
     @property
     def total_ms(self) -> float:
@@ -46,12 +50,17 @@ class Timing:
     def rate(self) -> float:
         return self.moved_bytes / self.total_ms * 1e3
 
+    @property
+    def backward_rate(self) -> float | None:
+        return self.backward_ms and self.backward_bytes / self.backward_ms * 1e3
+
 
 @dataclass(frozen=True)
 class _WarmedUp:
     ms: float
     peak_bytes: int
     moved_bytes: int
+    backward_bytes: int
     copy_rate: float
     varying: Sequence[str]
 
@@ -62,13 +71,16 @@ class _Laps:
 
     stage: Stage
     ms: list[float] = field(default_factory=list)
+    launch_ms: float = 0.0
 
     @contextlib.contextmanager
     def __call__(self) -> Iterator[None]:
         if group := self.stage.distributed.get("group"):
             dist.barrier(group)
         with self.stage.calling(), _stopwatch(self.stage.device, self.ms):
+            began = time.perf_counter()
             yield
+            self.launch_ms += (time.perf_counter() - began) * 1e3
 
 
 @contextlib.contextmanager
@@ -79,7 +91,10 @@ def _stopwatch(device: torch.device, laps: list[float]) -> Iterator[None]:
         laps.append((time.perf_counter() - began) * 1e3)
         return
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=device).zero_()
+    flushed = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=device)
+    for _ in range(_FLUSHES):
+        flushed.zero_()
+    del flushed
     start.record()
     yield
     end.record()
@@ -88,7 +103,7 @@ def _stopwatch(device: torch.device, laps: list[float]) -> Iterator[None]:
 
 
 def _timed_calls(stage: Stage, case: Case, calls: int, threads: int) -> tuple[list[list[float]], list[str], Tensors]:
-    """The milliseconds of each call's passes, the results that varied, and the last call's results."""
+    """The milliseconds of each call's passes and then of its launch, the results that varied, and the last results."""
     torch.set_num_threads(threads)
     timed, laps, first, varying = copy.copy(stage), [], None, set()
     call = Call(timed, case, Setup())
@@ -99,7 +114,7 @@ def _timed_calls(stage: Stage, case: Case, calls: int, threads: int) -> tuple[li
             results = call.forward().backward().results(copy=first is None)
         first = first or results
         varying |= {name for name, x in results.items() if not same_bits(x, first[name])}
-        laps.append(passes.ms)
+        laps.append([*passes.ms, passes.launch_ms])
     return laps, sorted(varying), call.outputs | call.gradients
 
 
@@ -119,7 +134,25 @@ def warm_up(stage: Stage, case: Case, threads: int) -> _WarmedUp:
     extra = scratch(stage, case)
     peak = inputs + incoming + outputs + max(extra["forward"], gradients + extra["backward"], 0)
     moved = inputs + outputs + (inputs + incoming + gradients if gradients else 0)
-    return _WarmedUp(sum(laps[-1]), peak, moved, _copy_rate(stage.device, moved), varying)
+    backward = inputs + incoming + gradients + _saved_bytes(stage, case)
+    return _WarmedUp(
+        max(sum(laps[-1][:-1]), laps[-1][-1]), peak, moved, backward, _copy_rate(stage.device, moved), varying
+    )
+
+
+def _saved_bytes(stage: Stage, case: Case) -> int:
+    """What autograd keeps for the backward, besides the inputs."""
+    call, saved = Call(stage, case, Setup()), {}
+
+    def note(x: Tensor) -> Tensor:
+        with contextlib.suppress(RuntimeError):  # it has no memory of its own
+            saved[x.untyped_storage().data_ptr()] = x.nbytes
+        return x.detach()
+
+    with stage.context(), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        call.forward()
+    inputs = {x.untyped_storage().data_ptr() for x in call.tensors.values()}
+    return sum(nbytes for address, nbytes in saved.items() if address not in inputs)
 
 
 def _copy_rate(device: torch.device, moved: int) -> float:
@@ -156,7 +189,7 @@ class Timer:
         self.varying.update(name for _, names in by_rank for name in names)
 
     def result(self) -> Timing:
-        forward, *backward = (statistics.median(one_pass) for one_pass in zip(*self.laps))
+        forward, *backward, launch = (statistics.median(one_pass) for one_pass in zip(*self.laps))
         busiest = max(self.ranks, key=lambda facts: facts.moved_bytes)
         return Timing(
             forward_ms=forward,
@@ -166,6 +199,8 @@ class Timer:
             copy_rate=busiest.copy_rate,
             calls=len(self.laps),
             varying=sorted(self.varying),
+            backward_bytes=busiest.backward_bytes,
+            launch_ms=launch,
         )
 
 

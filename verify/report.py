@@ -188,6 +188,7 @@ class Measurement:
     note: str = ""
     bytes_per_second: float | None = None  # inputs and results moved, over forward + backward
     copy_bytes_per_second: float | None = None  # of a device copy that moves as many
+    backward_bytes_per_second: float | None = None  # also counts what the forward saved
 
     def to_json(self) -> dict[str, Any]:
         return dict(vars(self))

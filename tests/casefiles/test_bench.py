@@ -57,6 +57,7 @@ def test_two_kernels_side_by_side(bench, timed):
     assert ran.status == 0 and lean["forward_ms"] >= 10 and heavy["backward_ms"] >= 20
     assert (lean["peak_bytes"], heavy["peak_bytes"]) == (8 * TENSOR_BYTES, 8 * TENSOR_BYTES + 2**20)
     assert lean["bytes_per_second"] == pytest.approx(11 * TENSOR_BYTES / totals[0] * 1e3)
+    assert lean["backward_bytes_per_second"] == pytest.approx(7 * TENSOR_BYTES / lean["backward_ms"] * 1e3)
     overheads = [totals[1] / totals[0] - 1, totals[3] / totals[2] - 1]
     assert [x["overhead"] for x in rows] == [None, pytest.approx(overheads[0]), None, pytest.approx(overheads[1])]
     assert (
@@ -97,6 +98,12 @@ def test_what_is_not_measured_says_why(bench, timed):
 def test_bad_usage(bench, arguments, message):
     ran, _ = bench(*arguments)
     assert ran.status == 2 and message in ran.text
+
+
+def test_the_backwards_rate_counts_what_the_forward_saved(bench, kernel_file):
+    name = kernel_file("saves = kernel('attention')(lambda q, k, v: (q + k + v).exp())")
+    _, (row,) = bench(name, "--shape", SHAPE)
+    assert row["backward_bytes_per_second"] == pytest.approx(8 * TENSOR_BYTES / row["backward_ms"] * 1e3)
 
 
 @pytest.mark.gpu
