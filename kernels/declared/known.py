@@ -50,3 +50,11 @@ def past_2_31_elements(case: Case) -> bool:
 OVERFLOWS = (past_2_31_elements, "values", "offsets overflow in the backward once q has 2^31 elements")
 NOT_POSITIVE = (scale_not_positive, "values", "a scale of zero or below gives NaN or zeros")
 NAN_MISSES_DV = (lambda case: True, "nan", "a NaN in q or k does not reach all of dV")
+MISALIGNED = strided("offset", "q", "k", "v", "grad_out", "mask", "bias")
+FLASH_BUGS = [
+    (MISALIGNED, "strides", "a view that is not 16-byte aligned ends the CUDA context"),
+    (lambda case: case.kv_len > 64, "guards", "with the keys split among blocks, lse is written past its end"),
+    NOT_POSITIVE,
+    NAN_MISSES_DV,
+    OVERFLOWS,
+]

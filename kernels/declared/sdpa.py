@@ -11,17 +11,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...verify import Unsupported, kernel
 from .known import (
-    NAN_MISSES_DV,
+    FLASH_BUGS,
+    MISALIGNED,
     NOT_POSITIVE,
-    OVERFLOWS,
     broadcasts_along_keys,
     has_a_very_low_row,
     mask_empties_a_row,
-    strided,
 )
 
 _SDPA: dict[str, Any] = {"layout": "bhsd", "causal_align": "top_left"}
-_MISALIGNED = strided("offset", "q", "k", "v", "grad_out", "mask", "bias")
 _HALF = ["bfloat16", "float16"]
 
 
@@ -86,13 +84,7 @@ def sdpa_flash_cpu(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: boo
     where=lambda c: c.head_dim == c.value_dim <= 256 and (c.q_len == c.kv_len or not c.causal),
     rounds=["partials"],  # under GQA each query head's dK and dV are stored before they are added
     deterministic=["out", "dk", "dv"],
-    known=[
-        (_MISALIGNED, "strides", "a view that is not 16-byte aligned ends the CUDA context"),
-        (lambda c: c.kv_len > 64, "guards", "with the keys split among blocks, lse is written past its end"),
-        NOT_POSITIVE,
-        NAN_MISSES_DV,
-        OVERFLOWS,
-    ],
+    known=FLASH_BUGS,
     **_SDPA,
 )
 def sdpa_flash_cuda(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool) -> Tensor:
@@ -106,7 +98,7 @@ def sdpa_flash_cuda(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bo
     where=lambda c: c.heads == c.kv_heads and c.head_dim % 4 == c.value_dim % 4 == 0,
     deterministic=["out"],
     known=[
-        (_MISALIGNED, "strides", "a view that is not 16-byte aligned is accepted, then raises"),
+        (MISALIGNED, "strides", "a view that is not 16-byte aligned is accepted, then raises"),
         (broadcasts_along_keys, "values", "a mask that broadcasts along the keys is accepted, then raises"),
         (
             lambda c: c.q_len * c.heads * c.head_dim >= 2**31,
@@ -145,7 +137,7 @@ def sdpa_efficient(
             "strides",
             "an expanded q raises when the values have another size",
         ),
-        (_MISALIGNED, "strides", "a view that is not 16-byte aligned ends the CUDA context"),
+        (MISALIGNED, "strides", "a view that is not 16-byte aligned ends the CUDA context"),
     ],
     **_SDPA,
 )

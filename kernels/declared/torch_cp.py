@@ -17,6 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...verify import kernel
 from ..cp.fused import Fused
+from .known import FLASH_BUGS
 
 aten = torch.ops.aten
 
@@ -78,6 +79,7 @@ _FLASH: dict[str, Any] = {
     "where": lambda c: c.head_dim == c.value_dim <= 256 and c.head_dim % 8 == 0,
     "rounds": ["partials"],
     "deterministic": ["out", "dk", "dv"],
+    "known": FLASH_BUGS if torch.backends.cuda.is_built() else [],
 }
 
 

@@ -89,9 +89,8 @@ class Variant:
     def __call__(self, *arguments: Tensor | float) -> None:
         device = next(x.device for x in arguments if isinstance(x, Tensor))
         if device.type == "cuda":
-            major, minor = torch.cuda.get_device_capability(device)
-            with torch.cuda.device(device):
-                _compiled(self, f"sm_{major}{minor}{'a' * (major >= 9)}")(*arguments)
+            with torch.cuda.device(device.index):
+                _compiled(self, _architecture(device.index))(*arguments)
         elif device.type == "cpu":
             _compiled(self, None)(*map(_bfloat16_as_float16, arguments))
         else:
@@ -148,6 +147,12 @@ def program(passes: Mapping[str, Hashable] | None = None) -> Callable[[Callable[
         return variant
 
     return decorate
+
+
+@functools.cache
+def _architecture(device: int) -> str:
+    major, minor = torch.cuda.get_device_capability(device)
+    return f"sm_{major}{minor}{'a' * (major >= 9)}"
 
 
 @functools.cache
