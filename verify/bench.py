@@ -151,8 +151,8 @@ def _measure(crews: Sequence[Crew], case: Case, flags: BenchFlags) -> list[Timin
                     timer.round()
             except (Unsupported, Breakdown) as error:
                 states[place] = error
-    for crew in crews if op.work(case) > LARGE else ():
-        crew.restart()  # its workers remember their inputs
+    for crew in crews if op.work(case) > LARGE and not op.is_vast(case) else ():
+        crew.restart()  # its workers remember their inputs, though only one vast case
     return [x.result() if isinstance(x, Timer) else x for x in states.values()]
 
 
