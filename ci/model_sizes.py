@@ -1,8 +1,8 @@
 """Verifies a kernel on model cases, and prints the seconds and the GPU memory of each.
 
-    python ci/model_sizes.py tilelang_sparse_mla glm5-32k glm5-1m
+    python ci/model_sizes.py tilelang_sparse_mla glm5-1m glm5-32k
 
-The first case is run once beforehand, to start the worker and compile. Memory is the most that all processes together
+The last case also runs beforehand, to start the worker and compile. Memory is the most that all processes together
 held on the device, their CUDA contexts included, so nothing else should use it meanwhile.
 """
 
@@ -36,8 +36,10 @@ class Meter(Observer):
 
 
 def main(name: str, *cases: str) -> int:
+    if len(set(cases)) < 2:
+        sys.exit("name at least two cases: the only one would find its reference from the warm-up")
     (target,) = (target for target in built_in() if target.name == name)
-    settings = Settings(case=(cases[0], *cases), device="cuda", strict=True)
+    settings = Settings(case=(cases[-1], *cases), device="cuda", strict=True)
     report = verify(target, settings, Meter(["warm-up", *cases]))
     print(report.verdict, dict(report.checks), *(failure.message for failure in report.failures), sep="\n")
     return report.verdict != "pass"

@@ -198,6 +198,12 @@ class Call:
         return [name for name, x in self.tensors.items() if not same_bits(x.detach(), self.sources[name])]
 
 
+def forget(stage: Stage, case: Case) -> None:
+    """Frees the tensors of earlier cases."""
+    stage.first_results = None
+    stage.inputs.cache_clear()
+
+
 def run_once(
     stage: Stage,
     case: Case,

@@ -4,6 +4,8 @@ import dataclasses
 
 from ..dropout import flaw
 from ..errors import Breakdown, Unsupported
+from ..precision import NONE
+from ..stage import forget
 from ..trial import Check, Finding, Trial
 from . import huge
 
@@ -13,6 +15,9 @@ def run(trial: Trial) -> Finding | None:
         return huge.run(trial)
     if finding := _dropout(trial):
         return finding
+    if trial.op.is_vast(trial.case):  # making the reference takes the most memory, so the ranks hold none meanwhile
+        trial.ask(forget)
+        trial.oracle.expected(NONE)
     if trial.opening != trial.calm:
         try:
             if not trial.judge("values", trial.open(trial.opening).results):
