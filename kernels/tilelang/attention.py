@@ -41,8 +41,8 @@ def varlen_attention(
 ) -> tuple[Tensor, Tensor]:
     """The same within each document of `q [Tq,Hq,D]`, `k` and `v`; `lse` is `[Hq,Tq]`.
 
-    The offsets are int32 and run from 0 to the number of tokens. Given both longest lengths, a call on a GPU trusts
-    them and the offsets, and does not wait for the device.
+    The offsets are int32 and rise from 0. Rows after the last document give zeros. Given both longest lengths, a call
+    on a GPU trusts them and the offsets, and does not wait for the device.
     """
     longest = max_seqlen_q, max_seqlen_k
     return _Attention.apply(q, k, v, None, Plan.packed(q, k, v, cu_seqlens_q, cu_seqlens_k, scale, causal, *longest))
@@ -82,6 +82,7 @@ class Plan:
     scale: float
     causal: bool
     mask: Tensor | None = None
+    spare_rows: bool = False  # there may be some after the last document, which no block writes
 
     @staticmethod
     def batched(q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool, mask: Tensor | None) -> "Plan":
@@ -111,18 +112,18 @@ class Plan:
         scale, shape = _validate(q, k, v, "T,H,D", scale), (max(cu_seqlens_q.numel(), 1),)
         longest_q = _longest("q", cu_seqlens_q, shape, q, longest_q)
         longest_k = _longest("k", cu_seqlens_k, shape, k, longest_k)
-        return Plan(dense(cu_seqlens_q), dense(cu_seqlens_k), longest_q, longest_k, scale, causal)
+        return Plan(dense(cu_seqlens_q), dense(cu_seqlens_k), longest_q, longest_k, scale, causal, spare_rows=True)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         tiles = choose_tiles(q.shape[-1], v.shape[-1], q.dtype, q.device.type)
         out = q.new_empty(*q.shape[:-1], tiles.value_width)
         lse = q.new_empty(q.shape[-2], *q.shape[:-2], dtype=torch.float32)
+        if self.spare_rows or not k.numel():
+            out.zero_(), lse.fill_(-torch.inf)
         if q.numel() and k.numel():
             inputs = _packed(q, tiles.key_width), _packed(k, tiles.key_width), _packed(v, tiles.value_width)
             blocks = -(-self.longest_q // tiles.forward.own)
             forward_program(tiles, q.dtype)(*inputs, out.flatten(0, -3), lse.flatten(1), *self._arguments, blocks)
-        else:
-            out.zero_(), lse.fill_(-torch.inf)
         return cropped(out, v.shape[-1]), lse.movedim(0, -2).contiguous()
 
     def backward(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, grad_out: Tensor) -> Gradients:
@@ -136,7 +137,7 @@ class Plan:
         delta = dense(row_dots(grad, _packed(out, tiles.value_width)).T)
         lse_log2 = dense((lse.detach() * LOG2_E).masked_fill_(lse == -torch.inf, 0).movedim(-2, 0).flatten(1))
         inputs = _packed(q, tiles.key_width), _packed(k, tiles.key_width), _packed(v, tiles.value_width)
-        gradients = list(map(torch.empty_like, inputs))
+        gradients = list(map(torch.zeros_like if self.spare_rows else torch.empty_like, inputs))
         before, after = (*inputs, grad, lse_log2, delta), (*self._arguments, self.scale)
         dq_program(tiles, q.dtype)(*before, gradients[0], *after, -(-self.longest_q // tiles.dq.own))
         dkv_program(tiles, q.dtype)(*before, *gradients[1:], *after, -(-self.longest_k // tiles.dkv.own))
@@ -199,9 +200,11 @@ def _longest(name: str, offsets: Tensor, shape: tuple[int], tokens: Tensor, clai
     if claimed is not None and offsets.is_cuda:
         return max(int(claimed), 1)
     offsets = offsets.cpu()
-    if offsets[0] != 0 or offsets[-1] != len(tokens) or (offsets.diff() < 0).any():
-        raise ValueError(f"cu_seqlens_{name} must rise from 0 to the {len(tokens)} tokens of {name}; got {offsets}")
+    if offsets[0] != 0 or offsets[-1] > len(tokens) or (offsets.diff() < 0).any():
+        raise ValueError(
+            f"cu_seqlens_{name} must rise from 0, within the {len(tokens)} tokens of {name}; got {offsets}"
+        )
     longest = max(offsets.diff().tolist(), default=0)
     if claimed is not None and claimed < longest:
         raise ValueError(f"max_seqlen_{name}={claimed}, but a document has {longest} tokens")
-    return longest
+    return max(longest, 1)

@@ -38,6 +38,20 @@ def test_the_raw_backward_gives_each_block_of_keys_its_part():
     torch.testing.assert_close((out, lse, sum(dq), torch.cat(dk, 1), torch.cat(dv, 1)), results(q, k, v))
 
 
+def test_rows_after_the_last_document_give_zeros():
+    q, k, v = inputs(batch=1)
+    offsets = (torch.tensor([0, n], dtype=torch.int32) for n in (33, 20))
+    torch.use_deterministic_algorithms(True)  # which fills new tensors with NaN
+    try:
+        out, lse = varlen_attention(q[0], k[0], v[0], *offsets)
+        gradients = torch.autograd.grad(out, (q, k, v), out.detach().cos())
+    finally:
+        torch.use_deterministic_algorithms(False)
+    expected, _ = attention(q[:, :33], k[:, :20], v[:, :20])
+    torch.testing.assert_close(gradients, torch.autograd.grad(expected, (q, k, v), expected.detach().cos()))
+    assert torch.equal(out[:33], expected[0]) and not out[33:].any() and (lse[:, 33:] == -math.inf).all()
+
+
 def test_new_lengths_head_counts_and_options_do_not_compile():
     results(*inputs())
     compiled = target._compiled.cache_info().currsize
@@ -83,7 +97,7 @@ def test_bad_input_is_named(change, message):
 @pytest.mark.parametrize(
     ("offsets", "longest", "message"),
     [
-        ([0, 10, 39], None, "must rise from 0 to the 40 tokens"),
+        ([0, 10, 41], None, "must rise from 0, within the 40 tokens"),
         ([0, 41, 40], None, "must rise"),
         ([0, 40], None, "cu_seqlens_k has shape"),
         ([0, 10, 40], 29, "max_seqlen_q=29, but a document has 30"),
