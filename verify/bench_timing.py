@@ -23,7 +23,9 @@ ROUNDS = 3  # in which the kernels take turns, so that a drift in the machine's 
 _FEWEST, _MOST = 2, 200  # calls in a round
 _WARM_UP = 2
 _FLUSH_BYTES = 2**28  # more than a GPU's L2 cache
-_FLUSHES = 24  # about 2 ms, in which the host gets ahead of the GPU, as it is in training
+# Flushes keep the GPU busy until the host has launched the whole pass, as earlier layers do in training.
+_FLUSHES_PER_MS = 12  # on an H100
+_LEAST_HEAD_START_MS, _MOST_HEAD_START_MS = 2.0, 20.0
 _LARGEST_COPY = 2**29
 _COPIES = 9
 
@@ -58,6 +60,7 @@ class Timing:
 @dataclass(frozen=True)
 class _WarmedUp:
     ms: float
+    launch_ms: float
     peak_bytes: int
     moved_bytes: int
     backward_bytes: int
@@ -70,6 +73,7 @@ class _Laps:
     """Stands in for `Stage.calling`, so that only the kernel's own call is timed."""
 
     stage: Stage
+    head_start_ms: float
     ms: list[float] = field(default_factory=list)
     launch_ms: float = 0.0
 
@@ -77,14 +81,14 @@ class _Laps:
     def __call__(self) -> Iterator[None]:
         if group := self.stage.distributed.get("group"):
             dist.barrier(group)
-        with self.stage.calling(), _stopwatch(self.stage.device, self.ms):
+        with self.stage.calling(), _stopwatch(self.stage.device, self.ms, self.head_start_ms):
             began = time.perf_counter()
             yield
             self.launch_ms += (time.perf_counter() - began) * 1e3
 
 
 @contextlib.contextmanager
-def _stopwatch(device: torch.device, laps: list[float]) -> Iterator[None]:
+def _stopwatch(device: torch.device, laps: list[float], head_start_ms: float = 0) -> Iterator[None]:
     if device.type != "cuda":
         began = time.perf_counter()
         yield
@@ -92,7 +96,7 @@ def _stopwatch(device: torch.device, laps: list[float]) -> Iterator[None]:
         return
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     flushed = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=device)
-    for _ in range(_FLUSHES):
+    for _ in range(int(_FLUSHES_PER_MS * max(_LEAST_HEAD_START_MS, head_start_ms))):
         flushed.zero_()
     del flushed
     start.record()
@@ -102,13 +106,15 @@ def _stopwatch(device: torch.device, laps: list[float]) -> Iterator[None]:
     laps.append(start.elapsed_time(end))
 
 
-def _timed_calls(stage: Stage, case: Case, calls: int, threads: int) -> tuple[list[list[float]], list[str], Tensors]:
+def _timed_calls(
+    stage: Stage, case: Case, calls: int, threads: int, head_start_ms: float = 0
+) -> tuple[list[list[float]], list[str], Tensors]:
     """The milliseconds of each call's passes and then of its launch, the results that varied, and the last results."""
     torch.set_num_threads(threads)
     timed, laps, first, varying = copy.copy(stage), [], None, set()
     call = Call(timed, case, Setup())
     for _ in range(calls):
-        timed.calling = passes = _Laps(stage)  # type: ignore[method-assign]
+        timed.calling = passes = _Laps(stage, head_start_ms)  # type: ignore[method-assign]
         call.outputs, call.gradients, call.returned = {}, {}, None
         with stage.context():
             results = call.forward().backward().results(copy=first is None)
@@ -118,8 +124,10 @@ def _timed_calls(stage: Stage, case: Case, calls: int, threads: int) -> tuple[li
     return laps, sorted(varying), call.outputs | call.gradients
 
 
-def time_calls(stage: Stage, case: Case, calls: int, threads: int) -> tuple[list[list[float]], list[str]]:
-    return _timed_calls(stage, case, calls, threads)[:2]
+def time_calls(
+    stage: Stage, case: Case, calls: int, threads: int, head_start_ms: float
+) -> tuple[list[list[float]], list[str]]:
+    return _timed_calls(stage, case, calls, threads, head_start_ms)[:2]
 
 
 def warm_up(stage: Stage, case: Case, threads: int) -> _WarmedUp:
@@ -135,9 +143,8 @@ def warm_up(stage: Stage, case: Case, threads: int) -> _WarmedUp:
     peak = inputs + incoming + outputs + max(extra["forward"], gradients + extra["backward"], 0)
     moved = inputs + outputs + (inputs + incoming + gradients if gradients else 0)
     backward = inputs + incoming + gradients + _saved_bytes(stage, case)
-    return _WarmedUp(
-        max(sum(laps[-1][:-1]), laps[-1][-1]), peak, moved, backward, _copy_rate(stage.device, moved), varying
-    )
+    *passes, launch = laps[-1]
+    return _WarmedUp(sum(passes), launch, peak, moved, backward, _copy_rate(stage.device, moved), varying)
 
 
 def _saved_bytes(stage: Stage, case: Case) -> int:
@@ -170,7 +177,9 @@ class Timer:
     def __init__(self, crew: Crew, case: Case, seconds: float, threads: int = 1) -> None:
         self.crew, self.case, self.threads = crew, case, threads
         self.ranks = self._ask(warm_up)
-        slowest = max(facts.ms for facts in self.ranks)
+        launch_ms = max(facts.launch_ms for facts in self.ranks)
+        self.head_start_ms = 0 if crew.device == "cpu" else min(2 * launch_ms, _MOST_HEAD_START_MS)
+        slowest = max(facts.ms for facts in self.ranks) + 2 * self.head_start_ms
         self.calls = max(_FEWEST, min(_MOST, int(seconds * 1e3 / ROUNDS / slowest)))
         self.laps: list[list[float]] = []
         self.varying = {name for facts in self.ranks for name in facts.varying}
@@ -183,7 +192,7 @@ class Timer:
             self.crew.timing = False
 
     def round(self) -> None:
-        by_rank = self._ask(time_calls, calls=self.calls)
+        by_rank = self._ask(time_calls, calls=self.calls, head_start_ms=self.head_start_ms)
         for call in zip(*(laps for laps, _ in by_rank)):
             self.laps.append([max(one_pass) for one_pass in zip(*call)])
         self.varying.update(name for _, names in by_rank for name in names)
