@@ -21,6 +21,10 @@ class UsageError(ValueError):
     """A declaration, an argument or a file is wrong, or nothing could be checked."""
 
 
+class NoDevice(Exception):
+    """A worker could not open its GPU."""
+
+
 class BrokenContract(Exception):
     """The kernel, or its partition, returned something other than the op asks for."""
 

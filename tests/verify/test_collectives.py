@@ -10,11 +10,12 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 
 from kernvet.verify import kernel
-from kernvet.verify.errors import Breakdown
+from kernvet.verify.errors import Breakdown, NoDevice, UsageError
 from kernvet.verify.ranks.crew import Crew
 from kernvet.verify.ranks.deadlock import Traffic, name_ranks
 from kernvet.verify.ranks.groups import choose_backend
 from kernvet.verify.ranks.journal import Entry, Journal
+from kernvet.verify.ranks.pool import Pool
 from kernvet.verify.settings import Settings
 from kernvet.verify.stage import Setup, run_once
 from kernvet.verify.targets import Target
@@ -266,6 +267,24 @@ def dtensor_and_compiled_calls(group, mesh, device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_dtensor_and_compiled_code_work_unchanged(device):
     on_ranks(dtensor_and_compiled_calls, 2, subgroup=True, device=device)
+
+
+def test_a_gpu_that_cannot_be_opened_is_named_as_the_cause(monkeypatch):
+    monkeypatch.setattr("kernvet.verify.ranks.crew._PAUSES", (0,))
+    with pytest.raises(UsageError, match=r"could not open the GPU: on .*rank.*(no CUDA device|invalid device ordinal)"):
+        on_ranks(plain_calls, 2, device="cuda:99")
+
+
+def test_a_gpu_that_is_busy_for_a_moment_is_tried_again(monkeypatch):
+    refusals = [NoDevice("busy")]
+
+    def busy_at_first(*arguments):
+        if refusals:
+            raise refusals.pop()
+        return Pool(*arguments)
+
+    monkeypatch.setattr("kernvet.verify.ranks.crew.Pool", busy_at_first)
+    assert on_ranks(lambda group, mesh, device: dist.barrier(group), 2).passes == 1 and not refusals
 
 
 def test_many_ranks_are_named_in_runs():

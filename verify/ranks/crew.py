@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...fixtures import Case
-from ..errors import Breakdown, UsageError
+from ..errors import Breakdown, NoDevice, UsageError
 from ..machine import release_gpu_memory
 from ..oracle import Oracle
 from ..recent import Recent
@@ -22,6 +22,7 @@ from .torchrun import current_world
 from .transport import decode, encode
 
 LARGE = 2**28  # work from which a case gets more time
+_PAUSES = (0.5, 2.0, 5.0)  # a GPU can turn new processes away for a moment, as when many share it
 _ON_GPUS = {
     "gloo": "Collectives were staged through the host, which hides races between CUDA streams.",
     "nccl": "Where each rank had its own GPU, collectives ran on NCCL, and no result was held back until wait().",
@@ -103,13 +104,20 @@ class Crew:
         return replies
 
     def _pool(self, case: Case) -> Pool | Stage:
-        key = case.ranks, case.subgroup
+        key, pauses = (case.ranks, case.subgroup), list(_PAUSES)
         while self._here is None and (key not in self._pools or self._pools[key].closed):
             try:
                 self._shipment = self._shipment or Shipment.of(self.target, self._import_name)
                 self._pools[key] = Pool(self.declaration, self._shipment, self.device, *key, self._guard_fronts)
                 if self.device != "cpu" and (backend := self._pools[key].backend):
                     self._note(_ON_GPUS[backend])
+            except NoDevice as error:
+                if not pauses:
+                    raise UsageError(
+                        f"the workers of {self.target.name} could not open the GPU: {error}. Each rank is a process, "
+                        "so the GPU must have memory to spare and must not be in exclusive mode"
+                    ) from error
+                time.sleep(pauses.pop(0))
             except Unshippable as error:
                 if self._import_name is None:
                     self._stay_here(f"it could not be sent to a worker ({error})")

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, cast
 
 from ..declaration import Declaration
-from ..errors import Breakdown
+from ..errors import Breakdown, NoDevice
 from ..signature import keywords_of
 from ..targets import BUILT_IN
 from .deadlock import Traffic, name_ranks
@@ -72,6 +72,8 @@ class Pool:
             self.backend = self._collect(self._everyone, _START)[members[0]].value
         except BaseException as error:
             self.close()
+            if isinstance(error, Breakdown) and error.kind == "no_device":
+                raise NoDevice(str(error)) from error
             if isinstance(error, Breakdown):
                 raise Unshippable(str(error).replace("the kernel raised ", "")) from error
             raise

@@ -31,7 +31,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Reply:
-    kind: str  # done, refused, contract or exception
+    kind: str  # done, refused, contract or exception; at a worker's start, also no_device
     value: Any = None  # the procedure's result, or a message
     stack: str = ""
     output: str | None = None
@@ -41,7 +41,7 @@ class Reply:
 
     @property
     def failed(self) -> bool:
-        return self.kind in ("exception", "contract")
+        return self.kind in ("exception", "contract", "no_device")
 
     def error(self, who: str = "") -> Exception:
         if self.kind == "refused":

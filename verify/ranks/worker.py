@@ -16,6 +16,7 @@ import torch.fx.experimental.symbolic_shapes  # autograd imports it on first use
 
 from ...fixtures import Case
 from .. import checks  # noqa: F401  (their procedures are what requests name)
+from ..errors import NoDevice
 from ..machine import release_gpu_memory
 from ..settings import cores
 from ..stage import Stage
@@ -38,6 +39,9 @@ def main(connection: Connection, journal: Journal, stacks: int) -> None:
     torch._functorch.config.donated_buffer = False  # or a compiled kernel refuses a second backward
     try:
         stage, watch = _prepare(job, journal)
+    except NoDevice as error:
+        connection.send_bytes(encode(Reply("no_device", str(error))))
+        return
     except BaseException as error:
         connection.send_bytes(encode(Reply("exception", f"{type(error).__name__}: {error}", traceback.format_exc())))
         return
@@ -68,16 +72,24 @@ def _build_in_turn(stage: Stage, case: Case, folder: str) -> None:
             stage.inputs(case)
 
 
+def _open_gpu(index: int | None, slot: int) -> torch.device:
+    if not (count := torch.cuda.device_count()):
+        raise NoDevice("torch finds no CUDA device on this rank's machine")
+    device = torch.device("cuda", slot % count if index is None else index)
+    try:
+        torch.cuda.set_device(device)
+        torch.cuda.synchronize()  # makes the context now, so that no kernel is blamed if that fails
+    except RuntimeError as error:
+        raise NoDevice(str(error).partition("\n")[0]) from error
+    return device
+
+
 def _prepare(job: Assignment, journal: Journal) -> tuple[Stage | None, Watch | None]:
     """A rank outside the group under test only helps to form it."""
     job.shipment.settle()
     device = torch.device(job.device)
     if device.type == "cuda" and job.rank is not None:
-        if not (count := torch.cuda.device_count()):
-            raise RuntimeError("torch finds no CUDA device on this rank's machine")
-        slot = int(os.environ["LOCAL_RANK"]) if job.launch else job.rank
-        device = torch.device("cuda", slot % count if device.index is None else device.index)
-        torch.cuda.set_device(device)
+        device = _open_gpu(device.index, int(os.environ["LOCAL_RANK"]) if job.launch else job.rank)
     distributed = join(job, device) if job.distributed else {}
     if job.rank is None:
         return None, None
