@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ...verify import kernel
+from ...verify import Unsupported, kernel
 from ..cp.fused import Fused
-from .known import FLASH_BUGS
+from .known import FLASH_BUGS, strided
 
 aten = torch.ops.aten
 
@@ -69,9 +69,12 @@ def _context(balanced: bool, rotation: str, mesh: Any) -> Iterator[None]:
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Tensor:
+    if q.is_cuda and any(x.stride(-1) != 1 for x in (q, k, v)):
+        raise Unsupported("torch sends only a dense last axis to flash")
     return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
 
 
+_EXPANDED = (strided("expanded", "q", "k", "v"), "strides", "an input that is expanded along its tokens raises")
 # The limits are those of CUDA's flash kernel.
 _FLASH: dict[str, Any] = {
     "layout": "bhsd",
@@ -79,7 +82,7 @@ _FLASH: dict[str, Any] = {
     "where": lambda c: c.head_dim == c.value_dim <= 256 and c.head_dim % 8 == 0,
     "rounds": ["partials"],
     "deterministic": ["out", "dk", "dv"],
-    "known": FLASH_BUGS if torch.backends.cuda.is_built() else [],
+    "known": [*FLASH_BUGS, _EXPANDED] if torch.backends.cuda.is_built() else [],
 }
 
 
