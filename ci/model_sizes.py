@@ -15,7 +15,7 @@ import torch
 from kernvet.verify.report import KernelReport
 from kernvet.verify.run import Observer, verify
 from kernvet.verify.settings import Settings
-from kernvet.verify.targets import built_in
+from kernvet.verify.targets import resolve_one
 
 
 class Meter(Observer):
@@ -38,9 +38,8 @@ class Meter(Observer):
 def main(name: str, *cases: str) -> int:
     if len(set(cases)) < 2:
         sys.exit("name at least two cases: the only one would find its reference from the warm-up")
-    (target,) = (target for target in built_in() if target.name == name)
     settings = Settings(case=(cases[-1], *cases), device="cuda", strict=True)
-    report = verify(target, settings, Meter(["warm-up", *cases]))
+    report = verify(resolve_one(name), settings, Meter(["warm-up", *cases]))
     print(report.verdict, dict(report.checks), *(failure.message for failure in report.failures), sep="\n")
     return report.verdict != "pass"
 

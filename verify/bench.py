@@ -165,7 +165,15 @@ def _measurements(targets: Sequence[Target], rows: Sequence[_Row], device: str) 
             both = row.overhead("Both")
             overhead = (row.overhead("Forward") if both is None else both) if place else None
             figures = x.forward_ms, x.backward_ms, x.peak_bytes, overhead
-            yield Measurement(target.name, row.name, *figures, device, "", x.rate, x.copy_rate, x.backward_rate)
+            yield Measurement(
+                target.name,
+                row.name,
+                *figures,
+                device,
+                bytes_per_second=x.rate,
+                copy_bytes_per_second=x.copy_rate,
+                backward_bytes_per_second=x.backward_rate,
+            )
 
 
 def _table(*titles: str, left: int) -> Table:

@@ -142,7 +142,7 @@ def warm_up(stage: Stage, case: Case, threads: int) -> _WarmedUp:
     extra = scratch(stage, case)
     peak = inputs + incoming + outputs + max(extra["forward"], gradients + extra["backward"], 0)
     moved = inputs + outputs + (inputs + incoming + gradients if gradients else 0)
-    backward = inputs + incoming + gradients + _saved_bytes(stage, case)
+    backward = inputs + incoming + gradients + _saved_bytes(stage, case) if gradients else 0
     *passes, launch = laps[-1]
     return _WarmedUp(sum(passes), launch, peak, moved, backward, _copy_rate(stage.device, moved), varying)
 

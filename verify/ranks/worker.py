@@ -27,7 +27,7 @@ from .groups import join
 from .journal import Journal
 from .requests import Reply, perform
 from .shipping import Assignment
-from .transport import encode, receive, send
+from .transport import receive, send
 
 
 def main(connection: Connection, journal: Journal, stacks: int) -> None:
@@ -40,12 +40,12 @@ def main(connection: Connection, journal: Journal, stacks: int) -> None:
     try:
         stage, watch = _prepare(job, journal)
     except NoDevice as error:
-        connection.send_bytes(encode(Reply("no_device", str(error))))
+        send(connection, Reply("no_device", str(error)))
         return
     except BaseException as error:
-        connection.send_bytes(encode(Reply("exception", f"{type(error).__name__}: {error}", traceback.format_exc())))
+        send(connection, Reply("exception", f"{type(error).__name__}: {error}", traceback.format_exc()))
         return
-    connection.send_bytes(encode(Reply("done", watch and watch.backend)))
+    send(connection, Reply("done", watch and watch.backend))
     while stage is None:
         signal.pause()
     while True:
