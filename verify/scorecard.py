@@ -6,7 +6,7 @@ import re
 import statistics
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rich import box
@@ -37,7 +37,7 @@ class Score:
     seconds: float | None  # to the first failure
     cause_named: bool
     finding: str
-    peers: dict[str, bool]
+    peers: dict[str, bool] = field(default_factory=dict)
 
 
 @dataclass
@@ -75,16 +75,18 @@ def run_scorecard(names: Sequence[str], sample: int | None, seed: int) -> Scorec
     out.print(f"{len(faults)} planted faults and {len(honest)} honest kernels, on the CPU.\n")
     with tempfile.TemporaryDirectory() as folder:
         for name in (*faults, *honest):
-            score = _score(
-                Target(name, getattr(planted, name), planted), planted.FAULTS.get(name), seed, folder, baselines
-            )
+            score = score_kernel(name, seed, folder)
+            score.peers = _peer_rejections(name, seed, baselines)
             (card.honest if score.kind == "honest" else card.faults).append(score)
             _print_score(out, score)
     _print_totals(out, card)
     return card
 
 
-def _score(target: Target, fault: Any, seed: int, folder: str, baselines: dict[Any, Any]) -> Score:
+def _entry(name: str, seed: int) -> tuple[Target, Any, Settings]:
+    """The kernel of this name, its fault if it has one, and the run that it gets."""
+    planted: Any = importlib.import_module(PLANTED)
+    fault = planted.FAULTS.get(name)
     run = fault.needs if fault else "check"
     settings = Settings(
         seed=seed,
@@ -94,30 +96,30 @@ def _score(target: Target, fault: Any, seed: int, folder: str, baselines: dict[A
         fuzz=run == "fuzz",
         huge=run == "huge",
         cases={"fuzz": _FUZZ_CASES, "huge": 0}.get(run),
-        failures_folder=folder,
         **({"timeout": _TIMEOUT} if fault and run != "huge" else {}),  # type: ignore[arg-type]
     )
-    report = verify(target, settings, Observer())
+    return Target(name, getattr(planted, name), planted), fault, settings
+
+
+def _peer_rejections(name: str, seed: int, baselines: dict[Any, Any]) -> dict[str, bool]:
+    target, _, settings = _entry(name, seed)
+    with Crew(target, "cpu", settings) as crew:
+        return peers.rejections(crew, baselines)
+
+
+def score_kernel(name: str, seed: int, folder: str) -> Score:
+    """Checks one kernel of the scorecard, and saves its failures in `folder`."""
+    target, fault, settings = _entry(name, seed)
+    report = verify(target, replace(settings, failures_folder=folder), Observer())
     if report.interrupted:
         raise KeyboardInterrupt
-    with Crew(target, "cpu", settings) as crew:
-        rejections = peers.rejections(crew, baselines)
     first = _first_failure(report)
     finding = (first.cause or first.symptom) if first else report.skipped or ""
     flagged = report.failed or (fault is None and report.verdict == "skipped")
     named = bool(fault and fault.cause and flagged and re.search(fault.cause, finding))
     seconds = round(first.seconds, 3) if first and flagged else None
-    return Score(
-        target.name,
-        fault.kind if fault else "honest",
-        run,
-        report.verdict,
-        flagged,
-        seconds,
-        named,
-        finding,
-        rejections,
-    )
+    kind, run = (fault.kind, fault.needs) if fault else ("honest", "check")
+    return Score(name, kind, run, report.verdict, flagged, seconds, named, finding)
 
 
 def _first_failure(report: KernelReport) -> Failure | None:

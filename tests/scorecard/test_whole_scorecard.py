@@ -1,0 +1,19 @@
+"""Every planted fault and every correct kernel, checked as `kernvet selftest` checks it. `ci/scorecard` runs these."""
+
+import pytest
+
+from kernvet.kernels import planted
+from kernvet.verify.scorecard import score_kernel
+
+
+@pytest.mark.parametrize("name", planted.HONEST)
+def test_a_correct_kernel_passes(name):
+    score = score_kernel(name, seed=0, folder="saved")
+    assert score.verdict == "pass", score.finding
+
+
+@pytest.mark.parametrize("name", planted.FAULTS)
+def test_a_planted_fault_is_caught_and_its_cause_named(name):
+    score = score_kernel(name, seed=0, folder="saved")
+    assert score.flagged, score.verdict
+    assert score.cause_named or planted.FAULTS[name].cause is None, score.finding
