@@ -5,11 +5,17 @@ G query heads per KV head, D head size, Dv value size, K slots of an index list.
 """
 
 from .batches import pad_batch, padding_multiple, split_batch
-from .compressed import compressed_mla
-from .dense import attention
-from .estimate import Estimate
-from .indexer import indexer
-from .indexer_loss import indexer_loss
+from .chunked.compressed import compressed_mla
+from .chunked.dense import attention
+from .chunked.indexer import indexer
+from .chunked.indexer_loss import indexer_loss
+from .chunked.sparse import sparse_mla
+from .chunked.swiglu import swiglu
+from .chunked.swiglu_quant import swiglu_quant
+from .chunked.topk import topk
+from .chunked.varlen import varlen_attention
+from .noise.estimate import Estimate
+from .noise.rounding import ROUNDING_TERMS
 from .partitions import (
     causal_work,
     contiguous,
@@ -21,12 +27,6 @@ from .partitions import (
     zigzag,
     zigzag_2d,
 )
-from .rounding import ROUNDING_TERMS
-from .sparse import sparse_mla
-from .swiglu import swiglu
-from .swiglu_quant import swiglu_quant
-from .topk import topk
-from .varlen import varlen_attention
 
 __all__ = [
     "ROUNDING_TERMS",

@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 
-from kernvet.refs.dense import BLOCK_ELEMENTS
-from kernvet.refs.indexer import indexer
-from kernvet.refs.indexer_loss import indexer_loss
-from kernvet.refs.topk import topk
+from kernvet.refs.chunked.dense import BLOCK_ELEMENTS
+from kernvet.refs.chunked.indexer import indexer
+from kernvet.refs.chunked.indexer_loss import indexer_loss
+from kernvet.refs.chunked.topk import topk
 
 
 @pytest.fixture(params=[2**17, 40], ids=["whole", "in blocks"])

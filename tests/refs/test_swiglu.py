@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from kernvet.refs.chunked.swiglu import swiglu
+from kernvet.refs.chunked.swiglu_quant import swiglu_quant
 from kernvet.refs.quantisation import FORMATS
-from kernvet.refs.swiglu import swiglu
-from kernvet.refs.swiglu_quant import swiglu_quant
 from kernvet.verify.compare import compare_values
 
 EVERY_BFLOAT16 = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).double()

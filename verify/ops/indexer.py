@@ -10,9 +10,9 @@ from ...fixtures.indexer import INDEXER
 from ...fixtures.indexer_loss import INDEXER_LOSS
 from ...fixtures.indexer_values import GLM5
 from ...fixtures.topk import TOPK
-from ...refs.indexer import indexer
-from ...refs.indexer_loss import indexer_loss
-from ...refs.topk import topk
+from ...refs.chunked.indexer import indexer
+from ...refs.chunked.indexer_loss import indexer_loss
+from ...refs.chunked.topk import topk
 from ..op import GRAD_OUT, Op, Slot, Tensors, Trait, cases_of, option_traits
 from . import indexer_mix_ups, indexer_probes, topk_sets
 

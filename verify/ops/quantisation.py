@@ -8,8 +8,8 @@ from torch import Tensor
 from ...fixtures import Case
 from ...fixtures.swiglu_quant import scheme_of
 from ...refs import Estimate
+from ...refs.chunked.swiglu_quant import REACH
 from ...refs.quantisation import Format
-from ...refs.swiglu_quant import REACH
 from ..compare import Mismatch
 from ..op import Tensors
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ...fixtures import Case
 from ...fixtures.swiglu_quant import scheme_of
+from ...refs.chunked.swiglu import live_rows
 from ...refs.quantisation import FORMATS, Format
-from ...refs.swiglu import live_rows
 from ..compare import Mismatch
 from ..op import MixUp, Tensors
 from . import swiglu_diagnosis

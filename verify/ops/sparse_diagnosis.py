@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...fixtures import Case
-from ...refs.sparse import slots_in_use
+from ...refs.chunked.sparse import slots_in_use
 from ..compare import Mismatch
 from ..op import GRAD_OUT, MixUp, Tensors
 from .attention_mix_ups import conventions, dropped_options, windows

@@ -7,7 +7,7 @@ import torch
 from ...fixtures import Case, Space
 from ...fixtures.family import Recipe
 from ...fixtures.sparse import SPARSE_MLA
-from ...refs.sparse import slots_in_use
+from ...refs.chunked.sparse import slots_in_use
 from ..op import GRAD_OUT, Tensors
 
 

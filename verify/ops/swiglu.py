@@ -8,8 +8,8 @@ from ...fixtures import Case, Space
 from ...fixtures.swiglu import SwiGLU, shaped
 from ...fixtures.swiglu_inputs import group_count
 from ...fixtures.swiglu_quant import SwiGLUQuant, scheme_of
-from ...refs.swiglu import swiglu
-from ...refs.swiglu_quant import swiglu_quant
+from ...refs.chunked.swiglu import swiglu
+from ...refs.chunked.swiglu_quant import swiglu_quant
 from ..op import GRAD_OUT, Op, Slot, Tensors, cases_of, option_traits
 from . import quantisation, quantisation_diagnosis
 from .swiglu_diagnosis import mix_ups, probe

@@ -10,7 +10,7 @@ from ...fixtures import Case
 from ...fixtures.sizes import TILES
 from ...fixtures.swiglu_inputs import group_count
 from ...refs import ROUNDING_TERMS, Estimate
-from ...refs.swiglu import Limits, live_rows
+from ...refs.chunked.swiglu import Limits, live_rows
 from ..compare import Mismatch
 from ..errors import Breakdown
 from ..op import GRAD_OUT, MixUp, Tensors

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from ..noise.estimate import Estimate
+from ..noise.rounding import EXP, SHARED, RoundedSum, Rounding, drift, estimate, lookalikes
 from .dense import BLOCK_ELEMENTS
-from .estimate import Estimate
 from .indexer_scores import HeadSum, validate_operands
-from .rounding import EXP, SHARED, RoundedSum, Rounding, drift, estimate, lookalikes
 
 _ALL = slice(None)
 

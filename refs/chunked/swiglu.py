@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .estimate import Estimate
-from .rounding import EXP, FLOOR, SHARED, TILE, Rounding, drift
+from ..noise.estimate import Estimate
+from ..noise.rounding import EXP, FLOOR, SHARED, TILE, Rounding, drift
 
 _BLOCK_ELEMENTS = {"cpu": 2**15, "cuda": 2**24}
 _STEPS = 6  # roundings in a product of four factors, their own included

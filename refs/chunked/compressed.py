@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .band import Band
-from .estimate import Estimate
-from .partitions import checked_offsets
-from .rounding import Rounding
+from ..band import Band
+from ..noise.estimate import Estimate
+from ..noise.rounding import Rounding
+from ..partitions import checked_offsets
 from .slots import attend_slots
 from .sparse import check_common, check_indices, leading
 

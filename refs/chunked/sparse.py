@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .band import Band
-from .estimate import Estimate
-from .rounding import Rounding
+from ..band import Band
+from ..noise.estimate import Estimate
+from ..noise.rounding import Rounding
 from .slots import attend_slots
 
 

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from .dense import BLOCK_ELEMENTS
-from .estimate import Estimate
-from .rounding import (
+from ..noise.estimate import Estimate
+from ..noise.rounding import (
     FLOOR,
     SHARED,
     Rounding,
@@ -20,6 +19,7 @@ from .rounding import (
     occurrences,
     steep,
 )
+from .dense import BLOCK_ELEMENTS
 from .softmax import Scores, Softmax
 
 Slots = Callable[[slice], Tensor]  # for some queries, `[queries, width]` rows of kv, with -1 for none

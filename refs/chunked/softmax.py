@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from .rounding import EXP, SHARED, RoundedSum, Rounding, drift
+from ..noise.rounding import EXP, SHARED, RoundedSum, Rounding, drift
 
 
 def _rows(x: Tensor) -> Tensor:

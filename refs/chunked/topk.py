@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from ..noise.estimate import Estimate
 from .dense import BLOCK_ELEMENTS
-from .estimate import Estimate
 
 
 @torch.no_grad()

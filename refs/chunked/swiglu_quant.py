@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .estimate import Estimate
-from .quantisation import Format, format_of
-from .rounding import FLOOR, Rounding
+from ..noise.estimate import Estimate
+from ..noise.rounding import FLOOR, Rounding
+from ..quantisation import Format, format_of
 from .swiglu import Activation, Limits, live_blocks, live_rows, product_variance, validate
 
 REACH = 6  # sigmas. One rounding errs by at most 1.8 of its own, so a handful cannot get further

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from ..noise.estimate import Estimate
+from ..noise.rounding import FLOOR
+from ..partitions import checked_offsets
 from .dense import attention
-from .estimate import Estimate
-from .partitions import checked_offsets
-from .rounding import FLOOR
 
 
 def varlen_attention(

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .band import ALIGNMENTS
+from ..band import ALIGNMENTS
+from ..noise.estimate import Estimate
+from ..noise.rounding import FLOOR, Rounding
 from .dense import BLOCK_ELEMENTS
-from .estimate import Estimate
 from .indexer_scores import HeadSum, validate_operands
-from .rounding import FLOOR, Rounding
 from .topk import best, in_range, validate_bounds
 
 

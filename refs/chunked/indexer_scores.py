@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .rounding import SHARED, TILE, Rounding, drift
+from ..noise.rounding import SHARED, TILE, Rounding, drift
 from .softmax import Scores
 
 _REACH = 7  # sigmas within which rounding may change the sign of a product

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .band import Band
-from .estimate import Estimate
-from .rounding import RoundedSum, Rounding, add_broadcast, estimate, finish_broadcast, lookalikes, steep
+from ..band import Band
+from ..noise.estimate import Estimate
+from ..noise.rounding import RoundedSum, Rounding, add_broadcast, estimate, finish_broadcast, lookalikes, steep
 from .softmax import Scores, Softmax
 
 # Scores held at once: what stays in a CPU's cache, or keeps a GPU busy.

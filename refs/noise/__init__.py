@@ -1,0 +1,1 @@
+"""The rounding model: how far a correct kernel's results may lie from the exact ones."""
