@@ -8,7 +8,7 @@ The kernel's own time is that of as many bare calls as the checks make, timed on
 import statistics
 import time
 
-from kernvet.fixtures.attention import make_case
+from kernvet.fixtures.attention.cases import make_case
 from kernvet.verify.examine import examine
 from kernvet.verify.precision import Precision
 from kernvet.verify.ranks.crew import Crew

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from kernvet.fixtures.sparse import GLM5_LENGTHS
+from kernvet.fixtures.sparse.sparse_mla import GLM5_LENGTHS
 from kernvet.kernels.declared import tilelang_sparse
 from kernvet.kernels.tilelang import ordered_sum, sparse_programs
 from kernvet.kernels.tilelang import sparse_mla as module

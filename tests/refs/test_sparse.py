@@ -6,8 +6,8 @@ from hypothesis import given
 
 from kernvet import refs
 from kernvet.fixtures import Space
-from kernvet.fixtures.compressed import COMPRESSED_MLA
-from kernvet.fixtures.sparse import SPARSE_MLA
+from kernvet.fixtures.sparse.compressed_mla import COMPRESSED_MLA
+from kernvet.fixtures.sparse.sparse_mla import SPARSE_MLA
 from kernvet.refs import dense
 
 SMALL = Space(work=2**19, unusual=True, sizes={"head_dim": [3, 8], "topk": [1, 5, 20], "cmp_topk": [4]})

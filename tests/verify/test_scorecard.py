@@ -36,7 +36,7 @@ def test_the_other_rules_see_a_gross_fault_and_miss_a_dropped_key(cli):
 @pytest.mark.parametrize("wraps", [False, True])
 def test_a_periodic_case_is_judged_on_every_repeat(axis, wraps, attend, small):
     """The machinery of --huge, at a size that any machine has room for."""
-    from kernvet.fixtures.attention import make_case
+    from kernvet.fixtures.attention.cases import make_case
     from kernvet.verify.run import Observer, verify
     from kernvet.verify.settings import Settings
     from kernvet.verify.targets import Target

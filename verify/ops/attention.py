@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ... import refs
-from ...fixtures import attention, attention_inputs, attention_named, attention_variants
-from ...fixtures.attention_variants import squared
+from ...fixtures import attention_inputs
+from ...fixtures.attention import cases, named, variants
+from ...fixtures.attention.variants import squared
 from ...refs import Estimate
 from ..op import Op, Slot, Tensors, Trait
 from .attention_eager import eager, round_case
@@ -46,9 +47,9 @@ _TRAITS = (
 def _record(name: str, reference: Callable[..., dict[str, Estimate]], **fields: Any) -> Op:
     return Op(
         name=name,
-        sizes=attention.SIZES,
-        options=attention.OPTIONS[name],
-        option_problem=attention.option_problem,
+        sizes=cases.SIZES,
+        options=cases.OPTIONS[name],
+        option_problem=cases.option_problem,
         axis_words={
             "batch": ("batch entry", "batch entries"),
             "q_len": ("query", "queries"),
@@ -59,19 +60,19 @@ def _record(name: str, reference: Callable[..., dict[str, Estimate]], **fields: 
             "value_dim": ("channel", "channels"),
         },
         token_axes=("q_len", "kv_len"),
-        make=functools.partial(attention.complete, name),
-        models=functools.partial(attention_named.model_cases, name),
-        named=functools.partial(attention_named.named_cases, name),
-        directed=functools.partial(attention_named.directed_cases, name),
-        huge=functools.partial(attention_named.huge_cases, name),
-        strategy=functools.partial(attention.candidates, name),
-        admits=attention.admits,
-        malformed=attention.malformed,
-        simpler=attention_variants.simpler,
-        siblings=attention_variants.siblings,
+        make=functools.partial(cases.complete, name),
+        models=functools.partial(named.model_cases, name),
+        named=functools.partial(named.named_cases, name),
+        directed=functools.partial(named.directed_cases, name),
+        huge=functools.partial(named.huge_cases, name),
+        strategy=functools.partial(cases.candidates, name),
+        admits=cases.admits,
+        malformed=cases.malformed,
+        simpler=variants.simpler,
+        siblings=variants.siblings,
         plain_values=(("coded",), ()),
-        work=attention.work,
-        unusual=attention.unusual_inputs,
+        work=cases.work,
+        unusual=cases.unusual_inputs,
         traits=_TRAITS,
         build=attention_inputs,
         reference=with_lse_latitude(reference, heads_last=False),

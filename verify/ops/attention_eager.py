@@ -5,8 +5,8 @@ import math
 import torch
 
 from ...fixtures import Case, Space
-from ...fixtures.attention_inputs import bands
-from ...fixtures.attention_named import fit
+from ...fixtures.attention.inputs import bands
+from ...fixtures.attention.named import fit
 from ..op import GRAD_OUT, Tensors
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ...fixtures.attention_inputs import bands
+from ...fixtures.attention.inputs import bands
 from ..compare import Mismatch
 from ..dropout import Pattern, Runner
 from ..op import GRAD_OUT, Tensors

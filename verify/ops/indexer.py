@@ -6,10 +6,10 @@ import torch
 
 from ...fixtures import Case, Space
 from ...fixtures.family import Recipe
-from ...fixtures.indexer import INDEXER
-from ...fixtures.indexer_loss import INDEXER_LOSS
-from ...fixtures.indexer_values import GLM5
-from ...fixtures.topk import TOPK
+from ...fixtures.indexer.indexer import INDEXER
+from ...fixtures.indexer.loss import INDEXER_LOSS
+from ...fixtures.indexer.topk import TOPK
+from ...fixtures.indexer.values import GLM5
 from ...refs.chunked.indexer import indexer
 from ...refs.chunked.indexer_loss import indexer_loss
 from ...refs.chunked.topk import topk

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...fixtures import Case
-from ...fixtures.swiglu_quant import scheme_of
+from ...fixtures.swiglu.quant import scheme_of
 from ...refs import Estimate
 from ...refs.chunked.swiglu_quant import REACH
 from ...refs.quantisation import Format

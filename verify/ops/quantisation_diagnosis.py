@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...fixtures import Case
-from ...fixtures.swiglu_quant import scheme_of
+from ...fixtures.swiglu.quant import scheme_of
 from ...refs.chunked.swiglu import live_rows
 from ...refs.quantisation import FORMATS, Format
 from ..compare import Mismatch

@@ -2,9 +2,9 @@
 
 from ... import refs
 from ...fixtures import Case
-from ...fixtures.compressed import COMPRESSED_MLA as COMPRESSED_CASES
-from ...fixtures.compressed import compressed_lens, stored_rows
-from ...fixtures.sparse import SPARSE_MLA as SPARSE_CASES
+from ...fixtures.sparse.compressed_mla import COMPRESSED_MLA as COMPRESSED_CASES
+from ...fixtures.sparse.compressed_mla import compressed_lens, stored_rows
+from ...fixtures.sparse.sparse_mla import SPARSE_MLA as SPARSE_CASES
 from ..op import Op, Slot, Trait, cases_of, option_traits
 from . import sparse_diagnosis, sparse_eager
 from .lse import with_lse_latitude

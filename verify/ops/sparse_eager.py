@@ -6,7 +6,7 @@ import torch
 
 from ...fixtures import Case, Space
 from ...fixtures.family import Recipe
-from ...fixtures.sparse import SPARSE_MLA
+from ...fixtures.sparse.sparse_mla import SPARSE_MLA
 from ...refs.chunked.sparse import slots_in_use
 from ..op import GRAD_OUT, Tensors
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from ...fixtures import Case, Space
-from ...fixtures.swiglu import SwiGLU, shaped
-from ...fixtures.swiglu_inputs import group_count
-from ...fixtures.swiglu_quant import SwiGLUQuant, scheme_of
+from ...fixtures.swiglu.inputs import group_count
+from ...fixtures.swiglu.quant import SwiGLUQuant, scheme_of
+from ...fixtures.swiglu.swiglu import SwiGLU, shaped
 from ...refs.chunked.swiglu import swiglu
 from ...refs.chunked.swiglu_quant import swiglu_quant
 from ..op import GRAD_OUT, Op, Slot, Tensors, cases_of, option_traits

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...fixtures import Case
 from ...fixtures.sizes import TILES
-from ...fixtures.swiglu_inputs import group_count
+from ...fixtures.swiglu.inputs import group_count
 from ...refs import ROUNDING_TERMS, Estimate
 from ...refs.chunked.swiglu import Limits, live_rows
 from ..compare import Mismatch
