@@ -19,15 +19,15 @@ import torch
 
 from kernvet.fixtures.sampling import examples
 from kernvet.kernels import planted
-from kernvet.verify.compare import excess, z_scores
-from kernvet.verify.examine import examine
-from kernvet.verify.marker import MARKER
-from kernvet.verify.precision import NONE, Precision
-from kernvet.verify.ranks.crew import Crew
-from kernvet.verify.run import WORK, choose_device
+from kernvet.verify.checks.examine import examine
+from kernvet.verify.checks.trial import Trial
+from kernvet.verify.engine.run import WORK, choose_device
+from kernvet.verify.numerics.compare import excess, z_scores
+from kernvet.verify.numerics.precision import NONE, Precision
+from kernvet.verify.ranks.executor import Crew
 from kernvet.verify.settings import Settings, cores
-from kernvet.verify.targets import Target, built_in
-from kernvet.verify.trial import Trial
+from kernvet.verify.spec.discovery import Target, built_in
+from kernvet.verify.spec.marker import MARKER
 
 _CHUNK = 250
 

@@ -12,10 +12,10 @@ import time
 
 import torch
 
-from kernvet.verify.report import KernelReport
-from kernvet.verify.run import Observer, verify
+from kernvet.verify.engine.run import Observer, verify
+from kernvet.verify.report.model import KernelReport
 from kernvet.verify.settings import Settings
-from kernvet.verify.targets import resolve_one
+from kernvet.verify.spec.discovery import resolve_one
 
 
 class Meter(Observer):

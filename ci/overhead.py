@@ -9,14 +9,14 @@ import statistics
 import time
 
 from kernvet.fixtures.attention.cases import make_case
-from kernvet.verify.examine import examine
-from kernvet.verify.precision import Precision
-from kernvet.verify.ranks.crew import Crew
-from kernvet.verify.run import checks_in_turn
+from kernvet.verify.checks.examine import examine
+from kernvet.verify.checks.trial import Trial
+from kernvet.verify.engine.run import checks_in_turn
+from kernvet.verify.numerics.precision import Precision
+from kernvet.verify.ranks.executor import Crew
 from kernvet.verify.settings import Settings
-from kernvet.verify.stage import Call, Setup
-from kernvet.verify.targets import resolve_one
-from kernvet.verify.trial import Trial
+from kernvet.verify.spec.discovery import resolve_one
+from kernvet.verify.worker.call import Call, Setup
 
 CASES, BARE_CALLS = 60, 5
 

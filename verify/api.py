@@ -5,13 +5,13 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .display import Live
+from .engine.run import verify
 from .errors import KernelFault, UsageError
-from .report import KernelReport
-from .report_files import File, ReportFiles
-from .run import verify
+from .report.files import File, ReportFiles
+from .report.model import KernelReport
+from .report.terminal import Live
 from .settings import DEFAULT_TIMEOUT, Settings, case_names, rank_counts
-from .targets import Target, resolve_one, stop_if_importing
+from .spec.discovery import Target, resolve_one, stop_if_importing
 
 
 def check(

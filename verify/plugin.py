@@ -10,8 +10,8 @@ from typing import Any
 import pytest
 
 from .errors import KernelFault, UsageError
-from .marker import is_kernel
-from .ranks.launch import launched
+from .ranks.torchrun.launch import launched
+from .spec.marker import is_kernel
 
 _FLAGS: dict[str, dict[str, Any]] = {
     "cases": {"type": int, "help": "cases to draw per kernel"},
@@ -36,7 +36,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "kernvet(**flags): a declared kernel; flags such as cases=50 go to its check")
     if launch := launched():
-        from .ranks.pytest_ranks import OnTorchrun
+        from .ranks.torchrun.pytest_ranks import OnTorchrun
 
         config.pluginmanager.register(OnTorchrun(launch, KernelItem))
 
@@ -59,8 +59,8 @@ class KernelItem(pytest.Item):
 
     def runtest(self) -> None:
         from .api import check
-        from .display import remarks
-        from .targets import Target
+        from .report.terminal import remarks
+        from .spec.discovery import Target
 
         flags: dict[str, Any] = {}
         for mark in reversed(list(self.iter_markers("kernvet"))):

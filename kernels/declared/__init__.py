@@ -6,7 +6,7 @@ A module lists in `QUICK` those of its kernels that a plain `kernvet check` runs
 import importlib
 import pkgutil
 
-from ...verify.marker import is_kernel
+from ...verify.spec.marker import is_kernel
 
 QUICK: list[str] = []
 __all__: list[str] = []

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from kernvet.verify import UsageError
-from kernvet.verify.cli import app
+from kernvet.verify.cli.main import app
 
 
 @dataclass

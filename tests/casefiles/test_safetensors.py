@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
-from kernvet.verify.ops import OPS
+from kernvet.verify.ops.catalogue import OPS
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from kernvet.fixtures.casefiles.fields import Fields
 from kernvet.fixtures.casefiles.files import BadFile, kind_of
 from kernvet.verify.casefiles.describe import case_from, flag_fields, names_of
 from kernvet.verify.casefiles.rows import chosen, known_columns, read_rows
-from kernvet.verify.ops import OPS
+from kernvet.verify.ops.catalogue import OPS
 
 CLEAN = """\
 Testcase_Name,op_name,B,N1,S1,S2,D,dtype,ori_sparse_size,ori_sparse_mode,sinks,ori_mask_mode,ori_win_left,\

@@ -65,8 +65,8 @@ def test_a_cann_row_that_tilelang_cannot_take_runs_on_plain_torch(kernvet, resul
 def test_a_row_that_is_rewritten_for_sparse_mla_keeps_its_answers():
     from kernvet.verify.casefiles.as_sparse import sparse_forms
     from kernvet.verify.casefiles.stored import stand_in
-    from kernvet.verify.ops import OPS
-    from kernvet.verify.oracle import Oracle
+    from kernvet.verify.numerics.oracle import Oracle
+    from kernvet.verify.ops.catalogue import OPS
 
     options = {"window": (4, 1), "indices": "full", "sinks": True}
     case = OPS["compressed_mla"].make("float32", {"topk": 9}, options, {"q_len": (3, 8), "kv_len": (20, 11)})

@@ -11,11 +11,11 @@ from kernvet.kernels import cp, declared
 from kernvet.kernels.cp.fused import Fused
 from kernvet.refs.partitions import hybrid_zigzag
 from kernvet.verify import KernelFault, check, kernel
-from kernvet.verify.ranks.crew import Crew
-from kernvet.verify.report import KernelReport
-from kernvet.verify.run import Observer, verify_case
+from kernvet.verify.engine.run import Observer, verify_case
+from kernvet.verify.ranks.executor import Crew
+from kernvet.verify.report.model import KernelReport
 from kernvet.verify.settings import Settings
-from kernvet.verify.targets import Target
+from kernvet.verify.spec.discovery import Target
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 NAMES = [name for name in declared.__all__ if getattr(declared, name).__module__.endswith((".cp", ".cp_sparse"))]

@@ -6,7 +6,7 @@ import torch
 from kernvet import refs
 from kernvet.kernels import styles
 from kernvet.kernels.tiled import Problem, Tiled
-from kernvet.verify.compare import compare_values, tells_from_zero
+from kernvet.verify.numerics.compare import compare_values, tells_from_zero
 
 
 def rejected(kernel, q, k, v, grad, rounds=(), **options):

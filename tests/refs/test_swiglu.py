@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from kernvet.refs.chunked.swiglu import swiglu
 from kernvet.refs.chunked.swiglu_quant import swiglu_quant
 from kernvet.refs.quantisation import FORMATS
-from kernvet.verify.compare import compare_values
+from kernvet.verify.numerics.compare import compare_values
 
 EVERY_BFLOAT16 = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).double()
 

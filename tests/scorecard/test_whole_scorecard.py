@@ -3,7 +3,7 @@
 import pytest
 
 from kernvet.kernels import planted
-from kernvet.verify.scorecard import score_kernel
+from kernvet.verify.selftest.scorecard import score_kernel
 
 
 @pytest.mark.parametrize("name", planted.HONEST)

@@ -8,8 +8,8 @@ from kernvet.fixtures.attention.cases import complete
 from kernvet.kernels import declared
 from kernvet.refs.partitions import hybrid_zigzag
 from kernvet.verify import KernelFault, UsageError
-from kernvet.verify.batches import check_batch_split
-from kernvet.verify.workload import work_note, work_shares
+from kernvet.verify.engine.batch_split import check_batch_split
+from kernvet.verify.engine.workload import work_note, work_shares
 
 
 def splitter(batch, cu_seqlens, ranks, rank, multiple=2, fill=None, second=lambda ranks, rank: 2 * ranks - 1 - rank):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from kernvet.verify import UsageError
-from kernvet.verify.targets import resolve
+from kernvet.verify.spec.discovery import resolve
 
 TWO_KERNELS = """
     @kernel("attention", **SMALL)

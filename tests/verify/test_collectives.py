@@ -11,14 +11,14 @@ import torch.distributed._functional_collectives as functional
 
 from kernvet.verify import kernel
 from kernvet.verify.errors import Breakdown, NoDevice, UsageError
-from kernvet.verify.ranks.crew import Crew
-from kernvet.verify.ranks.deadlock import Traffic, name_ranks
+from kernvet.verify.ranks.executor import Crew
 from kernvet.verify.ranks.groups import choose_backend
-from kernvet.verify.ranks.journal import Entry, Journal
 from kernvet.verify.ranks.pool import Pool
+from kernvet.verify.ranks.trace.deadlock import Traffic, name_ranks
+from kernvet.verify.ranks.trace.journal import Entry, Journal
 from kernvet.verify.settings import Settings
-from kernvet.verify.stage import Setup, run_once
-from kernvet.verify.targets import Target
+from kernvet.verify.spec.discovery import Target
+from kernvet.verify.worker.call import Setup, run_once
 
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu), pytest.param("cuda", marks=pytest.mark.gpu)]
 OPS = torch.ops._c10d_functional
@@ -270,7 +270,7 @@ def test_dtensor_and_compiled_code_work_unchanged(device):
 
 
 def test_a_gpu_that_cannot_be_opened_is_named_as_the_cause(monkeypatch):
-    monkeypatch.setattr("kernvet.verify.ranks.crew._PAUSES", (0,))
+    monkeypatch.setattr("kernvet.verify.ranks.executor._PAUSES", (0,))
     with pytest.raises(UsageError, match=r"could not open the GPU: on .*rank.*(no CUDA device|invalid device ordinal)"):
         on_ranks(plain_calls, 2, device="cuda:99")
 
@@ -283,7 +283,7 @@ def test_a_gpu_that_is_busy_for_a_moment_is_tried_again(monkeypatch):
             raise refusals.pop()
         return Pool(*arguments)
 
-    monkeypatch.setattr("kernvet.verify.ranks.crew.Pool", busy_at_first)
+    monkeypatch.setattr("kernvet.verify.ranks.executor.Pool", busy_at_first)
     assert on_ranks(lambda group, mesh, device: dist.barrier(group), 2).passes == 1 and not refusals
 
 

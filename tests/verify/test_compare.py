@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kernvet.refs import Estimate
-from kernvet.verify.compare import compare_values
+from kernvet.verify.numerics.compare import compare_values
 
 SHAPE = (256, 2, 64)
 
@@ -47,7 +47,7 @@ def test_infinity_is_right_only_where_it_is_allowed_or_the_value_overflows():
 
 
 def test_a_large_result_is_judged_in_parts_to_the_same_effect(monkeypatch):
-    from kernvet.verify import compare
+    from kernvet.verify.numerics import compare
 
     value = torch.randn(2, 50, 8, dtype=torch.float64)
     expected, got = Estimate(value, torch.full_like(value, 0.01)), value + 0.01 * torch.randn(2, 50, 8)

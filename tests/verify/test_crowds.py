@@ -1,9 +1,9 @@
 import pytest
 
 from kernvet.verify import check
-from kernvet.verify.oracle import Oracle
-from kernvet.verify.ranks.crowds import Crowds
-from kernvet.verify.targets import resolve_one
+from kernvet.verify.numerics.oracle import Oracle
+from kernvet.verify.ranks.many_ranks import Crowds
+from kernvet.verify.spec.discovery import resolve_one
 
 
 @pytest.mark.parametrize("name", ["allgather_cp", "ring_cp"])

@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kernvet import refs
 from kernvet.verify import check, kernel
-from kernvet.verify.dropout import Pattern, flaw
+from kernvet.verify.ops.attention.dropout import Pattern, flaw
 
 
 def pattern(kept):

@@ -9,7 +9,7 @@ from kernvet.fixtures import Space
 from kernvet.fixtures.sampling import examples
 from kernvet.refs import Estimate
 from kernvet.verify import check, kernel
-from kernvet.verify.ops import OPS
+from kernvet.verify.ops.catalogue import OPS
 
 SCORES = [9.0, 3.0, 0.0, -0.0, 5.0, -1.0, 8.0]
 

@@ -9,10 +9,11 @@ import torch
 
 from kernvet.fixtures import Space, inputs, pieces
 from kernvet.refs import slots, sparse_mla
-from kernvet.verify import check, op
-from kernvet.verify.ops import OPS
+from kernvet.verify import check
+from kernvet.verify.ops.catalogue import OPS
 from kernvet.verify.ranks import transport
-from kernvet.verify.recent import Recent
+from kernvet.verify.spec import op
+from kernvet.verify.spec.recent import Recent
 
 SPARSE = OPS["sparse_mla"]
 GLM5 = SPARSE.models(Space())["glm5-32k"]

@@ -3,9 +3,9 @@ import pytest
 from kernvet.fixtures.attention.cases import complete
 from kernvet.kernels import styles
 from kernvet.kernels.declared.tiled import declare
-from kernvet.verify.run import Observer, verify
+from kernvet.verify.engine.run import Observer, verify
 from kernvet.verify.settings import Settings
-from kernvet.verify.targets import Target
+from kernvet.verify.spec.discovery import Target
 
 
 @pytest.mark.parametrize("style", [styles.ScaledQ, styles.CoarseExp])
@@ -21,8 +21,8 @@ def test_rows_that_see_only_the_sink_do_not_make_real_rounding_look_like_a_fault
 
 def test_an_option_at_the_end_of_its_range_is_not_fitted_past_it():
     from kernvet.kernels.declared import fused_swiglu_quant
-    from kernvet.verify.oracle import Oracle
-    from kernvet.verify.precision import NONE, bias
+    from kernvet.verify.numerics.oracle import Oracle
+    from kernvet.verify.numerics.precision import NONE, bias
 
     declaration = fused_swiglu_quant.__kernvet__
     case = declaration.op.make("bfloat16", {"tokens": 64}, {"format": "hifloat8", "target_amax": 32768.0})

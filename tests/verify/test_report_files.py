@@ -12,14 +12,14 @@ import torch
 
 from kernvet.fixtures import Case, Space
 from kernvet.verify import Unsupported, UsageError, check, kernel
-from kernvet.verify.compare import Mismatch
-from kernvet.verify.junit import junit_xml
-from kernvet.verify.ops import OPS
-from kernvet.verify.page import drawing
-from kernvet.verify.page.heat import MOST_COLUMNS, MOST_ROWS, WRONG, error_map
-from kernvet.verify.page.render import render
-from kernvet.verify.report import Failure, KernelReport, Measurement
-from kernvet.verify.report_files import ReportFiles
+from kernvet.verify.numerics.compare import Mismatch
+from kernvet.verify.ops.catalogue import OPS
+from kernvet.verify.report.error_map import MOST_COLUMNS, MOST_ROWS, WRONG, error_map
+from kernvet.verify.report.files import ReportFiles
+from kernvet.verify.report.html import drawing
+from kernvet.verify.report.html.render import render
+from kernvet.verify.report.junit import junit_xml
+from kernvet.verify.report.model import Failure, KernelReport, Measurement
 
 HOSTILE = '</style><script src="x">&amp; ]]> \x00\x1b[31m \udc80 {{ 1 }} 核'
 SHOWN = r'</style><script src="x">&amp; ]]> \x00\x1b[31m \udc80 {{ 1 }} 核'

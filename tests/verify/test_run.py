@@ -11,12 +11,12 @@ from kernvet.kernels import styles
 from kernvet.kernels.declared.tiled import declare
 from kernvet.kernels.planted import maths
 from kernvet.verify import KernelFault, UsageError, check, kernel
-from kernvet.verify.examine import examine
-from kernvet.verify.precision import Precision
-from kernvet.verify.ranks.crew import Crew
+from kernvet.verify.checks.examine import examine
+from kernvet.verify.checks.trial import Trial
+from kernvet.verify.numerics.precision import Precision
+from kernvet.verify.ranks.executor import Crew
 from kernvet.verify.settings import Settings
-from kernvet.verify.targets import Target
-from kernvet.verify.trial import Trial
+from kernvet.verify.spec.discovery import Target
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kernvet.verify import UsageError, check, kernel
-from kernvet.verify.saved import load, replay_plan
+from kernvet.verify.failures.store import load, replay_plan
 
 FORMAT_1 = Path(__file__).with_name("saved_format_1.json")
 CASE = json.loads(FORMAT_1.read_text())["case"]

@@ -37,9 +37,9 @@ def test_the_other_rules_see_a_gross_fault_and_miss_a_dropped_key(cli):
 def test_a_periodic_case_is_judged_on_every_repeat(axis, wraps, attend, small):
     """The machinery of --huge, at a size that any machine has room for."""
     from kernvet.fixtures.attention.cases import make_case
-    from kernvet.verify.run import Observer, verify
+    from kernvet.verify.engine.run import Observer, verify
     from kernvet.verify.settings import Settings
-    from kernvet.verify.targets import Target
+    from kernvet.verify.spec.discovery import Target
 
     @kernel("attention", layout="bhsd", **small)
     def wrapping(q, k, v):

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from kernvet.verify.ranks.channel import LOOPBACK, Door, call
+from kernvet.verify.ranks.torchrun.channel import LOOPBACK, Door, call
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="processes are found through /proc")
 

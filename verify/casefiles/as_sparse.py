@@ -7,9 +7,9 @@ import torch
 
 from ...fixtures import Case, Space
 from ...refs.band import Band
-from ..declaration import Declaration
-from ..op import GRAD_OUT, Tensors
-from ..ops import OPS
+from ..ops.catalogue import OPS
+from ..spec.declaration import Declaration
+from ..spec.op import GRAD_OUT, Tensors
 from .runner import Form
 
 _REWRITTEN = "Run as sparse_mla: the sequences lie end to end, and each slot that the mask mode hides holds -1."

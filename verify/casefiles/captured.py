@@ -16,13 +16,13 @@ from ...fixtures.casefiles.fields import BadField, Description, Fields
 from ...fixtures.casefiles.tensors import Group
 from ...refs import ROUNDING_TERMS
 from ...refs.band import ALIGNMENTS
-from .. import edge
-from ..declaration import Declaration
-from ..op import GRAD_OUT, Op, Tensors
-from ..ops import OPS
-from ..oracle import Oracle
-from ..precision import NONE
-from ..targets import Target
+from ..numerics.oracle import Oracle
+from ..numerics.precision import NONE
+from ..ops.catalogue import OPS
+from ..spec.declaration import Declaration
+from ..spec.discovery import Target
+from ..spec.op import GRAD_OUT, Op, Tensors
+from ..worker import conventions
 from .describe import case_from, input_dtype, names_of, op_named, switched_on, texts_of
 from .runner import Form
 from .stored import Stored, stand_in
@@ -156,7 +156,7 @@ def _in_reference_layout(declaration: Declaration, name: str, x: Tensor) -> Tens
     x = x[(None,) * (len(axes) - x.dim())] if _broadcasts(declaration.op, name) else x
     if x.dim() != len(axes):
         raise BadField(f"{name} has shape {list(x.shape)}, but its axes are [{', '.join(axes)}]")
-    return edge.from_kernel(declaration, name, x)
+    return conventions.from_kernel(declaration, name, x)
 
 
 def _case(op: Op, fields: Fields, tensors: Tensors) -> Case:

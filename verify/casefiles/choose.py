@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from ...fixtures import Case
-from ..declaration import Declaration
-from ..run import choose_device, why_not_here
+from ..engine.run import choose_device, why_not_here
 from ..settings import Settings
-from ..targets import Target, built_in
+from ..spec.declaration import Declaration
+from ..spec.discovery import Target, built_in
 
 
 def for_kernel(declaration: Declaration, case: Case, ranks: Sequence[int] | None) -> Case:

@@ -6,8 +6,8 @@ import time
 import torch
 
 from ...fixtures import Case
-from ..machine import memory_free
-from ..op import Op
+from ..spec.op import Op
+from ..worker.device import memory_free
 
 LONGEST_SECONDS = 20 * 60
 # Bytes for each element of a result: the float64 value and sigma, and the working copies of the one being judged.

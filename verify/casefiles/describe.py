@@ -13,8 +13,8 @@ from ...fixtures import Case, Space
 from ...fixtures.casefiles import cells
 from ...fixtures.casefiles.fields import BadField, Description, Fields
 from ..errors import UsageError, unknown
-from ..op import Op
-from ..ops import OPS
+from ..ops.catalogue import OPS
+from ..spec.op import Op
 
 _ANY_OP = ("dtype", "values", "strides", "seed")
 _PAIR = re.compile(r"([\w:]+)(?:\s*=\s*(\[[^\]]*\]|\([^)]*\)|\S*))?|\S")

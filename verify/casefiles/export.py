@@ -8,16 +8,16 @@ from typing import Any
 
 from ...fixtures import Case, Space
 from ...fixtures.sampling import examples
-from ..declaration import Declaration
+from ..engine.run import choose_device
 from ..errors import UsageError, unknown
-from ..ops import OPS
-from ..oracle import Oracle
-from ..precision import NONE
-from ..report import ensure_writable
-from ..run import choose_device
-from ..saved import load, replay_plan
+from ..failures.store import load, replay_plan
+from ..numerics.oracle import Oracle
+from ..numerics.precision import NONE
+from ..ops.catalogue import OPS
+from ..report.model import ensure_writable
 from ..settings import Settings
-from ..targets import built_in, resolve_one
+from ..spec.declaration import Declaration
+from ..spec.discovery import built_in, resolve_one
 from .cost import too_large
 from .stored import known_only_to_kernel, stand_in
 

@@ -14,10 +14,10 @@ from ...fixtures.casefiles.files import BadFile
 from ...fixtures.casefiles.infinicore import Test
 from ...fixtures.strides import layout
 from ...refs.band import Band
-from .. import edge
-from ..op import GRAD_OUT, Tensors
-from ..oracle import Oracle
-from ..precision import NONE
+from ..numerics.oracle import Oracle
+from ..numerics.precision import NONE
+from ..spec.op import GRAD_OUT, Tensors
+from ..worker import conventions
 from .describe import made, switched_on
 from .runner import Form
 from .stored import Stored
@@ -190,9 +190,9 @@ def to_tests(oracle: Oracle) -> list[Test]:
 def _strides(oracle: Oracle, name: str) -> tuple[int, ...]:
     """Those that the `strides` check gives the kernel. The format has no offsets."""
     declaration = oracle.declaration
-    x = edge.to_kernel(declaration, name, oracle.inputs[name]).contiguous()
+    x = conventions.to_kernel(declaration, name, oracle.inputs[name]).contiguous()
     steps, _ = layout(x, oracle.case.strides[name], declaration.contiguous == "last")
-    return edge.from_kernel(declaration, name, torch.empty_strided(x.shape, steps, device="meta")).stride()
+    return conventions.from_kernel(declaration, name, torch.empty_strided(x.shape, steps, device="meta")).stride()
 
 
 def _attention_tests(oracle: Oracle) -> list[Test]:

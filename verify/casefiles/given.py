@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from ...fixtures import Case
-from .. import edge
-from ..declaration import Declaration
+from ..checks.trial import Finding, Trial
 from ..errors import Breakdown
-from ..op import GRAD_OUT, Tensors
-from ..oracle import Oracle
-from ..ranks.crew import Crew
-from ..stage import Call, Setup, Stage
-from ..trial import Finding, Trial
+from ..numerics.oracle import Oracle
+from ..ranks.executor import Crew
+from ..spec.declaration import Declaration
+from ..spec.op import GRAD_OUT, Tensors
+from ..worker import conventions
+from ..worker.call import Call, Setup, Stage
 
 Strides = Mapping[str, Sequence[int]]
 _MISSING = "the tensors have not arrived"
@@ -133,7 +133,9 @@ def _run_strided(stage: Stage, case: Case, setup: Setup, strides: Strides) -> Te
     call = Call(stage, case, setup)
     for name, steps in strides.items():
         like = torch.empty_strided([1] * len(steps), tuple(steps), device="meta")
-        placed = call.arena.place(name, call.sources[name], edge.to_kernel(stage.declaration, name, like).stride())
+        placed = call.arena.place(
+            name, call.sources[name], conventions.to_kernel(stage.declaration, name, like).stride()
+        )
         call.tensors[name] = placed.requires_grad_(call.tensors[name].requires_grad)
     with stage.context():
         return call.forward().backward().results()

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ...fixtures.casefiles import cells, sheet
-from ..bench_timing import Timing, spread
+from ..bench.timing import Timing, spread
 from ..errors import UsageError
-from ..report import Measurement
+from ..report.model import Measurement
 from .rows import Request
 from .runner import Result, notes_of
 

@@ -11,9 +11,9 @@ from ...fixtures.casefiles.fields import BadField, Fields
 from ...fixtures.casefiles.files import BadFile
 from ...fixtures.casefiles.sheet import Row, Sheet, letters
 from ..errors import UsageError
-from ..op import Op
-from ..ops import OPS
-from ..targets import Target
+from ..ops.catalogue import OPS
+from ..spec.discovery import Target
+from ..spec.op import Op
 from .describe import case_from, made, names_of, op_named
 
 _NAME_COLUMNS, _OP_COLUMNS = ("name", "Testcase_Name"), ("op", "op_name")

@@ -9,19 +9,19 @@ from dataclasses import dataclass, field
 from rich.text import Text
 
 from ...fixtures import Case
-from ..bench_timing import ROUNDS, Timer, Timing
-from ..checks import CHECKS
-from ..declaration import Declaration
-from ..display import console, failure_lines
+from ..bench.timing import ROUNDS, Timer, Timing
+from ..checks.catalogue import CHECKS
+from ..checks.trial import Trial
+from ..engine.run import Observer, verify_case
 from ..errors import Breakdown, Unsupported
-from ..op import Tensors
-from ..precision import NONE, Precision
-from ..ranks.crew import LARGE
-from ..report import Failure, KernelReport
-from ..run import Observer, verify_case
+from ..numerics.precision import NONE, Precision
+from ..ranks.executor import LARGE
+from ..report.model import Failure, KernelReport
+from ..report.terminal import console, failure_lines
 from ..settings import Settings
-from ..targets import Target
-from ..trial import Trial
+from ..spec.declaration import Declaration
+from ..spec.discovery import Target
+from ..spec.op import Tensors
 from .choose import device_for, exclusion, for_kernel
 from .cost import too_large
 from .given import Given, GivenCrew, Strides, check_strides, usable_strides

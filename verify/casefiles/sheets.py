@@ -8,10 +8,10 @@ from pathlib import Path
 from ...fixtures import Case
 from ...fixtures.casefiles import cann, cells, sheet
 from ...fixtures.casefiles.files import BadFile
-from ..bench_timing import spread_in_words
-from ..declaration import Declaration
-from ..report import Failure, Measurement
-from ..targets import Target
+from ..bench.timing import spread_in_words
+from ..report.model import Failure, Measurement
+from ..spec.declaration import Declaration
+from ..spec.discovery import Target
 from .as_sparse import sparse_forms
 from .choose import default_kernels, is_compiled, is_deterministic
 from .describe import flag_fields

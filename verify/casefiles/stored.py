@@ -12,18 +12,18 @@ from torch import Tensor
 from ...fixtures import Case, Space
 from ...fixtures.casefiles.files import BadFile
 from ...refs import ROUNDING_TERMS, Estimate
-from ..compare import compare_values
-from ..declaration import Declaration, kernel
+from ..checks.trial import Finding, Trial
 from ..errors import Unsupported
-from ..failures import Failures
-from ..op import GRAD_OUT, Op, Tensors
-from ..places import describe
-from ..precision import NONE, Precision, bias, standing_out
-from ..report import KernelReport
+from ..failures.shrink import Shrinker
+from ..failures.triage import Failures
+from ..numerics.compare import compare_values
+from ..numerics.locations import describe
+from ..numerics.precision import NONE, Precision, bias, standing_out
+from ..report.model import KernelReport
 from ..settings import Settings
-from ..shrink import Shrinker
-from ..targets import Target
-from ..trial import Finding, Trial
+from ..spec.declaration import Declaration, kernel
+from ..spec.discovery import Target
+from ..spec.op import GRAD_OUT, Op, Tensors
 from .given import Given, GivenCrew
 from .runner import Form
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from ...fixtures.casefiles.fields import BadField
 from ...fixtures.casefiles.files import BadFile
+from ..engine.run import choose_device
 from ..errors import UsageError
-from ..ops import OPS
-from ..run import choose_device
-from ..targets import Target
+from ..ops.catalogue import OPS
+from ..spec.discovery import Target
 from .choose import default_kernels
 from .cost import too_large
 from .describe import flag_fields

@@ -1,8 +1,8 @@
 """A second backward through one forward, as with `retain_graph=True`, must be right too."""
 
 from ...fixtures import Case
-from ..stage import Call, Packed, Setup, Stage
-from ..trial import Check, Finding, Trial
+from ..worker.call import Call, Packed, Setup, Stage
+from .trial import Check, Finding, Trial
 
 
 def twice(stage: Stage, case: Case, setup: Setup) -> Packed:

@@ -4,11 +4,11 @@ from torch import Tensor
 
 from ...fixtures import Case
 from ...fixtures.strides import bits
-from ..places import place
-from ..precision import NONE
-from ..ranks.crew import LARGE
-from ..stage import Call, Packed, Setup, Stage
-from ..trial import Check, Finding, Trial
+from ..numerics.locations import place
+from ..numerics.precision import NONE
+from ..ranks.executor import LARGE
+from ..worker.call import Call, Packed, Setup, Stage
+from .trial import Check, Finding, Trial
 
 _REPEATS = 3
 _REPEATS_ON_A_FULL_GPU = 20

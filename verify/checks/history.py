@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 from ...fixtures import Case
 from ..errors import Breakdown, BrokenContract
-from ..oracle import Oracle
-from ..ranks.crew import LARGE
-from ..stage import Call, Packed, Setup, Stage
-from ..trial import Check, Finding, Trial
+from ..numerics.oracle import Oracle
+from ..ranks.executor import LARGE
+from ..worker.call import Call, Packed, Setup, Stage
 from . import poison, values
+from .trial import Check, Finding, Trial
 
 Observed = list[tuple[Case, Packed]]
 Scenario = Callable[[Stage, Case, Case, Setup], Observed]

@@ -15,12 +15,12 @@ from torch import Tensor
 
 from ...fixtures import Case
 from ...fixtures.space import offsets_of
-from .. import edge
 from ..errors import Breakdown, Unsupported
-from ..machine import memory_free
-from ..op import GRAD_OUT, Op, Tensors
-from ..stage import Call, Setup, Stage
-from ..trial import Finding, Trial
+from ..spec.op import GRAD_OUT, Op, Tensors
+from ..worker import conventions
+from ..worker.call import Call, Setup, Stage
+from ..worker.device import memory_free
+from .trial import Finding, Trial
 
 
 def _repeating_axis(op: Op, case: Case, name: str, x: Tensor) -> int | None:
@@ -45,7 +45,7 @@ def extremes(stage: Stage, case: Case) -> tuple[Tensors, Tensors]:
         for name, x in period.items():
             if (size := op.slot(name).offsets_of) is not None:
                 x = torch.tensor(offsets_of(case.documents[size]), dtype=x.dtype)
-            x = edge.with_sentinel(declaration, name, x, op.extents(case))
+            x = conventions.with_sentinel(declaration, name, x, op.extents(case))
             inputs[name] = _repeated(stage, name, x, axes[name], repeats, last_only=shared and name == GRAD_OUT)
         call = Call(stage, case, Setup(), inputs, copy=False)
         with stage.context():
@@ -72,10 +72,10 @@ def _repeated(stage: Stage, name: str, x: Tensor, axis: int | None, repeats: int
     """Contiguous in the kernel's layout."""
     declaration, x = stage.declaration, x.to(stage.device)
     if axis is None:
-        return edge.to_kernel(declaration, name, x).contiguous()
+        return conventions.to_kernel(declaration, name, x).contiguous()
     shape = (*x.shape[:axis], x.shape[axis] * repeats, *x.shape[axis + 1 :])
-    whole = x.new_zeros(edge.to_kernel(declaration, name, torch.empty(shape, device="meta")).shape)
-    periods = edge.from_kernel(declaration, name, whole).unflatten(axis, (repeats, -1))
+    whole = x.new_zeros(conventions.to_kernel(declaration, name, torch.empty(shape, device="meta")).shape)
+    periods = conventions.from_kernel(declaration, name, whole).unflatten(axis, (repeats, -1))
     (periods.narrow(axis, -1, 1) if last_only else periods).copy_(x.unsqueeze(axis))
     return whole
 

@@ -1,6 +1,6 @@
 """A kernel must leave its inputs as it found them, and its backward the forward's outputs too."""
 
-from ..trial import Check, Finding, Run, Trial
+from .trial import Check, Finding, Run, Trial
 
 
 def overwritten(trial: Trial, run: Run, check: str = "inputs_intact", when: str = "") -> Finding | None:

@@ -10,9 +10,9 @@ import torch
 
 from ...fixtures import Case
 from ..errors import UsageError
-from ..op import Tensors
-from ..stage import Call, Setup, Stage
-from ..trial import Check, Finding, Trial
+from ..spec.op import Tensors
+from ..worker.call import Call, Setup, Stage
+from .trial import Check, Finding, Trial
 
 
 @dataclass

@@ -7,11 +7,11 @@ import random
 import torch
 from torch import Tensor
 
-from ..compare import compare_values
-from ..op import GRAD_OUT
-from ..places import describe, place
-from ..precision import ALL, NONE
-from ..trial import Check, Finding, Trial
+from ..numerics.compare import compare_values
+from ..numerics.locations import describe, place
+from ..numerics.precision import ALL, NONE
+from ..spec.op import GRAD_OUT
+from .trial import Check, Finding, Trial
 
 _DEPENDS = 30  # sigmas by which a result moves when the element does
 

@@ -5,9 +5,9 @@ The same calls serve both checks. Only if one goes wrong does another tell which
 
 import dataclasses
 
-from ..arena import FINITE, NAN, SUBNORMAL, ZERO
-from ..stage import Setup
-from ..trial import Check, Finding, Trial
+from ..worker.call import Setup
+from ..worker.guarded_memory import FINITE, NAN, SUBNORMAL, ZERO
+from .trial import Check, Finding, Trial
 
 _WORDS = {NAN: "NaN", FINITE: "large numbers", SUBNORMAL: "subnormal numbers"}
 

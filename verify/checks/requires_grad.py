@@ -5,7 +5,7 @@ import itertools
 import random
 
 from ..errors import Breakdown
-from ..trial import Check, Finding, Trial
+from .trial import Check, Finding, Trial
 
 
 def run(trial: Trial) -> Finding | None:

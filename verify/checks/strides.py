@@ -4,8 +4,8 @@ import dataclasses
 
 from ...fixtures.strides import STRIDE_KINDS
 from ..errors import Breakdown
-from ..trial import Check, Finding, Trial
 from .inputs_intact import overwritten
+from .trial import Check, Finding, Trial
 
 
 def run(trial: Trial) -> Finding | None:

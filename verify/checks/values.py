@@ -2,12 +2,12 @@
 
 import dataclasses
 
-from ..dropout import flaw
 from ..errors import Breakdown, Unsupported
-from ..precision import NONE
-from ..stage import forget
-from ..trial import Check, Finding, Trial
+from ..numerics.precision import NONE
+from ..ops.attention.dropout import flaw
+from ..worker.call import forget
 from . import huge
+from .trial import Check, Finding, Trial
 
 
 def run(trial: Trial) -> Finding | None:

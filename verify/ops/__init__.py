@@ -1,5 +1,1 @@
-"""The operators that kernels can be declared for."""
-
-from . import attention, indexer, sparse, swiglu
-
-OPS = {op.name: op for module in (attention, sparse, indexer, swiglu) for op in module.RECORDS}
+"""The built-in ops: their records, their conventions and the mistakes that are usual for each."""

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from .meeting import open_store
 from .shipping import Assignment
+from .torchrun.rendezvous import open_store
 
 _PATIENCE = datetime.timedelta(days=1)  # the driver keeps the time
 

@@ -10,15 +10,15 @@ import uuid
 from multiprocessing.connection import Connection, wait
 from typing import Any, cast
 
-from ..declaration import Declaration
 from ..errors import Breakdown, NoDevice
-from ..signature import keywords_of
-from ..targets import BUILT_IN
-from .deadlock import Traffic, name_ranks
+from ..spec.declaration import Declaration
+from ..spec.discovery import BUILT_IN
+from ..spec.signature import keywords_of
 from .requests import HARNESS, Reply, Request
 from .server import ServerLost, Worker, ask_hosts, shared_server
 from .shipping import Assignment, Shipment, Unshippable
-from .torchrun import current_world
+from .torchrun.world import current_world
+from .trace.deadlock import Traffic, name_ranks
 from .transport import encode, receive
 
 _POLL = 0.1

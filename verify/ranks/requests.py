@@ -11,8 +11,8 @@ import torch
 
 from ...fixtures import Case
 from ..errors import Breakdown, BrokenContract, Unsupported
-from ..stage import Stage
-from .journal import Page
+from ..worker.call import Stage
+from .trace.journal import Page
 
 HARNESS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 

@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 import cloudpickle
 import torch
 
-from ..declaration import Declaration
-from ..marker import MARKER
-from ..targets import Target, import_quietly
-from .launch import Launch
-from .torchrun import current_world
+from ..spec.declaration import Declaration
+from ..spec.discovery import Target, import_quietly
+from ..spec.marker import MARKER
+from .torchrun.launch import Launch
+from .torchrun.world import current_world
 
 
 class Unshippable(Exception):

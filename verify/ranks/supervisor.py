@@ -17,9 +17,9 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import recv_handle
 
 from ..errors import UsageError
-from .journal import Journal, Page, Status
-from .launch import Launch
 from .server import Remains, signal_when_orphaned
+from .torchrun.launch import Launch
+from .trace.journal import Journal, Page, Status
 
 
 class _Child:
@@ -42,7 +42,7 @@ class Supervisor:
 
     def __init__(self, lifeline: Connection, dial: Callable[[], Connection] | None) -> None:
         # Nothing imported here may touch CUDA, or no forked worker could use it.
-        from .worker import main
+        from .worker_loop import main
 
         gc.freeze()  # or each worker's first collection would copy every page of torch's objects
         self._main, self._lifeline, self._dial = main, lifeline, dial
@@ -144,7 +144,7 @@ def _kill_group(pid: int) -> None:
 def _follow(lifeline: Connection) -> None:
     """Serves torchrun's rank 0, and tells the parent how the run ended: by a status, or a reason for having none."""
     signal_when_orphaned(signal.SIGTERM)
-    from .meeting import find_driver
+    from .torchrun.rendezvous import find_driver
 
     try:
         status: int | str | None = Supervisor(lifeline, find_driver(Launch.read())).serve()

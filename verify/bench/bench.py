@@ -1,0 +1,218 @@
+"""`kernvet bench`: the time and memory of a kernel, or of two side by side. Nothing is verified."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ...fixtures import Case, Space
+from ...fixtures.casefiles.fields import BadField
+from ..casefiles.choose import device_for, exclusion, for_kernel
+from ..casefiles.cost import cpu_seconds, too_large
+from ..casefiles.describe import case_from, flag_fields, names_of
+from ..errors import Breakdown, Unsupported, UsageError, unknown
+from ..ranks.executor import LARGE, Crew
+from ..report.model import Measurement
+from ..report.terminal import console
+from ..settings import Settings
+from ..spec.discovery import Target
+from ..spec.op import Op
+from .timing import ROUNDS, Timer, Timing, spread_in_words
+
+_SUITS_A_CPU = 10  # seconds
+_FIGURES: dict[str, Callable[[Timing], float | None]] = {
+    "Forward": lambda x: x.forward_ms,
+    "Backward": lambda x: x.backward_ms,
+    "Both": lambda x: x.backward_ms and x.total_ms,
+    "Memory": lambda x: x.peak_bytes,
+}
+
+
+@dataclass(frozen=True)
+class BenchFlags:
+    shapes: Sequence[str] = ()
+    seconds: float = 1.0
+    threads: int = 1
+    any_size: bool = False
+
+
+@dataclass(frozen=True)
+class _Row:
+    name: str
+    case: Case
+    outcomes: list[Timing | Exception]  # by kernel
+
+    def overhead(self, figure: str) -> float | None:
+        values = [_FIGURES[figure](x) if isinstance(x, Timing) else None for x in self.outcomes]
+        return values[1] / values[0] - 1 if len(values) == 2 and values[0] and values[1] else None
+
+
+def bench(targets: Sequence[Target], settings: Settings, flags: BenchFlags) -> tuple[int, list[Measurement]]:
+    """Prints the figures, and returns the exit status with them."""
+    device, out, rows, interrupted = _device(targets, settings), console(), list[_Row](), False
+    cases = _cases(targets, settings, flags, device)
+    with contextlib.ExitStack() as stack:
+        crews = [stack.enter_context(Crew(target, device, settings)) for target in targets]
+        try:
+            for name, case in cases.items():
+                out.print(f"{name}: {case}", soft_wrap=True)
+                rows.append(_Row(name, case, _measure(crews, case, flags)))
+        except KeyboardInterrupt:
+            interrupted = True
+    _print(out, targets, rows, device, flags)
+    outcomes = [outcome for row in rows for outcome in row.outcomes]
+    complete = any(all(isinstance(x, Timing) for x in row.outcomes) for row in rows)
+    status = 1 if any(isinstance(x, Breakdown) for x in outcomes) else 130 if interrupted else 0 if complete else 2
+    return status, list(_measurements(targets, rows, device))
+
+
+def _device(targets: Sequence[Target], settings: Settings) -> str:
+    if len({target.declaration.op.name for target in targets}) > 1:
+        ops = " and ".join(f"{target.name} is for {target.declaration.op.name}" for target in targets)
+        raise UsageError(f"only kernels for one op can be compared: {ops}")
+    for target in sorted(targets, key=lambda target: not target.declaration.devices):
+        device, why = device_for(target, settings)
+        if device is None:
+            raise UsageError(f"{target.name} cannot be timed: {why.replace('was asked for', 'is the device in use')}")
+        settings = dataclasses.replace(settings, device=device)
+    return str(settings.device)
+
+
+def _spaces(targets: Sequence[Target], ranks: Sequence[int] | None) -> list[Space]:
+    """One for each rank count: the first kernel's, or the context-parallel one's, with the dtypes that both take."""
+    declarations = [target.declaration for target in targets]
+    leader = min(declarations, key=lambda x: x.partition is None)
+    dtypes = [x for x in leader.dtypes if all(x in other.dtypes for other in declarations)]
+    counts = list(leader.space(ranks).ranks)
+    if not dtypes or not counts:
+        raise UsageError("the kernels have no dtype in common" if counts else f"--ranks fits no declaration: {ranks}")
+    counts = counts if ranks else [min(counts, key=lambda n: (n == 1, n))]
+    return [dataclasses.replace(leader.space([n]), dtypes=dtypes) for n in counts]
+
+
+def _cases(targets: Sequence[Target], settings: Settings, flags: BenchFlags, device: str) -> dict[str, Case]:
+    op, cases = targets[0].declaration.op, {}
+    for space in _spaces(targets, settings.ranks):
+        models, (ranks,) = op.models(space), space.ranks
+        for name in set(settings.case or ()) - set(models):
+            raise unknown(f"case of {op.name}", name, models)
+        wanted = {name: models[name] for name in settings.case or ()}
+        wanted |= {f"shape-{n}": _shape(op, text, space, settings.seed) for n, text in enumerate(flags.shapes, 1)}
+        for name, case in (wanted or _usual(targets, space, device)).items():
+            case = case.replace(ranks=ranks) if case.ranks == 1 else case
+            cases[name + f" on {case.ranks} rank{'s' * (case.ranks > 1)}" * bool(space.padding)] = case
+    if not cases:
+        raise UsageError('no named case lies within the declarations; give a shape, as in --shape "q_len=1024 heads=8"')
+    return cases
+
+
+def _shape(op: Op, text: str, space: Space, seed: int) -> Case:
+    try:
+        return case_from(op, flag_fields([text], "--shape", names_of(op)), space.narrow_first, seed)
+    except BadField as problem:
+        raise UsageError(str(problem) if "--shape" in str(problem) else f"--shape {text!r}: {problem}") from problem
+
+
+def _usual(targets: Sequence[Target], space: Space, device: str) -> dict[str, Case]:
+    """The model cases that suit the device; else the small named ones; else the largest of the directed ones."""
+    op = targets[0].declaration.op
+
+    def suits(case: Case) -> bool:
+        slow = device == "cpu" and cpu_seconds(op, case, judged=False) > _SUITS_A_CPU
+        barred = any(exclusion(x.declaration, for_kernel(x.declaration, case, space.ranks)) for x in targets)
+        return not (slow or barred or too_large(op, case, device, judged=False))
+
+    if models := {name: case for name, case in op.models(space).items() if suits(case)}:
+        return models
+    small = [case for case in op.named(space) if case.ranks in space.ranks and suits(case)]
+    small = small or sorted(filter(suits, op.directed(space, device)), key=op.work)[-3:]
+    return {f"small-{number}": case for number, case in enumerate(small, 1)}
+
+
+def _measure(crews: Sequence[Crew], case: Case, flags: BenchFlags) -> list[Timing | Exception]:
+    op = crews[0].declaration.op
+    if large := not flags.any_size and too_large(op, case, crews[0].device, judged=False):
+        return [Unsupported(f"{large}; --any-size runs it anyway")] * len(crews)
+    states: dict[int, Timer | Exception] = {}
+    for _ in range(ROUNDS):
+        for place, crew in enumerate(crews):
+            try:
+                if place not in states:
+                    own = for_kernel(crew.declaration, case, [case.ranks])
+                    if reason := exclusion(crew.declaration, own):
+                        raise Unsupported(reason)
+                    states[place] = Timer(crew, own, flags.seconds, flags.threads)
+                if isinstance(timer := states[place], Timer):
+                    timer.round()
+            except (Unsupported, Breakdown) as error:
+                states[place] = error
+    for crew in crews if op.work(case) > LARGE and not op.is_vast(case) else ():
+        crew.restart()  # its workers remember their inputs, though only one vast case
+    return [x.result() if isinstance(x, Timer) else x for x in states.values()]
+
+
+def _measurements(targets: Sequence[Target], rows: Sequence[_Row], device: str) -> Iterator[Measurement]:
+    for row in rows:
+        for place, (target, x) in enumerate(zip(targets, row.outcomes)):
+            if isinstance(x, Exception):
+                yield Measurement(target.name, row.name, device=device, note=str(x))
+                continue
+            both = row.overhead("Both")
+            overhead = (row.overhead("Forward") if both is None else both) if place else None
+            figures = x.forward_ms, x.backward_ms, x.peak_bytes, overhead
+            yield Measurement(
+                target.name,
+                row.name,
+                *figures,
+                device,
+                bytes_per_second=x.rate,
+                copy_bytes_per_second=x.copy_rate,
+                backward_bytes_per_second=x.backward_rate,
+            )
+
+
+def _table(*titles: str, left: int) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for place, title in enumerate(titles):
+        table.add_column(title, justify="left" if place < left else "right", overflow="fold")
+    return table
+
+
+def _print(out: Console, targets: Sequence[Target], rows: Sequence[_Row], device: str, flags: BenchFlags) -> None:
+    rates = "GB/s", "Backward GB/s", "Copy GB/s"
+    table, notes = _table("Case", "Kernel", "Forward ms", "Backward ms", "Peak MiB", *rates, left=2), []
+    for row in rows:
+        for target, x in zip(targets, row.outcomes):
+            if isinstance(x, Timing):
+                per_second = (rate and rate / 1e9 for rate in (x.rate, x.backward_rate, x.copy_rate))
+                figures = x.forward_ms, x.backward_ms, x.peak_bytes / 2**20, *per_second
+                words = ("" if n is None else f"{n:,.3f}" if n < 10 else f"{n:,.1f}" for n in figures)
+                table.add_row(Text(row.name), Text(target.name), *words)
+                if device != "cpu" and x.launch_ms > x.total_ms:
+                    notes.append(f"{target.name} on {row.name}: the host takes {x.launch_ms:.2f} ms to launch it.")
+            else:
+                notes.append(f"{'FAIL' if isinstance(x, Breakdown) else 'Skipped'} {target.name} on {row.name}: {x}")
+                notes += [f"    {line}" for line in getattr(x, "stack", "").splitlines()]
+    if table.rows:
+        out.print(table)
+        where = f"{flags.threads} CPU thread{'s' * (flags.threads > 1)}" if device == "cpu" else device
+        ranks = " Each figure is that of the slowest or largest rank." * any(row.case.ranks > 1 for row in rows)
+        out.print(f"Medians on {where}. Results are not verified; `kernvet check` does that.{ranks}", soft_wrap=True)
+    overheads = {
+        figure: {row.name: ratio for row in rows if (ratio := row.overhead(figure)) is not None} for figure in _FIGURES
+    }
+    if overheads := {figure: by_case for figure, by_case in overheads.items() if by_case}:
+        out.print(f"\nOverhead of {targets[1].name} over {targets[0].name}:", soft_wrap=True)
+        table = _table("Case", *overheads, left=1)
+        for name in overheads["Forward"]:
+            table.add_row(Text(name), *(f"{by_case[name]:+.1%}" for by_case in overheads.values()))
+        out.print(table)
+        for figure, by_case in overheads.items():
+            out.print(f"{figure}: {spread_in_words(list(by_case.values()))}", soft_wrap=True)
+    for note in notes:
+        out.print(note, soft_wrap=True)

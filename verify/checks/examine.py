@@ -1,0 +1,56 @@
+"""Putting one case through the checks."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from ..errors import Breakdown, BrokenContract, Unsupported
+from ..spec.declaration import Known
+from .catalogue import CHECKS
+from .trial import Finding, Trial
+
+
+@dataclass
+class Outcome:
+    finding: Finding | None = None  # the first that is not known
+    known: list[tuple[Known, Finding]] = field(default_factory=list)
+    ran: list[str] = field(default_factory=list)
+    idle: dict[str, str] = field(default_factory=dict)
+    refusal: str | None = None  # of the first call; a later one only ends its own check
+
+
+def examine(trial: Trial, checks: Collection[str] = CHECKS) -> Outcome:
+    """Runs `values` and those of `checks` that apply, up to the first failure."""
+    outcome, declaration = Outcome(), trial.declaration
+    if "poison" not in checks and "guards" not in checks:
+        trial.opening = trial.calm
+    for name, check in CHECKS.items():
+        if name != "values" and (name not in checks or name in declaration.skip or trial.case.period):
+            continue
+        if reason := check.idle(trial):
+            outcome.idle[name] = reason
+            continue
+        try:
+            finding = check.run(trial)
+        except Unsupported as refusal:
+            outcome.idle[name] = f"the kernel refused: {refusal}"
+            if name == "values":
+                outcome.refusal = str(refusal)
+                break
+            continue
+        except Breakdown as error:
+            finding = Finding.of(name, trial.case, error)
+        except BrokenContract as error:
+            finding = Finding(name, trial.case, str(error), "contract", error.output)
+        if name in declaration.skip and (finding is None or finding.mismatches):
+            trial.comparable = finding is None
+            continue
+        outcome.ran.append(name)
+        if finding is None:
+            continue
+        if not (known := declaration.known_bug(finding.case, finding.check)):
+            outcome.finding = finding
+            break
+        outcome.known.append((known, finding))
+        if finding.check == "values" or finding.kind not in ("wrong", "nonfinite"):
+            break  # every later check would only repeat it
+    return outcome

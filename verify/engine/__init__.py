@@ -1,0 +1,1 @@
+"""Verifying one kernel: which cases it gets, the loop over them, and the summary."""

@@ -1,0 +1,90 @@
+"""Which cases a run gets, and in what order."""
+
+import itertools
+import time
+from collections.abc import Iterator
+
+from ...fixtures import Case, Space
+from ...fixtures.sampling import examples
+from ..errors import unknown
+from ..ops.catalogue import OPS
+from ..ranks.many_ranks import Crowds
+from ..settings import Settings
+from ..spec.op import Op
+
+_MOST_HUGE_WORK = 2**41
+_MOST_REJECTIONS = 2000  # in a row
+
+
+class Plan:
+    """Named cases, then directed ones, then drawn ones, then huge ones. `notes` says what had to be left out."""
+
+    def __init__(self, op: Op, space: Space, device: str, settings: Settings) -> None:
+        self.op, self.space, self.settings = op, space, settings
+        self.notes: list[str] = []
+        self.draws = 0 if settings.case else settings.draws
+        named = self._models() if settings.case else op.named(space)
+        self.named = [case for case in named if op.admits(space, case)]
+        if outside := len(named) - len(self.named):
+            self.notes.append(
+                f"{outside} of {len(named)} named cases were skipped: they lie outside the declaration or --ranks."
+            )
+        crowds = Crowds(op, space, device)
+        self.directed = op.directed(crowds.rest, device) if self.draws != 0 and crowds.rest.ranks else []
+        if not settings.case:
+            self.directed += crowds.cases
+            self.notes += crowds.notes
+        self.huge = self._huge() if settings.huge else []
+        if settings.cases is None and settings.seconds is None and not settings.fuzz:
+            self.space, self.draws = crowds.rest, self.draws if crowds.rest.ranks else 0
+
+    def _models(self) -> list[Case]:
+        models = self.op.models(self.space)
+        everywhere = dict.fromkeys(name for op in OPS.values() for name in op.models(Space()))
+        for name in (name for name in self.settings.case if name not in everywhere):
+            raise unknown("case", name, models or everywhere)
+        self.notes += [f"{self.op.name} has no case {name}." for name in self.settings.case if name not in models]
+        return [models[name] for name in self.settings.case if name in models]
+
+    def _huge(self) -> list[Case]:
+        if self.space.padding:
+            self.notes.append("No huge case was run: context-parallel kernels have none.")
+            return []
+        cases = self.op.huge(self.space)
+        usable = [x for x in cases if self.op.work(x) <= _MOST_HUGE_WORK and self.op.admits(self.space, x)]
+        if len(usable) < len(cases) or not cases:
+            self.notes.append(
+                f"{len(usable)} huge cases were run; the others lie outside the declaration, or would take hours at "
+                "the sizes that it allows."
+            )
+        return usable
+
+    @property
+    def total(self) -> int | None:
+        draws = None if self.settings.seconds else self.draws
+        return None if draws is None else len(self.named) + len(self.directed) + draws + len(self.huge)
+
+    def __iter__(self) -> Iterator[Case]:
+        yield from self.named
+        endless = self.draws is None and self.settings.seconds is None
+        yield from self.huge if endless else ()
+        start, seconds = time.monotonic(), self.settings.seconds or float("inf")
+        drawn = itertools.islice(self._drawn(), self.draws)
+        for case in itertools.chain(self.directed, drawn):
+            yield case
+            if time.monotonic() - start > seconds:
+                break
+        yield from () if endless else self.huge
+
+    def _drawn(self) -> Iterator[Case]:
+        rejections = 0
+        for case in examples(self.op.strategy(self.space), self.settings.seed):
+            if self.op.admits(self.space, case):
+                rejections = 0
+                yield case
+            elif (rejections := rejections + 1) == _MOST_REJECTIONS:
+                self.notes.append(
+                    f"Drawing stopped: the declaration rejected {rejections} cases in a row. State what you can in "
+                    "`sizes` and `options`, which steer the drawing; `where` only filters it."
+                )
+                return

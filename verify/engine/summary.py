@@ -1,0 +1,114 @@
+"""From the outcomes of a kernel's cases to its report: the counts, and what only the whole run can tell."""
+
+import time
+from collections import Counter
+
+from ...fixtures import Case
+from ...refs import ROUNDING_TERMS
+from ..checks.examine import Outcome
+from ..checks.trial import Finding, Trial
+from ..failures.diagnosis.exclusions import excluding_declaration
+from ..failures.triage import Failures
+from ..numerics.locations import describe
+from ..numerics.precision import NONE
+from ..report.model import Workload
+from ..spec.declaration import Known
+from .workload import telling_case, work_note, work_shares
+
+
+class Tally:
+    def __init__(self, failures: Failures) -> None:
+        self.failures, self.report, self.crew = failures, failures.report, failures.crew
+        self.declaration, self.precision = self.crew.declaration, failures.shrinker.precision
+        self.worked: list[Case] = []  # gave results, right or wrong
+        self.exposures: Counter[Known] = Counter()  # cases on which a known bug could have shown
+        self.breakdowns: Counter[Known | None] = Counter()
+
+    def add(self, trial: Trial, outcome: Outcome) -> None:
+        report, case = self.report, trial.case
+        report.not_run |= outcome.idle
+        if outcome.refusal:
+            report.refused[outcome.refusal] += 1
+            return
+        findings = [*filter(None, [outcome.finding]), *(finding for _, finding in outcome.known)]
+        if not any(x.check == "values" and not x.mismatches and x.case == case for x in findings):
+            self.worked.append(case)
+        if trial.rough and trial.learns and report.imprecision is None:
+            oracle, results = trial.rough
+            first = oracle.mismatches(results, oracle.expected(NONE))[0]
+            symptom = describe(oracle.sharding, first)
+            finding = Finding("values", oracle.case, symptom, output=first.output, mismatches=[first])
+            report.imprecision = self.failures.describe(
+                finding, kind="imprecise", seconds=time.monotonic() - self.failures.start
+            )
+        if not findings and not trial.oracle.proves_something(trial.terms):
+            report.uninformative += 1
+            return
+        if not outcome.ran:
+            return
+        if not findings and not trial.terms:
+            self.precision.passed(trial.oracle)
+        report.count(case)
+        report.failed_cases += bool(outcome.finding)
+        report.checks.update(outcome.ran)
+        report.repeats += trial.repeats
+        report.most_repeats = max(report.most_repeats, trial.repeats)
+        self.exposures.update(x for x in self.declaration.known if x.check in outcome.ran and x.applies(case))
+        for known, finding in outcome.known:
+            self.breakdowns[known] += finding.kind in ("crash", "hang") or "CUDA error" in finding.message
+            self.failures.add_known(finding, known.reason, shrink=self.crew.settings.fuzz)
+
+    def conclude(self) -> None:
+        report, declaration = self.report, self.declaration
+        report.not_run = {name: why for name, why in report.not_run.items() if not report.checks[name]}
+        report.notes += self.crew.notes
+        self._conclude_precision()
+        self._conclude_workload()
+        raised = [x for x in report.failures if (x.kind, x.check) == ("exception", "values") and not x.case.period]
+        cases = [case for failure in raised for case in self.failures.cases.get(id(failure), ())]
+        for failure in raised:
+            own = self.failures.cases.get(id(failure), ())
+            failure.declaration = excluding_declaration(declaration, [failure.case, *own], self.worked)
+        if len(raised) > 1 and (whole := excluding_declaration(declaration, cases, self.worked)):
+            report.notes.append(f"To leave out every class of cases on which it raised, declare {whole}.")
+        for known, count in self.exposures.items():
+            if not any(failure.known == known.reason for failure in report.known):
+                report.notes.append(
+                    f"A known bug no longer reproduces ({known.check} passed on {count} matching cases): {known.reason}"
+                )
+        if left_alone := declaration.parameters.left_alone:
+            report.notes.append(f"Left at their defaults, as kernvet does not know them: {', '.join(left_alone)}.")
+        if report.interrupted:
+            report.notes.append("Interrupted.")
+        if not report.cases:
+            report.skipped = f"nothing was checked: {self._why_nothing()}"
+        elif report.cases == sum(x.count for x in report.known if x.check == "values"):
+            report.notes.append("No case gave right values: every one failed in a known way.")
+
+    def _conclude_precision(self) -> None:
+        report = self.report
+        report.rounds = [term for term in ROUNDING_TERMS if term in self.precision.needed]
+        if not (example := report.imprecision):
+            return
+        terms = [term for term in ROUNDING_TERMS if term in self.declaration.rounds | self.precision.needed]
+        example.cause = "it is right, but rounds more than it needs to: " + "; ".join(
+            ROUNDING_TERMS[x] for x in report.rounds
+        )
+        example.declaration = f"rounds={terms}".replace("'", '"')
+        if self.crew.settings.strict:
+            self.failures.save(example)
+
+    def _conclude_workload(self) -> None:
+        case = telling_case(self.declaration, self.worked)
+        if case and (shares := work_shares(self.declaration, case)):
+            self.report.workload = Workload(case, shares, work_note(self.declaration, [case]) or "")
+
+    def _why_nothing(self) -> str:
+        report = self.report
+        if report.interrupted:
+            return "the run was interrupted"
+        if report.refused:
+            return "the kernel refused every case"
+        if report.uninformative:
+            return "a result of all zeros would have passed every case"
+        return "every check is skipped" if self.worked else "no case lies within the declaration"

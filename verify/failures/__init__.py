@@ -1,0 +1,1 @@
+"""From a finding to a failure that is reproduced, shrunk, diagnosed and saved."""

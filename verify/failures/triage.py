@@ -1,0 +1,159 @@
+"""From findings to distinct failures: each reproduced, shrunk, diagnosed and saved once."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from ...fixtures import Case
+from ..checks.trial import Finding
+from ..report.error_map import ErrorMap, error_map
+from ..report.model import Failure, KernelReport
+from .diagnosis.diagnose import diagnose
+from .diagnosis.patterns import needs, patterns
+from .shrink import Shrinker, signature
+from .store import path_for, save
+
+_NAN_INPUT = "NaN in an input"
+_WIDE_ENOUGH = 256  # tokens of a heat map
+
+
+class Failures:
+    def __init__(self, shrinker: Shrinker, report: KernelReport, announce: Callable[[Failure], None]) -> None:
+        self.shrinker, self.report, self.announce = shrinker, report, announce
+        self.crew, self.op, self.start = shrinker.crew, shrinker.op, time.monotonic()
+        self.investigations = 0
+        self.cases: dict[int, list[Case]] = {}  # by id of the failure
+        # A later finding with this signature, whose case has all that this one needed, is taken for the same bug.
+        self._seen: list[tuple[tuple[str, ...], set[str], Failure]] = []
+
+    def add(self, finding: Finding, earlier: Sequence[Case], larger: Case | None = None) -> None:
+        """`earlier` are the cases that ran before, in case the failure depends on them. `larger` is the case that a
+        saved one was shrunk from: the diagnosis needs more than a tiny case."""
+        if duplicate := self._duplicate(finding):
+            return self._count(duplicate, finding)
+        with self._saved_meanwhile(finding):
+            self._add_new(finding, earlier, larger)
+
+    @contextlib.contextmanager
+    def _saved_meanwhile(self, finding: Finding) -> Iterator[None]:
+        """Shrinking can take minutes, and a run that is killed in that time must not lose what it found."""
+        draft = Failure(finding.check, finding.kind, finding.output, finding.message, finding.case)
+        folder = self.crew.settings.failures_folder
+        with contextlib.suppress(OSError):  # saving the failure itself will say so
+            if not path_for(draft, self.crew.target, folder).exists():
+                save(draft, self.crew.target, self.crew.device, folder)
+        yield
+        if draft.replay and all(x.replay != draft.replay for x in (*self.report.failures, *self.report.known)):
+            Path(draft.replay).unlink(missing_ok=True)
+
+    def _add_new(self, finding: Finding, earlier: Sequence[Case], larger: Case | None) -> None:
+        seconds = time.monotonic() - self.start
+        self.investigations += 1
+        try:
+            smallest, failure = self._investigate(finding, earlier, larger, seconds)
+        except KeyboardInterrupt:
+            self._file(self.describe(finding, seconds=seconds), finding)
+            raise
+        if known := self.crew.declaration.known_bug(failure.case, failure.check):  # only now is the check clear
+            return self.add_known(dataclasses.replace(smallest, check=failure.check), known.reason, shrink=False)
+        duplicate = self._duplicate(smallest) or self._same_cause(failure)
+        needed = {*failure.needs, *failure.unusual} & set(needs(self.op, finding.case))
+        self._seen += [(signature(x), needed, duplicate or failure) for x in (finding, smallest)]
+        return self._count(duplicate, finding) if duplicate else self._file(failure, finding)
+
+    def add_replayed(self, finding: Finding) -> None:
+        failure = self.describe(diagnose(self.shrinker, finding, finding), patterns=patterns(self.shrinker, [finding]))
+        self.report.failures.append(failure)
+        self.announce(failure)
+
+    def _file(self, failure: Failure, finding: Finding) -> None:
+        self.report.failures.append(failure)
+        self.cases[id(failure)] = [finding.case]
+        self.save(failure)
+        self.announce(failure)
+
+    def add_known(self, finding: Finding, reason: str, shrink: bool) -> None:
+        if failure := next((x for x in self.report.known if (x.known, x.check) == (reason, finding.check)), None):
+            failure.count += 1
+            return
+        seconds = time.monotonic() - self.start
+        smallest = self.shrinker.shrink(finding) if shrink else finding
+        failure = self.describe(smallest, shrunk=shrink, known=reason, seconds=seconds, first_case=finding.case)
+        self.report.known.append(failure)
+        if shrink:
+            self.save(failure)
+            self.announce(failure)
+
+    def describe(self, finding: Finding, shrunk: bool = False, **details: object) -> Failure:
+        unusual = [*self.op.unusual(finding.case), *[_NAN_INPUT] * (finding.check == "nan")]
+        failure = Failure(finding.check, finding.kind, finding.output, finding.message, finding.case, unusual=unusual)
+        failure.cause, failure.declaration, failure.stack = finding.cause, finding.declaration, finding.stack
+        failure.maps = self._maps(finding)
+        if shrunk:
+            incidental = self.shrinker.incidental(finding)
+            failure.needs = [need for need in self._needs(finding.case) if need not in incidental]
+        vars(failure).update(details)
+        return failure
+
+    def save(self, failure: Failure) -> None:
+        try:
+            save(failure, self.crew.target, self.crew.device, self.crew.settings.failures_folder)
+        except OSError as error:
+            self.report.notes.append(
+                f"A failure could not be saved in {self.crew.settings.failures_folder}: {error.strerror}."
+            )
+
+    def _needs(self, case: Case) -> list[str]:
+        """Leaves out what the declaration forces on every case."""
+        declaration = self.crew.declaration
+        forced = {name for name, values in declaration.options.items() if all(values)}
+        forced |= {"several ranks"} if 1 not in self.shrinker.space.ranks else set()
+        return [need for need in needs(self.op, case) if need not in forced]
+
+    def _investigate(
+        self, finding: Finding, earlier: Sequence[Case], larger: Case | None, seconds: float
+    ) -> tuple[Finding, Failure]:
+        again = self.shrinker.reproduce(finding, earlier)
+        if again.after or not again.steady:
+            check = "history" if again.after and finding.check == "values" else finding.check
+            return again.finding, self.describe(
+                again.finding, check=check, after=list(again.after), steady=again.steady, seconds=seconds
+            )
+        smallest = self.shrinker.shrink(again.finding)
+        original = (larger and self.shrinker.same_failure(again.finding, larger)) or again.finding
+        smallest = diagnose(self.shrinker, smallest, original)
+        found = patterns(self.shrinker, [smallest, original])
+        shrunk = not smallest.case.period
+        failure = self.describe(smallest, shrunk, patterns=found, first_case=original.case, seconds=seconds)
+        failure.maps[:0] = self._maps(original) if failure.shrunk else []
+        return smallest, failure
+
+    def _maps(self, finding: Finding) -> list[ErrorMap]:
+        case = finding.case.one_period()
+        if finding.check == "history":  # the wrong results may be those of a sibling with other documents
+            case = case.replace(documents={}, ranks=1)
+        owners = self.crew.oracle(case).sharding.owners if case.ranks > 1 and finding.mismatches else None
+        maps = (error_map(self.op, case, mismatch, owners) for mismatch in finding.mismatches)
+        return [dataclasses.replace(heat, case=finding.case) for heat in maps if heat]
+
+    def _duplicate(self, finding: Finding) -> Failure | None:
+        key, has = signature(finding), set(needs(self.op, finding.case))
+        return next((failure for seen, needed, failure in self._seen if seen == key and needed <= has), None)
+
+    def _same_cause(self, failure: Failure) -> Failure | None:
+        return next(
+            (x for x in self.report.failures if failure.cause and (x.check, x.cause) == (failure.check, failure.cause)),
+            None,
+        )
+
+    def _count(self, failure: Failure, finding: Finding) -> None:
+        failure.count += 1
+        self.cases[id(failure)].append(finding.case)
+        # A pattern such as "the last query of every tile" shows only across several tiles.
+        widest = max((heat.columns.length for heat in failure.maps), default=0)
+        if widest < _WIDE_ENOUGH and finding.output == failure.output:
+            maps = self._maps(finding)
+            if maps and widest < maps[0].columns.length <= 4 * _WIDE_ENOUGH:
+                failure.maps = maps + [heat for heat in failure.maps if heat.case == failure.case]

@@ -1,0 +1,132 @@
+"""The pass rule: errors are measured in units of honest rounding (z), element by element."""
+
+import math
+import operator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ...fixtures.strides import bits
+from ...refs import Estimate
+
+_LOG_ODDS = -math.log(1e-9)  # the nominal false-alarm rate of each of the two tests, per tensor
+_AT_ONCE = 2**25  # elements
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """`wrong` marks the elements past the limit. It is None when only their mean is."""
+
+    output: str
+    excess: float  # the statistic over its limit
+    sigmas: float  # the largest z, or the root mean square
+    index: tuple[int, ...]  # of the worst element
+    got: float
+    expected: float
+    sigma: float
+    wrong: Tensor | None
+    detail: str = ""  # of a discrete output: what is wrong with the worst element, in words
+    errors: Tensor | None = None  # |z| of every element; a discrete output has none
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.got)
+
+
+def z_limit(elements: int) -> float:
+    return math.sqrt(2 * (_LOG_ODDS + math.log(2 * max(elements, 1))))
+
+
+def z_scores(got: Tensor, expected: Estimate) -> Tensor:
+    """Signed errors in sigmas; infinite where the result is NaN or infinite and may not be."""
+    limit = z_limit(got.numel())
+    if got.numel() <= _AT_ONCE:
+        return _z_scores(got, expected, limit)
+    z = torch.empty_like(expected.value, memory_format=torch.contiguous_format)
+    for part in _parts(got.shape):
+        z[part] = _z_scores(got[part], expected.map(operator.itemgetter(part)), limit)
+    return z
+
+
+def _parts(shape: torch.Size) -> list[tuple[slice, ...]]:
+    """Slices along the longest axis: at a million keys, each temporary of the whole size is gigabytes."""
+    if shape.numel() <= _AT_ONCE:
+        return [()]
+    axis = shape.index(max(shape))
+    step = max(1, _AT_ONCE * shape[axis] // shape.numel())
+    return [(*[slice(None)] * axis, slice(start, start + step)) for start in range(0, shape[axis], step)]
+
+
+def _z_scores(got: Tensor, expected: Estimate, limit: float) -> Tensor:
+    largest = torch.finfo(got.dtype).max
+    got = got.to(expected.value.device).double()
+    nearest = expected.value
+    if expected.or_up_to is not None:
+        nearest = got.clamp(nearest.minimum(expected.or_up_to), nearest.maximum(expected.or_up_to))
+    z = (got - nearest) / expected.sigma
+    if z.isfinite().all():
+        return z
+    overflows = expected.value * got.sign() + limit * expected.sigma > largest
+    if expected.or_infinite is not None:
+        overflows |= expected.or_infinite
+    excused = (got == expected.value) | expected.sigma.isinf() | (got.isinf() & overflows)
+    return torch.where(excused, 0, z.nan_to_num(math.inf, math.inf, -math.inf))
+
+
+def excess(z: Tensor) -> tuple[float, float]:
+    """The largest |z| and the root mean square of z, each over its limit. Above 1 is rejected."""
+    if not z.numel():
+        return 0.0, 0.0
+    largest = torch.linalg.vector_norm(z, math.inf).item()
+    if largest == 0 or largest == math.inf:
+        return largest, 0.0
+    mean_square = sum((z[part] / largest).square_().sum().item() for part in _parts(z.shape)) / z.numel() * largest**2
+    rows = z.reshape(-1, z.shape[-1] if z.dim() > 1 else 1)
+    freedom = _degrees_of_freedom(rows / largest) if mean_square > 0.5 else 1.0
+    mean_limit = 1 + 2 * math.sqrt(_LOG_ODDS / freedom) + 2 * _LOG_ODDS / freedom
+    return largest / z_limit(z.numel()), math.sqrt(mean_square / mean_limit)
+
+
+def _degrees_of_freedom(errors: Tensor) -> float:
+    """The square of the effective rank: 1 if all rows share one error, their number if none do."""
+    errors = errors if errors.shape[0] >= errors.shape[1] else errors.T
+    errors = errors[:, :: -(-errors.shape[1] // 512)]
+    return ((errors * errors).sum() ** 2 / ((errors.T @ errors) ** 2).sum().clamp(min=1e-300)).item() ** 2 or 1.0
+
+
+def compare_values(output: str, got: Tensor, expected: Estimate) -> Mismatch | None:
+    z = z_scores(got, expected)
+    by_largest, by_mean = excess(z)
+    if max(by_largest, by_mean) <= 1:
+        return None
+    size = z.abs_()
+    index = tuple(int(i) for i in torch.unravel_index(size.argmax(), size.shape)) if size.dim() else ()
+    return Mismatch(
+        output=output,
+        excess=max(by_largest, by_mean),
+        sigmas=(size[index] if by_largest > 1 else size.square().mean().sqrt()).item(),
+        index=index,
+        got=got[index].item(),
+        expected=expected.value[index].item(),
+        sigma=expected.sigma[index].item(),
+        wrong=(size > z_limit(z.numel())).cpu() if by_largest > 1 else None,
+        errors=size,
+    )
+
+
+def slope(observed: Tensor, expected: Estimate, direction: Tensor) -> float:
+    """Weighted least squares for `observed` = slope * `direction`, over the elements that are finite."""
+    x, y = direction.cpu() / expected.sigma.cpu(), observed / expected.sigma.cpu()
+    usable = x.isfinite() & y.isfinite()
+    return float((x * y)[usable].sum() / (x * x)[usable].sum())
+
+
+def tells_from_zero(expected: Estimate) -> bool:
+    """Whether a result of all zeros would be rejected."""
+    value, limit = expected.value, z_limit(expected.value.numel())
+    return any((value[part].abs() > limit * expected.sigma[part]).any() for part in _parts(value.shape))
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and a.dtype == b.dtype and torch.equal(bits(a), bits(b))

@@ -1,0 +1,128 @@
+"""From whole tensors to each rank's share and back. Without a partition, one rank has it all."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ...fixtures import Case
+from ...fixtures.space import offsets_of
+from ...refs import real_positions
+from ..errors import BrokenContract
+from ..spec.declaration import PARTITIONS, Declaration
+from ..spec.op import GRAD_OUT, Tensors
+from ..spec.signature import keywords_of
+from .locations import spans
+
+
+class Sharding:
+    def __init__(self, declaration: Declaration, case: Case, inputs: Tensors) -> None:
+        self.op, self.partition, self.case, self.inputs = declaration.op, declaration.partition, case, inputs
+        self.padding = declaration.padding
+        if self.padding:
+            tokens = self.op.token_axes[0]
+            self.lengths = case.documents.get(tokens, (case.sizes[tokens],))
+            self.offsets = self.padding.offsets(self.lengths, case.ranks)
+            self.real = real_positions(offsets_of(self.lengths), self.offsets)
+
+    def local(self, rank: int) -> Tensors:
+        """The inputs of one rank."""
+        if not self.padding:
+            return self.inputs
+        tokens, share = self._tokens(rank), {}
+        for name, x in self.inputs.items():
+            x, axes = self._padded(name), self._token_axes(name, x)
+            share[name] = x.index_select(axes[0], tokens) if axes and not self.op.slot(name).replicated else x
+        return share | {"seqlens": torch.tensor(self.lengths, dtype=torch.int32)}
+
+    def assemble(self, shares: Sequence[Tensors]) -> Tensors:
+        """Whole results without their padding. Gradients of replicated inputs are summed."""
+        if not self.padding:
+            return shares[0]
+        whole = {}
+        for name in dict.fromkeys(name for share in shares for name in share):
+            if absent := [rank for rank, share in enumerate(shares) if name not in share]:
+                raise BrokenContract(f"{name} is missing on rank {absent[0]}, though other ranks return it", name)
+            parts = [share[name] for share in shares]
+            if self.op.slot(name).replicated:
+                whole[name] = torch.stack(parts).double().sum(0)
+                for axis in self._token_axes(name, self.inputs.get(self.op.gradients.get(name, name))):
+                    whole[name] = whole[name].index_select(axis, self.real)
+            else:
+                axis, *others = self._token_axes(name, None)
+                whole[name] = torch.cat(parts, axis).index_select(axis, self._gathered_row)
+                for other in others:
+                    whole[name] = whole[name].index_select(other, self.real)
+        return whole
+
+    @functools.cached_property
+    def owners(self) -> Tensor:
+        """The rank of each real token."""
+        return torch.arange(self.case.ranks).repeat_interleave(torch.tensor(self.share_sizes))[self._gathered_row]
+
+    @property
+    def padded_extents(self) -> dict[str, int]:
+        padded = dict.fromkeys(self.op.token_axes, self.offsets[-1]) if self.padding else {}
+        return self.op.extents(self.case) | padded
+
+    @property
+    def share_sizes(self) -> list[int]:
+        return [len(tokens) for tokens in self._shares] if self.padding else []
+
+    def validate(self) -> None:
+        """A partition must hand out every token exactly once."""
+        if not self.padding:
+            return
+        held, total = torch.cat(self._shares), self.offsets[-1]
+        about = f"the partition of offsets {self.offsets} with ranks={self.case.ranks}"
+        if len(outside := held[(held < 0) | (held >= total)]):
+            raise BrokenContract(f"{about} returns position {int(outside[0])}, outside 0..{total - 1}")
+        counts = torch.bincount(held, minlength=total)
+        for verb, marked in (("loses", counts == 0), ("repeats", counts > 1)):
+            if marked.any():
+                raise BrokenContract(f"{about} {verb} {spans(marked, ('token', 'tokens'))}")
+
+    @functools.cached_property
+    def _shares(self) -> list[Tensor]:
+        return [self._tokens(rank) for rank in range(self.case.ranks)]
+
+    @functools.cached_property
+    def _gathered_row(self) -> Tensor:
+        """Where each real token is once the shares are laid end to end."""
+        return torch.cat(self._shares).argsort()[self.real]
+
+    def _tokens(self, rank: int) -> Tensor:
+        if not callable(self.partition):
+            return PARTITIONS[str(self.partition)](self.offsets, self.case.ranks, rank)
+        partition: Callable[..., object] = self.partition
+        extra = {}
+        if "mask" in keywords_of(partition):
+            extra["mask"] = self._padded("mask") if "mask" in self.inputs else None
+        try:
+            tokens = partition(torch.tensor(self.offsets, dtype=torch.int32), self.case.ranks, rank, **extra)
+            return torch.as_tensor(tokens, dtype=torch.int64, device="cpu").flatten()
+        except Exception as error:
+            arguments = f"({self.offsets}, {self.case.ranks}, {rank})"
+            raise BrokenContract(f"partition{arguments} raised {type(error).__name__}: {error}") from error
+
+    def _token_axes(self, name: str, x: Tensor | None) -> list[int]:
+        """Leaves out those along which a replicated tensor broadcasts."""
+        slot = self.op.slot(name)
+        axes = [axis for axis, size in enumerate(slot.axes) if size in self.op.token_axes]
+        return [axis for axis in axes if x is None or not slot.replicated or x.shape[axis] > 1]
+
+    def _padded(self, name: str) -> Tensor:
+        x, slot = self.inputs[name], self.op.slot(name)
+        if slot.offsets_of:
+            return torch.tensor(self.offsets, dtype=x.dtype)
+        for axis in self._token_axes(name, x) if self.offsets[-1] > len(self.real) else ():
+            shape = (*x.shape[:axis], self.offsets[-1], *x.shape[axis + 1 :])
+            if slot.filler is not None:
+                junk = torch.full(shape, slot.filler, dtype=x.dtype)
+            elif name == GRAD_OUT or not x.is_floating_point():
+                junk = torch.full(shape, name != GRAD_OUT, dtype=x.dtype)
+            else:
+                junk = torch.randn(shape, generator=torch.Generator().manual_seed(self.case.seed + axis)).to(x.dtype)
+            x = junk.index_copy_(axis, self.real, x)
+        return x

@@ -1,0 +1,22 @@
+"""The latitude that kernels have for the lse of a row that sees no key: either infinity, or the sink."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ....refs import Estimate
+
+Reference = Callable[..., dict[str, Estimate]]
+
+
+def with_lse_latitude(reference: Reference, heads_last: bool) -> Reference:
+    def judged(**arguments: Any) -> dict[str, Estimate]:
+        results = reference(**arguments)
+        lse, sinks = results["lse"], arguments["sinks"]
+        empty, value, sigma = lse.value.isneginf(), lse.value, lse.sigma
+        if sinks is not None:
+            sink = sinks.double() if heads_last else sinks.double().view(-1, 1)
+            empty = empty | (value == sink)
+            value, sigma = value.where(~empty, sink), sigma.where(~empty, sigma + 1e-6 * (1 + sink.abs()))
+        return results | {"lse": Estimate(value, sigma, or_infinite=empty)}
+
+    return judged

@@ -1,0 +1,101 @@
+"""The mistakes that authors of attention kernels usually make."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+
+from ....fixtures import Case
+from ....refs import Estimate
+from ...spec.op import GRAD_OUT, MixUp, Tensors
+
+if TYPE_CHECKING:
+    from ...spec.declaration import Declaration
+
+Results = dict[str, Estimate]
+
+
+def mix_ups(declaration: "Declaration", case: Case, inputs: Tensors) -> Iterator[MixUp]:
+    yield from conventions(declaration, case)
+    yield from dropped_options(case, inputs)
+    if case.window:
+        yield from windows(*case.window)
+    if case.heads != case.kv_heads:
+        yield from _grouped_heads(case, inputs)
+    if case.documents and case.batch > 1:
+        whole = {name: inputs[name][[0, -1]] for name in ("cu_seqlens_q", "cu_seqlens_k")}
+        yield MixUp("document borders are ignored: queries see keys of other documents", whole)
+
+
+def conventions(declaration: "Declaration", case: Case) -> Iterator[MixUp]:
+    if "causal_align" in declaration.op.conventions and (case.causal or case.options.get("window")):
+        other = "top_left" if declaration.causal_align == "bottom_right" else "bottom_right"
+        sentence = f"the causal mask or window is aligned {other}, but {declaration.causal_align} is declared"
+        yield MixUp(sentence, {"causal_align": other}, f'causal_align="{other}"')
+    base, factor = ("2", 1 / math.log(2)) if declaration.lse_base == "e" else ("e", math.log(2))
+
+    def rebased(results: Results) -> Results:
+        lse = results["lse"]
+        return results | {"lse": dataclasses.replace(lse, value=lse.value * factor, sigma=2 * lse.sigma)}
+
+    yield MixUp(
+        f"lse is in base {base}, but base {declaration.lse_base} is declared", {}, f'lse_base="{base}"', rebased
+    )
+    if case.sinks:
+        includes = not declaration.lse_includes_sink
+        sentence = "lse includes the sink" if includes else "the sink is left out of lse"
+        yield MixUp(sentence, {"lse_includes_sink": includes}, f"lse_includes_sink={includes}")
+
+
+def dropped_options(case: Case, inputs: Tensors) -> Iterator[MixUp]:
+    for name, off in (("causal", False), ("window", None), ("mask", None), ("softcap", None)):
+        if case.options.get(name):
+            yield MixUp(f"{name} is ignored", {name: off})
+    if not case.causal:
+        yield MixUp("the kernel is causal even when not asked to be", {"causal": True}, 'options={"causal": [True]}')
+    if "mask" in inputs:
+        yield MixUp("the mask is inverted: True must mean visible", {"mask": ~inputs["mask"]})
+        for axis, word in enumerate(("batch entry", "head")):
+            yield MixUp(f"every {word} uses the first one's mask", {"mask": inputs["mask"].narrow(axis, 0, 1)})
+    if "sinks" in inputs:
+        yield MixUp("the sink is left out", {"sinks": torch.full_like(inputs["sinks"], -1e4)})
+        yield MixUp("the sink is scaled like a score, but must not be", {"sinks": inputs["sinks"] * case.scale})
+    if "bias" in inputs:
+        yield MixUp("bias is ignored", {"bias": torch.zeros_like(inputs["bias"])})
+        yield MixUp("bias is added before scaling, not after", {"bias": inputs["bias"].double() * case.scale})
+    scales = {
+        "scale is ignored: the kernel uses head_dim ** -0.5": case.head_dim**-0.5,
+        "the scores are not scaled": 1.0,
+        "the scale comes from value_dim, not head_dim": case.sizes.get("value_dim", case.head_dim) ** -0.5,
+        "the scale is applied twice": case.scale**2,
+        "exp2 is used without multiplying the scores by log2(e)": case.scale * math.log(2),
+    }
+    yield from (MixUp(sentence, {"scale": scale}) for sentence, scale in scales.items() if scale != case.scale)
+
+
+def windows(left: int, right: int) -> Iterator[MixUp]:
+    for step, word in ((-1, "narrow"), (1, "wide")):
+        moved = [n + step if n >= 0 and n + step >= 0 else n for n in (left, right)]
+        yield MixUp(f"the window is off by one: one key too {word} on the left", {"window": (moved[0], right)})
+        yield MixUp(f"the window is off by one: one key too {word} on the right", {"window": (left, moved[1])})
+        yield MixUp(f"the window is off by one: one key too {word} on both sides", {"window": tuple(moved)})
+    yield MixUp("the window's left and right are swapped", {"window": (right, left)})
+
+
+def _grouped_heads(case: Case, inputs: Tensors) -> Iterator[MixUp]:
+    group = case.heads // case.kv_heads
+
+    def summed(results: Results) -> Results:
+        gradients = {name: results[name] for name in ("dk", "dv") if name in results}
+        return results | {name: x.map(lambda y: y.unflatten(-2, (group, -1)).sum(-3)) for name, x in gradients.items()}
+
+    by_modulo = {name: inputs[name][..., torch.arange(case.heads) % case.kv_heads, :] for name in "kv"}
+    sentence = "GQA heads are mapped by modulo (h % kv_heads), but must be by group (h // (heads / kv_heads))"
+    yield MixUp(sentence, by_modulo, convert=summed)
+    for word, kept in (("last", group - 1), ("first", 0)):
+        grad = inputs[GRAD_OUT] * (torch.arange(case.heads) % group == kept)[:, None]
+        yield MixUp(
+            f"GQA heads overwrite each other instead of adding: only each group's {word} head counts", {GRAD_OUT: grad}
+        )

@@ -1,0 +1,1 @@
+"""`topk`, `indexer` and `indexer_loss`."""

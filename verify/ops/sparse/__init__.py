@@ -1,0 +1,1 @@
+"""`sparse_mla` and `compressed_mla`."""

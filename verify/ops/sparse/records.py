@@ -1,0 +1,102 @@
+"""The records of `sparse_mla` and `compressed_mla`."""
+
+from .... import refs
+from ....fixtures import Case
+from ....fixtures.sparse.compressed_mla import COMPRESSED_MLA as COMPRESSED_CASES
+from ....fixtures.sparse.compressed_mla import compressed_lens, stored_rows
+from ....fixtures.sparse.sparse_mla import SPARSE_MLA as SPARSE_CASES
+from ...spec.op import Op, Slot, Trait, cases_of, option_traits
+from ..attention.lse import with_lse_latitude
+from . import diagnosis, eager
+
+_WORDS = {
+    "batch": ("batch entry", "batch entries"),
+    "q_len": ("query", "queries"),
+    "kv_len": ("key", "keys"),
+    "cmp_len": ("compressed key", "compressed keys"),
+    "heads": ("head", "heads"),
+    "head_dim": ("channel", "channels"),
+    "value_dim": ("channel", "channels"),
+}
+_SINKS = Slot(("heads",), differentiable=True, keyword=True, replicated=True, float32=True)
+_BATCHED = Trait("batch > 1", lambda c: c.batch > 1, ("sizes", '"batch": [1]'))
+
+SPARSE_MLA = Op(
+    **cases_of(SPARSE_CASES),
+    summary="each query attends to the keys that it lists; all heads share one key, which is also the value",
+    inputs={
+        "q": Slot(("batch", "q_len", "heads", "head_dim"), differentiable=True),
+        "kv": Slot(("batch", "kv_len", "head_dim"), differentiable=True),
+        "indices": Slot(("batch", "q_len", "topk"), positions_in="kv_len", filler=0),
+        "sinks": _SINKS,
+        "topk_length": Slot(("batch", "q_len"), keyword=True, filler=1),
+    },
+    outputs={
+        "out": Slot(("batch", "q_len", "heads", "value_dim")),
+        "lse": Slot(("batch", "q_len", "heads"), float32=True, logarithm=True),
+    },
+    size_keywords={"value_dim": "value_dim"},
+    axis_words=_WORDS,
+    token_axes=("q_len", "kv_len"),
+    independent_axes=(("batch",), ("heads",)),
+    plain_values=(("coded",), ()),
+    traits=(
+        Trait("head_dim != value_dim", lambda c: c.head_dim != c.value_dim, ("where", "c.head_dim == c.value_dim")),
+        *option_traits(SPARSE_CASES),
+        _BATCHED,
+    ),
+    reference=with_lse_latitude(refs.sparse_mla, heads_last=True),
+    conventions=("causal_align", "lse_includes_sink"),
+    mix_ups=diagnosis.sparse_mix_ups,
+    probe=diagnosis.probe,
+    round_case=eager.round_case,
+    eager=eager.eager,
+)
+
+
+def _stored(case: Case) -> dict[str, int]:
+    pages = {"pages": -(-max(case.kv_lens) // (case.page_size or 1))}
+    return pages | {"cmp_len": stored_rows(case, compressed_lens(case))}
+
+
+def _table(*axes: str, comes_with: str | None = None) -> Slot:
+    return Slot(axes, keyword=True, comes_with=comes_with)
+
+
+COMPRESSED_MLA = Op(
+    **cases_of(COMPRESSED_CASES),
+    summary="sparse MLA on packed documents, over raw and compressed keys, with windows and block tables",
+    inputs={
+        "q": Slot(("q_len", "heads", "head_dim"), differentiable=True),
+        "kv": Slot(("kv_len", "head_dim"), differentiable=True),
+        "cu_seqlens_q": Slot(("batch",), offsets_of="q_len"),
+        "cu_seqlens_kv": Slot(("batch",), offsets_of="kv_len"),
+        "sinks": _SINKS,
+        "indices": Slot(("q_len", "topk"), keyword=True, positions_in="kv_len"),
+        "topk_length": _table("q_len"),
+        "seqused_q": _table("batch"),
+        "seqused_kv": _table("batch"),
+        "block_table": _table("batch", "pages", comes_with="page_size"),
+        "cmp_kv": Slot(("cmp_len", "head_dim"), differentiable=True, keyword=True, comes_with="cmp_ratio"),
+        "cu_seqlens_cmp": _table("batch", comes_with="cmp_ratio"),
+        "cmp_indices": Slot(("q_len", "cmp_topk"), keyword=True, positions_in="kv_len"),
+        "cmp_topk_length": _table("q_len"),
+        "cmp_block_table": _table("batch", "pages"),
+    },
+    outputs={
+        "out": Slot(("q_len", "heads", "head_dim")),
+        "lse": Slot(("q_len", "heads"), float32=True, logarithm=True),
+    },
+    derived_sizes=_stored,
+    axis_words=_WORDS,
+    token_axes=("q_len", "kv_len"),
+    context_parallel=False,
+    independent_axes=(("heads",),),
+    plain_values=(("coded",), ()),
+    traits=(*option_traits(COMPRESSED_CASES), _BATCHED),
+    reference=with_lse_latitude(refs.compressed_mla, heads_last=True),
+    conventions=("lse_includes_sink",),
+    mix_ups=diagnosis.compressed_mix_ups,
+)
+
+RECORDS = [SPARSE_MLA, COMPRESSED_MLA]

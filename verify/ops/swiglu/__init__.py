@@ -1,0 +1,1 @@
+"""`swiglu` and `swiglu_quant`."""

@@ -1,0 +1,142 @@
+"""The mistakes that authors of SwiGLU kernels usually make, and what the place of an error gives away."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ....fixtures import Case
+from ....fixtures.sizes import TILES
+from ....fixtures.swiglu.inputs import group_count
+from ....refs import ROUNDING_TERMS, Estimate
+from ....refs.chunked.swiglu import Limits, live_rows
+from ...errors import Breakdown
+from ...numerics.compare import Mismatch
+from ...spec.op import GRAD_OUT, MixUp, Tensors
+
+if TYPE_CHECKING:
+    from ...checks.trial import Trial
+    from ...spec.declaration import Declaration
+
+Results = dict[str, Estimate]
+_TILES = (*TILES, 512, 1024, 2048)
+_EXP_OVERFLOWS = {"float16": 11.0, "bfloat16": 88.0, "float32": 88.0}
+
+
+def mix_ups(declaration: "Declaration", case: Case, inputs: Tensors) -> Iterator[MixUp]:
+    if case.weight:
+        sentence = "dweight is summed from the weighted output, but needs the unweighted activation (y_origin)"
+        yield MixUp(sentence, convert=_times("dweight", inputs["weight"].double()))
+    yield from forward_mix_ups(case, inputs)
+    gate, up = inputs["x"].chunk(2, -1)
+    if case.clamp:
+        gate, up = gate.clamp(max=case.clamp), up.clamp(-case.clamp, case.clamp)
+        yield MixUp(
+            "clamped elements get a gradient, but must get none", {"x": torch.cat([gate, up], -1), "clamp": None}
+        )
+    if case.group_counts:
+        sentence = "group_counts is ignored: rows past its sum get gradients, but must get zeros"
+        yield MixUp(sentence, {"group_counts": None})
+    for tile in (tile for tile in reversed(_TILES) if case.hidden > tile and case.hidden % tile):
+        cut = inputs[GRAD_OUT] * (torch.arange(case.hidden) < case.hidden // tile * tile)
+        yield MixUp(
+            f"the tail is mishandled: channels after the last whole tile of {tile} are left out", {GRAD_OUT: cut}
+        )
+    gate = gate.double()
+    factor = torch.cat([1 / (1 + gate * (-gate).sigmoid()), torch.ones_like(gate)], -1)
+    yield MixUp("silu's derivative lacks its second term: sigmoid is taken as a constant", convert=_times("dx", factor))
+
+
+def forward_mix_ups(case: Case, inputs: Tensors) -> Iterator[MixUp]:
+    channels = torch.arange(2 * case.hidden)
+    orders = {
+        "the halves of x are swapped: the gate must come first": channels.roll(case.hidden),
+        "gates and values are read interleaved, but must be the two halves of x": channels.view(-1, 2).T.flatten(),
+    }
+    for sentence, order in orders.items():
+        yield MixUp(sentence, {"x": inputs["x"][:, order]}, convert=_reordered(order.argsort()))
+    if case.clamp:
+        yield from _clamps(case.clamp)
+    if case.weight:
+        yield from _weights(inputs["weight"])
+
+
+def _reordered(order: Tensor) -> Callable[[Results], Results]:
+    return lambda results: {name: x.map(lambda y: y[:, order]) if name == "dx" else x for name, x in results.items()}
+
+
+def _times(name: str, factor: Tensor) -> Callable[[Results], Results]:
+    def scaled(x: Estimate) -> Estimate:
+        by = factor.to(x.value.device)
+        or_up_to = None if x.or_up_to is None else x.or_up_to * by
+        return Estimate(x.value * by, 2 * x.sigma * by.abs().clamp(min=1), x.or_infinite, or_up_to)
+
+    return lambda results: {key: scaled(x) if key == name else x for key, x in results.items()}
+
+
+def _clamps(c: float) -> Iterator[MixUp]:
+    right, free = Limits.of(c), Limits()
+    wrong = {
+        "clamp is ignored": free,
+        "the gate is clamped from below too, but has only an upper limit": right._replace(gate=right.up),
+        "the gate is not clamped": right._replace(gate=free.gate),
+        "the second half of x is not clamped": right._replace(up=free.up),
+        "the second half of x is clamped only from above, but has a lower limit too": right._replace(up=right.gate),
+    }
+    yield from (MixUp(sentence, {"clamp": limits}) for sentence, limits in wrong.items())
+
+
+def _weights(weight: Tensor) -> Iterator[MixUp]:
+    yield MixUp("weight is ignored", {"weight": torch.ones_like(weight)})
+    yield MixUp("weight is applied twice", {"weight": weight * weight})
+    yield MixUp("every token uses the first one's weight", {"weight": weight[:1].expand_as(weight)})
+
+
+def misread_counts(trial: "Trial") -> str | None:
+    """Gives the kernel counts on which each misreading stops at a row of its own."""
+    case = trial.case.replace(tokens=trial.space.nearest("tokens", 12), values=())
+    if group_count(case) < 3 or case.tokens < 10 or not trial.op.admits(trial.space, case):
+        return None
+    twin, counts = type(trial)(trial.crew, trial.precision, case), torch.zeros(group_count(case), dtype=torch.int64)
+    counts[0], counts[-1] = 3, 7
+    results = twin.run_on({**twin.oracle.inputs, "group_counts": counts})
+    found = twin.oracle.mismatches(results, twin.oracle.compute(frozenset(ROUNDING_TERMS), group_counts=counts))
+    first = min((int(x.wrong.nonzero()[0, 0]) for x in found if x.wrong is not None), default=0)
+    return {
+        3: "the groups after the first one, or after the first empty one, are dropped",
+        7: "group_counts is read as offsets, but holds counts",
+    }.get(first)
+
+
+def probe(trial: "Trial", mismatch: Mismatch) -> tuple[str, str] | None:
+    case, inputs, name = trial.case, trial.oracle.inputs, mismatch.output
+    if (wrong := mismatch.wrong) is None:
+        return None
+    live = live_rows(case.tokens, inputs.get("group_counts"))
+    if not wrong[:live].any():
+        return f"rows past the sum of group_counts must have a zero {name}, and some or all are not filled", ""
+    if cause := misread_counts(trial):
+        return cause, ""
+    if wrong.dim() < 2:
+        return None
+    wrong = wrong.view(case.tokens, -1, case.hidden).any(1)
+    if not mismatch.finite and inputs["x"][:, : case.hidden][wrong].abs().min() > _EXP_OVERFLOWS[case.dtype]:
+        return "only large gates are affected: an exponential overflows, and infinity meets zero or infinity", ""
+    if case.dtype != "float32" and mismatch.finite and _right_in_float32(trial):
+        return "the same case is right in float32: the fault is in code that only 16-bit inputs reach", ""
+    first = int(wrong.any(0).nonzero()[0])
+    for tile in reversed(_TILES):
+        if case.hidden % tile and 0 < case.hidden // tile * tile <= first:
+            return f"only the channels after the last whole tile of {tile} are wrong: the tail is mishandled", ""
+    return None
+
+
+def _right_in_float32(trial: "Trial") -> bool:
+    if not trial.op.admits(trial.space, wide := trial.case.replace(dtype="float32")):
+        return False
+    twin = type(trial)(trial.crew, trial.precision, wide)
+    try:
+        return not twin.judge("values", twin.open(twin.calm).results)
+    except Breakdown:
+        return False

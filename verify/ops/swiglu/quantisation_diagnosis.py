@@ -1,0 +1,129 @@
+"""Why quantised values or their scales are wrong."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ....fixtures import Case
+from ....fixtures.swiglu.quant import scheme_of
+from ....refs.chunked.swiglu import live_rows
+from ....refs.quantisation import FORMATS, Format
+from ...numerics.compare import Mismatch
+from ...spec.op import MixUp, Tensors
+from . import diagnosis
+
+if TYPE_CHECKING:
+    from ...checks.trial import Trial
+    from ...spec.declaration import Declaration
+
+_MOSTLY = 0.9  # the rest may have tipped
+
+
+def mix_ups(declaration: "Declaration", case: Case, inputs: Tensors) -> Iterator[MixUp]:
+    if case.weight:
+        other = not case.weighted_origin
+        sentence = "y_origin includes the weight, but must be unweighted" if other else "y_origin lacks the weight"
+        yield MixUp(sentence, {"weighted_origin": other}, f'options={{"weighted_origin": [{other}]}}')
+    yield from diagnosis.forward_mix_ups(case, inputs)
+    if case.static_scale:
+        yield MixUp("static_scale divides, but must multiply", {"static_scale": 1 / inputs["static_scale"]})
+        first = inputs["static_scale"][:1].expand_as(inputs["static_scale"])
+        yield MixUp("every group uses the first one's static_scale", {"static_scale": first})
+    if case.target_amax:
+        yield MixUp("target_amax is ignored", {"target_amax": None})
+
+
+def probe(trial: "Trial", mismatch: Mismatch) -> tuple[str, str] | None:
+    if not mismatch.detail:
+        return None
+    # A few values fit many stories. The larger case keeps the smaller one's last, partial block.
+    case, space = trial.case, trial.space
+    hidden = space.nearest("hidden", case.hidden + 256 * (case.hidden < 256))
+    larger = case.replace(tokens=space.nearest("tokens", max(16, case.tokens)), hidden=hidden)
+    cause = _cause(type(trial)(trial.crew, trial.precision, larger) if trial.op.admits(space, larger) else trial)
+    return (cause, "") if cause else None
+
+
+def _cause(trial: "Trial") -> str | None:
+    case, inputs, scheme = trial.case, trial.oracle.inputs, scheme_of(trial.case)
+    results, expected = trial.open(trial.calm).results, trial.oracle.expected(trial.precision.needed)
+    found = next(iter(trial.oracle.mismatches(results, expected)), None)
+    if found is None or found.wrong is None or not found.detail:
+        return None
+    live = live_rows(case.tokens, inputs.get("group_counts"))
+    y, wrong = expected["unquantised"].value[:live].cpu(), found.wrong[:live]
+    every_scale, data = scheme.decode_scale(results["y_scale"]), results["y"].view(torch.uint8)[:live]
+    scale, amax = every_scale[:live], scheme.largest_of_blocks(y.abs())
+    if found.output == "y":
+        wrong = scheme.largest_of_blocks(wrong.repeat_interleave(1 + scheme.element.packed, -1).double()) > 0
+    if scheme.floor and (amax[wrong] < scheme.floor).all() and not case.static_scale:
+        if (amax[wrong] < scheme.floor / 2).any() and (scale[wrong] <= scheme.scale(amax)[wrong] * 1.001).all():
+            return f"a block's amax has no floor, or too low a one: under {scheme.floor:g} it must count as that"
+        return f"only blocks whose amax is under the floor are wrong: the floor must be {scheme.floor:g}"
+    if not data.any(-1)[wrong.any(-1)].any():
+        return diagnosis.misread_counts(trial) or "the wrong rows of y are all zero: they are never written"
+
+    if found.output == "y":
+        stories = _casts(scheme, data, y / scheme.per_channel(scale, case.hidden))
+    else:
+        right = expected["y_scale"].value.cpu()
+        right = (right - 127).exp2() if scheme.e8m0 else right
+        stories = _scales(scheme, every_scale, right, y, inputs.get("weight"))
+    for sentence, got, told in stories:
+        telling = found.wrong[:live].repeat_interleave(got.shape[1] // found.wrong.shape[1], -1)
+        fits = torch.isclose(got[:live], told[:live], rtol=0.01, atol=0)
+        if min(fits[telling].double().mean(), fits.double().mean()) > _MOSTLY:
+            return sentence
+    if scheme.block and case.hidden > scheme.block and case.hidden % scheme.block and not wrong[:, :-1].any():
+        return f"only the last block, which has fewer than {scheme.block} channels, is wrong: the tail is mishandled"
+    return None
+
+
+def _casts(scheme: Format, data: Tensor, scaled: Tensor) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Each story, with the values that it reads from the bytes and those that it expects."""
+    element = scheme.element
+    got, nearest = element.decode(data), element.nearest(scaled)
+    yield "the cast truncates towards zero, but must round to the nearest value", got, element.truncated(scaled)
+    if element.packed:
+        swapped = element.decode(data >> 4 | data << 4)
+        yield "the nibbles are swapped: the even channel belongs in the low one", swapped, nearest
+    for name, other in FORMATS.items():
+        if other.element != element and other.element.packed == element.packed:
+            read = other.element.decode(data)
+            yield f"the values are encoded as {name.rpartition('_')[2]}", read, other.element.nearest(scaled)
+    past = scaled.abs() > element.largest
+    if past.any() and torch.equal(got[~past], nearest[~past]):
+        yield f"values past the largest, {element.largest:g}, must saturate", nearest, nearest
+
+
+def _scales(
+    scheme: Format, got: Tensor, right: Tensor, y: Tensor, weight: Tensor | None
+) -> Iterator[tuple[str, Tensor, Tensor]]:
+    amax = scheme.largest_of_blocks(y.abs())
+    told = {"y_scale is inverted: it must be the factor that restores a stored value": 1 / right}
+    if scheme.power_of_two:
+        free = amax.clamp(min=scheme.floor) / scheme.target
+        must = "amax's own, less the largest element's" if scheme.element.packed else "rounded up"
+        told["the scale is not rounded to a power of two"] = free
+        told[f"the scale's exponent is rounded up, but must be {must}"] = free.log2().ceil().exp2()
+        told[f"the scale's exponent is rounded down, but must be {must}"] = free.log2().floor().exp2()
+        told[f"the scale's exponent is rounded to the nearest, but must be {must}"] = free.log2().round().exp2()
+        ocp = (amax.clamp(min=scheme.floor).log2().floor() - torch.tensor(scheme.target).log2().floor()).exp2()
+        told[f"the scale's exponent is amax's own, less the largest element's, but must be {must}"] = ocp
+    else:
+        rounded = dataclasses.replace(scheme, power_of_two=True).scale(amax)
+        told["the scale is rounded to a power of two, though round_scale is off"] = rounded
+    told["amax is the largest value, but must be the largest magnitude"] = scheme.scale(scheme.largest_of_blocks(y))
+    told["each row has one scale of its own, from all its channels"] = scheme.scale(amax.amax(-1, True)).expand_as(amax)
+    told["one scale serves the whole tensor"] = scheme.scale(amax.max()).expand_as(amax)
+    if weight is not None:
+        told["amax is taken before the weight is applied"] = scheme.scale(amax / weight[: len(y), None].abs())
+    yield from ((sentence, got, scale) for sentence, scale in told.items())
+    yield "y_scale is written block by block, but must be token by token", got.reshape(got.shape[::-1]).T, right
+    if (ratio := (got / right)[: len(y)].median().item()) > 0:
+        size = f"{ratio:.4g}x too large" if ratio > 1 else f"{1 / ratio:.4g}x too small"
+        why = "its byte must be the exponent plus 127" if scheme.e8m0 else f"amax must become {scheme.target:g}"
+        yield f"every scale is {size}: {why}", got, right * ratio

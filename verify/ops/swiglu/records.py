@@ -1,0 +1,104 @@
+"""The records of `swiglu` and `swiglu_quant`."""
+
+from typing import Any
+
+import torch
+
+from ....fixtures import Case, Space
+from ....fixtures.swiglu.inputs import group_count
+from ....fixtures.swiglu.quant import SwiGLUQuant, scheme_of
+from ....fixtures.swiglu.swiglu import SwiGLU, shaped
+from ....refs.chunked.swiglu import swiglu
+from ....refs.chunked.swiglu_quant import swiglu_quant
+from ...spec.op import GRAD_OUT, Op, Slot, Tensors, cases_of, option_traits
+from . import quantisation, quantisation_diagnosis
+from .diagnosis import mix_ups, probe
+
+_CHANNEL = ("channel", "channels")
+
+
+def _sizes(case: Case) -> dict[str, int]:
+    return {"2 * hidden": 2 * case.hidden, "groups": group_count(case)}
+
+
+def _quantised_sizes(case: Case) -> dict[str, int]:
+    scheme = scheme_of(case)
+    return _sizes(case) | {"bytes": case.hidden // (1 + scheme.element.packed), "blocks": scheme.blocks(case.hidden)}
+
+
+def _element_dtypes(case: Case) -> list[torch.dtype]:
+    return [scheme_of(case).element.dtype, torch.uint8]
+
+
+def _scale_dtypes(case: Case) -> list[torch.dtype]:
+    return [torch.float8_e8m0fnu, torch.uint8] if scheme_of(case).e8m0 else [torch.float32]
+
+
+def _shared(family: SwiGLU, differentiable: bool, **inputs: Slot) -> dict[str, Any]:
+    return cases_of(family) | {
+        "inputs": {
+            "x": Slot(("tokens", "2 * hidden"), differentiable),
+            "weight": Slot(("tokens",), differentiable, keyword=True, float32=True),
+            "group_counts": Slot(("groups",), keyword=True, replicated=True),
+            **inputs,
+        },
+        "axis_words": {
+            "tokens": ("token", "tokens"),
+            "hidden": _CHANNEL,
+            "2 * hidden": _CHANNEL,
+            "groups": ("group", "groups"),
+            "bytes": ("byte", "bytes"),
+            "blocks": ("block", "blocks"),
+        },
+        "token_axes": ("tokens",),
+        "independent_axes": (("tokens",),),
+        "plain_values": (("positive",), ()),
+        "traits": option_traits(family),
+    }
+
+
+def _eager(case: Case, space: Space, inputs: Tensors) -> Tensors:
+    leaves = {name: inputs[name].clone().requires_grad_() for name in ("x", "weight") if name in inputs}
+    gate, up = leaves["x"].chunk(2, -1)
+    if case.clamp:
+        gate, up = gate.clamp(max=case.clamp), up.clamp(-case.clamp, case.clamp)
+    y = torch.nn.functional.silu(gate) * up
+    if case.weight:
+        y = (y * leaves["weight"][:, None]).to(y.dtype)
+    gradients = torch.autograd.grad(y, list(leaves.values()), inputs[GRAD_OUT])
+    return {"y": y.detach()} | {f"d{name}": x.to(y.dtype) for name, x in zip(leaves, gradients)}
+
+
+_PLAIN = SwiGLU()
+
+SWIGLU = Op(
+    **_shared(_PLAIN, differentiable=True),
+    summary="silu(gate) * up, with a clamp, routing weights and group counts",
+    outputs={"y": Slot(("tokens", "hidden"), differentiable=True)},
+    derived_sizes=_sizes,
+    reference=swiglu,
+    mix_ups=mix_ups,
+    probe=probe,
+    may_hide_nan=lambda case, source, result: bool(case.clamp) and (source, result) == ("x", "dx"),
+    round_case=lambda space: _PLAIN.fit(space, shaped(512, 128, turn=0, weight="routing"), 0),
+    eager=_eager,
+)
+
+SWIGLU_QUANT = Op(
+    **_shared(
+        SwiGLUQuant(), differentiable=False, static_scale=Slot(("groups",), keyword=True, replicated=True, float32=True)
+    ),
+    summary="its forward, quantised to block FP8, MX FP8, MX FP4 or HiFloat8",
+    outputs={
+        "y": Slot(("tokens", "bytes"), discrete=True, dtypes=_element_dtypes),
+        "y_scale": Slot(("tokens", "blocks"), discrete=True, dtypes=_scale_dtypes, required=True),
+        "y_origin": Slot(("tokens", "hidden")),
+    },
+    derived_sizes=_quantised_sizes,
+    reference=swiglu_quant,
+    judge=quantisation.judge,
+    mix_ups=quantisation_diagnosis.mix_ups,
+    probe=quantisation_diagnosis.probe,
+)
+
+RECORDS = [SWIGLU, SWIGLU_QUANT]

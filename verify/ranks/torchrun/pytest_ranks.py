@@ -1,0 +1,89 @@
+"""`torchrun -m pytest`: rank 0 runs the kernels, on all ranks, and reports. Other tests run on every rank, as ever.
+
+A session without kernels is somebody's own distributed test suite, and is left as it is.
+"""
+
+import io
+import os
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from ...errors import UsageError
+from .launch import Launch
+
+if TYPE_CHECKING:
+    from .world import Follower, World
+
+
+class OnTorchrun:
+    def __init__(self, launch: Launch, kernel_item: type[pytest.Item]) -> None:
+        self._launch, self._kernel_item = launch, kernel_item
+        self._world: World | None = None
+        self._follower: Follower | None = None
+        self._writer: Any = None  # pytest's, while what it prints is held back
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        """Whether this rank should keep quiet is known only after collection, when the header is already out."""
+        self._session = session
+        if (
+            self._launch.rank
+            and not _uses_xdist(session.config)
+            and session.config.pluginmanager.has_plugin("terminalreporter")
+        ):
+            self._writer = session.config.get_terminal_writer()
+            self._terminal, self._writer._file = self._writer._file, io.StringIO()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        others = [item for item in session.items if not isinstance(item, self._kernel_item)]
+        if len(others) == len(session.items) or _uses_xdist(session.config):
+            return self._speak()
+        from .world import Follower, World
+
+        if self._launch.rank == 0:
+            try:
+                self._world = World(self._launch)
+            except UsageError as error:
+                raise pytest.UsageError(f"kernvet: {error}") from error
+            return None
+        session.items[:] = others
+        plugins = session.config.pluginmanager
+        for plugin in plugins.get_plugins():
+            if type(plugin).__name__ == "LogXML":  # --junitxml: it would write over rank 0's file
+                plugin.logfile = os.devnull
+        if capture := plugins.get_plugin("capturemanager"):
+            with capture.global_and_fixture_disabled():
+                self._follower = Follower(self._launch)
+        else:
+            self._follower = Follower(self._launch)
+        return None
+
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if isinstance(item, self._kernel_item) and _uses_xdist(item.config):
+            pytest.fail("under torchrun the kernels take turns on its ranks; leave out -n", pytrace=False)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
+        yield
+        if self._follower is None or session.testsfailed:
+            self._speak()
+        if self._follower:
+            status = self._follower.finish(interrupted=session.exitstatus == pytest.ExitCode.INTERRUPTED)
+            session.exitstatus = status or (session.exitstatus if session.testsfailed else pytest.ExitCode.OK)
+
+    def pytest_unconfigure(self) -> None:
+        if self._world:
+            self._session.exitstatus = self._world.finish(int(self._session.exitstatus))
+
+    def _speak(self) -> None:
+        if self._writer:
+            self._terminal.write(self._writer._file.getvalue())
+            self._terminal.flush()
+            self._writer._file, self._writer = self._terminal, None
+
+
+def _uses_xdist(config: pytest.Config) -> bool:
+    return hasattr(config, "workerinput") or config.pluginmanager.has_plugin("dsession")

@@ -1,0 +1,1 @@
+"""A journal of each rank's collectives, from which mismatches and deadlocks are proved."""

@@ -1,0 +1,101 @@
+"""The life of a worker process: join the other ranks, load the kernel, answer requests."""
+
+import contextlib
+import dataclasses
+import faulthandler
+import fcntl
+import os
+import signal
+import sys
+import traceback
+from multiprocessing.connection import Connection
+
+import torch
+import torch._functorch.config
+import torch.fx.experimental.symbolic_shapes  # autograd imports it on first use; here the server does, once
+
+from ...fixtures import Case
+from ..checks import catalogue  # noqa: F401  (their procedures are what requests name)
+from ..errors import NoDevice
+from ..settings import cores
+from ..worker.call import Stage
+from ..worker.device import release_gpu_memory
+from .groups import join
+from .many_ranks import is_crowd
+from .requests import Reply, perform
+from .shipping import Assignment
+from .trace.collectives import Watch
+from .trace.functional import reroute
+from .trace.journal import Journal
+from .transport import receive, send
+
+
+def main(connection: Connection, journal: Journal, stacks: int) -> None:
+    faulthandler.enable(stacks)
+    faulthandler.register(signal.SIGUSR1, stacks)
+    job: Assignment = receive(connection)
+    torch.set_num_threads(1)
+    torch.seed()  # or every forked worker would draw the same "random" numbers
+    torch._functorch.config.donated_buffer = False  # or a compiled kernel refuses a second backward
+    try:
+        stage, watch = _prepare(job, journal)
+    except NoDevice as error:
+        send(connection, Reply("no_device", str(error)))
+        return
+    except BaseException as error:
+        send(connection, Reply("exception", f"{type(error).__name__}: {error}", traceback.format_exc()))
+        return
+    send(connection, Reply("done", watch and watch.backend))
+    while stage is None:
+        signal.pause()
+    while True:
+        request = receive(connection)
+        torch.set_num_threads(request.threads)
+        journal.turn_page()
+        if watch:
+            watch.reset(request.hold_back, request.timing)
+        if job.launch is None and is_crowd(len(job.members)):
+            _build_in_turn(stage, request.case, os.path.dirname(job.rendezvous))
+        reply = perform(stage, request)
+        sys.stdout.flush()
+        if not reply.spoilt:
+            release_gpu_memory()
+        send(connection, dataclasses.replace(reply, page=journal.page()))
+        del reply
+
+
+def _build_in_turn(stage: Stage, case: Case, folder: str) -> None:
+    """A rank builds the whole inputs to take its share, and memory may not hold them for every rank at once."""
+    with open(os.path.join(folder, f"turn-{stage.rank % min(8, cores())}"), "a") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        with contextlib.suppress(Exception):  # the request meets it again, and reports it
+            stage.inputs(case)
+
+
+def _open_gpu(index: int | None, slot: int) -> torch.device:
+    if not (count := torch.cuda.device_count()):
+        raise NoDevice("torch finds no CUDA device on this rank's machine")
+    device = torch.device("cuda", slot % count if index is None else index)
+    try:
+        torch.cuda.set_device(device)
+        torch.cuda.synchronize()  # makes the context now, so that no kernel is blamed if that fails
+    except RuntimeError as error:
+        raise NoDevice(str(error).partition("\n")[0]) from error
+    return device
+
+
+def _prepare(job: Assignment, journal: Journal) -> tuple[Stage | None, Watch | None]:
+    """A rank outside the group under test only helps to form it."""
+    job.shipment.settle()
+    device = torch.device(job.device)
+    if device.type == "cuda" and job.rank is not None:
+        device = _open_gpu(device.index, int(os.environ["LOCAL_RANK"]) if job.launch else job.rank)
+    distributed = join(job, device) if job.distributed else {}
+    if job.rank is None:
+        return None, None
+    declaration = job.shipment.load()
+    watch = None
+    if distributed:
+        watch = Watch(journal, **distributed)
+        reroute(watch)
+    return Stage(declaration, device, job.rank, distributed, job.guard_fronts), watch

@@ -1,0 +1,1 @@
+"""Scoring kernvet itself on planted faults and correct kernels."""

@@ -1,0 +1,1 @@
+"""What is to be verified: ops, the declarations of kernels, and where kernels are found."""

@@ -1,0 +1,238 @@
+"""A rank's side of a check: it builds its inputs and calls the kernel. It never judges."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...fixtures import Case
+from ...fixtures.strides import layout
+from ..errors import BrokenContract
+from ..numerics.compare import same_bits
+from ..numerics.sharding import Sharding
+from ..spec.declaration import Declaration
+from ..spec.op import GRAD_OUT, Tensors
+from ..spec.recent import Recent
+from ..spec.signature import keywords_of
+from . import conventions
+from .guarded_memory import ZERO, Arena, overwrite
+
+Packed = dict[str, Tensor | None]  # None stands for the bits that the case's first call gave
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How the inputs of a call lie in memory and what is asked of it."""
+
+    bands: int = ZERO
+    fresh: int | None = None
+    strided: bool = False
+    needs_grad: tuple[str, ...] | None = None  # by default, every differentiable input
+
+
+@dataclass
+class Evidence:
+    results: Packed
+    changed: list[str] = field(default_factory=list)  # such as "the backward overwrote q"
+    stray_writes: list[str] = field(default_factory=list)
+    unconnected: list[str] = field(default_factory=list)  # gradients that autograd gave as None
+
+
+class Stage:
+    """Lives as long as its process. `distributed` holds the `group` and the `mesh`, if there are ranks."""
+
+    def __init__(
+        self,
+        declaration: Declaration,
+        device: torch.device,
+        rank: int = 0,
+        distributed: Mapping[str, Any] | None = None,
+        guard_fronts: bool = True,
+    ) -> None:
+        self.declaration, self.device, self.rank, self.guard_fronts = declaration, device, rank, guard_fronts
+        self.distributed = distributed or {}
+        self.passes = 0
+        self.accumulates = False  # gradients go through .grad, as reentrant checkpoints demand
+        self.first_results: tuple[Case, Tensors] | None = None
+        self.inputs = Recent(declaration.op, self._inputs, most=3)
+
+    def _inputs(self, case: Case) -> Tensors:
+        return self.share(case, self.declaration.op.build(case, self.declaration.space()))
+
+    def share(self, case: Case, whole: Tensors) -> Tensors:
+        """This rank's part of `whole`, on its device and in the kernel's layout."""
+        sharding = Sharding(self.declaration, case, whole)
+        local = {
+            name: conventions.with_sentinel(self.declaration, name, x, sharding.padded_extents)
+            for name, x in sharding.local(self.rank).items()
+        }
+        return {
+            name: conventions.to_kernel(self.declaration, name, x.to(self.device)).contiguous()
+            for name, x in local.items()
+        }
+
+    def context(self) -> contextlib.AbstractContextManager[Any]:
+        if (context := self.declaration.context) is None:
+            return contextlib.nullcontext()
+        manager = context(**{name: x for name, x in self.distributed.items() if name in keywords_of(context)})
+        if not isinstance(manager, contextlib.AbstractContextManager):
+            raise BrokenContract(f"the declaration's context returned {manager!r}, not a context manager")
+        return manager
+
+    def pack(self, case: Case, results: Tensors) -> Packed:
+        """Most calls repeat the first one's bits, which need not travel or be judged again."""
+        first = self.first_results[1] if self.first_results and self.first_results[0] == case else {}
+        return {name: None if name in first and same_bits(x, first[name]) else x for name, x in results.items()}
+
+    @contextlib.contextmanager
+    def calling(self) -> Iterator[None]:
+        """Round a forward or a backward."""
+        self.passes += 1
+        yield
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)  # an asynchronous error belongs to this call
+
+
+class Call:
+    """One forward and its backwards, on tensors of its own."""
+
+    def __init__(
+        self, stage: Stage, case: Case, setup: Setup, inputs: Tensors | None = None, copy: bool = True
+    ) -> None:
+        self.stage, self.case, self.declaration = stage, case, stage.declaration
+        self.sources = stage.inputs(case) if inputs is None else inputs
+        self.arena = Arena(stage.device, setup.bands, setup.fresh, stage.guard_fronts)
+        dense_last_axis = self.declaration.contiguous == "last"
+        self.tensors = dict(self.sources)
+        for name, x in self.sources.items() if copy else ():
+            kind = case.strides.get(name) if setup.strided else None
+            self.tensors[name] = self.arena.place(name, x, *layout(x, kind, dense_last_axis))
+        offered = [name for name in self.declaration.op.gradients.values() if name in self.tensors]
+        self.wanted = [name for name in offered if setup.needs_grad is None or name in setup.needs_grad]
+        self.wanted = self.wanted if self.declaration.backward else []
+        self.uses_autograd = self.declaration.backward is True and bool(self.wanted)
+        for name in self.wanted if self.uses_autograd else ():
+            self.tensors[name].requires_grad_()
+        self.outputs: Tensors = {}
+        self.gradients: Tensors = {}
+        self.unconnected: list[str] = []
+
+    def refill(self, case: Case) -> None:
+        """Puts another case's contents into the very same tensors."""
+        self.case, self.sources = case, self.stage.inputs(case)
+        for name, x in self.tensors.items():
+            overwrite(x, self.sources[name])
+
+    def forward(self) -> "Call":
+        self.positional, self.keywords = conventions.arguments(self.declaration, self.case, self.tensors)
+        self.keywords |= {name: get(self.sources) for name, get in self.declaration.op.on_request.items()}
+        self.keywords |= {"empty": self.arena.empty, **self.stage.distributed}
+        keywords = {name: self.keywords[name] for name in self.declaration.parameters.named}
+        with (
+            self._seeded(),
+            torch.set_grad_enabled(self.uses_autograd),
+            self.arena.watching("forward"),
+            self.stage.calling(),
+        ):
+            self.returned = self.declaration.function(*self.positional, **keywords)
+        self.outputs = conventions.outputs_of(self.declaration, self.case, self.returned, self.tensors)
+        return self
+
+    @contextlib.contextmanager
+    def _seeded(self) -> Iterator[None]:
+        """With dropout, every forward of a case finds torch's generators in one state."""
+        device, random = self.stage.device, bool(self.case.options.get("dropout"))
+        with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=random):
+            if random:
+                torch.manual_seed(self.case.seed * self.case.ranks + self.stage.rank)
+            yield
+
+    def backward(self, retain: bool = False) -> "Call":
+        wanted = {name: self.tensors[name] for name in self.wanted}
+        if not wanted:
+            return self
+        if callable(backward := self.declaration.backward):
+            takes = keywords_of(backward)
+            takes |= set(self.declaration.parameters.named) if "**" in takes else set()
+            keywords = {name: x for name, x in self.keywords.items() if name in takes}
+            with torch.no_grad(), self.arena.watching("backward"), self.stage.calling():
+                returned = backward(self.tensors[GRAD_OUT], self.returned, *self.positional, **keywords)
+            self.gradients = conventions.gradients_of(self.declaration, returned, wanted)
+            return self
+
+        main = self.declaration.op.main_output
+        if not self.outputs[main].requires_grad:
+            raise BrokenContract(
+                f"{main} has no autograd history, though {', '.join(wanted)} require gradients. For a forward-only "
+                "kernel declare backward=False, or pass its backward function as backward=",
+                f"d{self.wanted[0]}",
+            )
+        with self.arena.watching("backward"), self.stage.calling():
+            gradients = self._differentiate(self.outputs[main], list(wanted.values()), retain)
+        self.unconnected = [f"d{name}" for name, x in zip(wanted, gradients) if x is None]
+        self.gradients = {
+            f"d{name}": torch.zeros_like(wanted[name]) if x is None else x for name, x in zip(wanted, gradients)
+        }
+        return self
+
+    def _differentiate(self, output: Tensor, inputs: list[Tensor], retain: bool) -> Sequence[Tensor | None]:
+        if not self.stage.accumulates:
+            return torch.autograd.grad(output, inputs, self.tensors[GRAD_OUT], retain_graph=retain, allow_unused=True)
+        for x in inputs:
+            x.grad = None
+        output.backward(self.tensors[GRAD_OUT], retain_graph=retain)
+        return [x.grad for x in inputs]
+
+    def results(self, copy: bool = True) -> Tensors:
+        """As they stand now, in the reference's conventions."""
+        results = {
+            name: conventions.from_kernel(self.declaration, name, x)
+            for name, x in (self.outputs | self.gradients).items()
+        }
+        return (
+            {name: x.clone(memory_format=torch.contiguous_format) for name, x in results.items()} if copy else results
+        )
+
+    def changed_inputs(self) -> list[str]:
+        return [name for name, x in self.tensors.items() if not same_bits(x.detach(), self.sources[name])]
+
+
+def forget(stage: Stage, case: Case) -> None:
+    """Frees the tensors of earlier cases."""
+    stage.first_results = None
+    stage.inputs.cache_clear()
+
+
+def run_once(
+    stage: Stage,
+    case: Case,
+    setup: Setup,
+    inputs: Tensors | None = None,
+    first: bool = False,
+    inspect: bool = False,
+    backward: bool = True,
+) -> Evidence:
+    """Forward and backward. `inputs` stand in for the case's own; `inspect` also looks for overwritten ones."""
+    if first:
+        stage.first_results = None
+    call = Call(stage, case, setup, None if inputs is None else stage.share(case, inputs))
+    with stage.context():
+        outputs = call.forward().results()
+        in_forward = call.changed_inputs() if inspect else []
+        results = call.backward().results() if backward else outputs
+    evidence = Evidence({}, unconnected=call.unconnected)
+    if inspect:
+        in_backward = [name for name in call.changed_inputs() if name not in in_forward]
+        in_backward += [name for name, x in outputs.items() if not same_bits(x, results[name])]
+        evidence.changed = [f"the forward overwrote {name}" for name in in_forward]
+        evidence.changed += [f"the backward overwrote {name}" for name in in_backward]
+    if setup.bands != ZERO:
+        evidence.stray_writes = call.arena.stray_writes(call.outputs | call.gradients)
+    results |= outputs
+    evidence.results = stage.pack(case, results) if inputs is None else dict(results)
+    if first:
+        stage.first_results = case, results
+    return evidence
