@@ -1,4 +1,4 @@
-"""Counts false alarms: honest kernels, in many rounding styles, judged by the pass rule on freshly drawn cases.
+"""Counts false alarms: correct kernels, in many rounding styles, judged by the pass rule on freshly drawn cases.
 
 Every second case of a kernel is judged with its `rounds` undeclared. Then it may be imprecise, but must never fail.
 
@@ -24,7 +24,7 @@ from kernvet.verify.checks.trial import Trial
 from kernvet.verify.engine.run import WORK, choose_device
 from kernvet.verify.numerics.compare import excess, z_scores
 from kernvet.verify.numerics.precision import NONE, Precision
-from kernvet.verify.ranks.executor import Crew
+from kernvet.verify.ranks.executor import Executor
 from kernvet.verify.settings import Settings, cores
 from kernvet.verify.spec.discovery import Target, built_in
 from kernvet.verify.spec.marker import MARKER
@@ -33,7 +33,7 @@ _CHUNK = 250
 
 
 @dataclass
-class Tally:
+class Summary:
     counts: Counter[str] = field(default_factory=Counter)
     closest: float = 0.0  # the largest statistic over its limit, with `rounds` declared
     alarms: list[str] = field(default_factory=list)
@@ -41,7 +41,7 @@ class Tally:
 
 def honest_kernels(device: str) -> dict[str, Target]:
     """On a GPU, torch's own; the CPU has the rounding styles too."""
-    everything = [Target(name, kernel, planted) for name, kernel in planted.HONEST.items()]
+    everything = [Target(name, kernel, planted) for name, kernel in planted.CORRECT.items()]
     targets = everything if device == "cpu" else built_in(quick=True)
     return {target.name: target for target in targets if choose_device(target.declaration, device)}
 
@@ -54,41 +54,44 @@ def without_rounds(target: Target) -> Target:
     return Target(target.name, twin, None)
 
 
-def judge(name: str, count: int, seed: int, device: str) -> tuple[str, Tally]:
+def judge(name: str, count: int, seed: int, device: str) -> tuple[str, Summary]:
     torch.set_num_threads(1)
-    target, tally = honest_kernels(device)[name], Tally()
+    target, summary = honest_kernels(device)[name], Summary()
     declaration, op = target.declaration, target.declaration.op
     space = declaration.space((2, 3, 4), work=WORK[device])
     drawn = (case for case in examples(op.strategy(space), seed) if op.admits(space, case))
     cases = (case for case in drawn if not declaration.known_bug(case, "values"))
     settings = Settings(isolate=declaration.partition is not None)
-    with Crew(target, device, settings) as declared, Crew(without_rounds(target), device, settings) as undeclared:
-        for case, crew in zip(cases, itertools.cycle((declared, undeclared))):
-            trial = Trial(crew, Precision(), case)
+    with (
+        Executor(target, device, settings) as declared,
+        Executor(without_rounds(target), device, settings) as undeclared,
+    ):
+        for case, executor in zip(cases, itertools.cycle((declared, undeclared))):
+            trial = Trial(executor, Precision(), case)
             outcome = examine(trial, ())
             if outcome.refusal or not (outcome.finding or trial.oracle.proves_something(trial.terms)):
-                tally.counts["not counted"] += 1
+                summary.counts["not counted"] += 1
                 continue
-            tally.counts.update(["cases", str(case.dtype)])
+            summary.counts.update(["cases", str(case.dtype)])
             if outcome.finding:
-                tally.counts["false fail"] += 1
-                tally.alarms.append(f"FAIL {name}: {outcome.finding.message} | {case}")
-            elif crew is declared:
+                summary.counts["false fail"] += 1
+                summary.alarms.append(f"FAIL {name}: {outcome.finding.message} | {case}")
+            elif executor is declared:
                 results, expected = trial.first.results, trial.oracle.expected(NONE)
                 closest, output = max(
                     ((max(excess(z_scores(results[key], expected[key]))), key) for key in op.numeric(results)),
                     default=(0.0, op.main_output),
                 )
-                tally.closest = max(tally.closest, closest)
+                summary.closest = max(summary.closest, closest)
                 if trial.terms:
-                    tally.counts["false imprecise"] += 1
-                    tally.alarms.append(f"IMPRECISE {name}: {output} at {closest:.2f}x its limit | {case}")
-            if tally.counts["cases"] == count:
+                    summary.counts["false imprecise"] += 1
+                    summary.alarms.append(f"IMPRECISE {name}: {output} at {closest:.2f}x its limit | {case}")
+            if summary.counts["cases"] == count:
                 break
-    return name, tally
+    return name, summary
 
 
-def _judge(job: tuple[str, int, int, str]) -> tuple[str, Tally]:
+def _judge(job: tuple[str, int, int, str]) -> tuple[str, Summary]:
     return judge(*job)
 
 
@@ -106,21 +109,23 @@ def main() -> int:
     jobs = [(name, count, arguments.seed + index, arguments.device) for index, (name, count) in enumerate(shares)]
 
     print(f"--seed {arguments.seed}", flush=True)
-    totals = {name: Tally() for name in names}
+    totals = {name: Summary() for name in names}
     with multiprocessing.get_context("spawn").Pool(arguments.jobs) as pool:
-        for name, tally in pool.imap_unordered(_judge, jobs):
-            totals[name].counts += tally.counts
-            totals[name].closest = max(totals[name].closest, tally.closest)
-            for alarm in tally.alarms:
+        for name, summary in pool.imap_unordered(_judge, jobs):
+            totals[name].counts += summary.counts
+            totals[name].closest = max(totals[name].closest, summary.closest)
+            for alarm in summary.alarms:
                 print(alarm, flush=True)
     columns = ("cases", "float32", "bfloat16", "float16", "not counted", "false imprecise", "false fail")
-    totals["all"] = Tally(sum((x.counts for x in totals.values()), Counter()), max(x.closest for x in totals.values()))
+    totals["all"] = Summary(
+        sum((x.counts for x in totals.values()), Counter()), max(x.closest for x in totals.values())
+    )
     print(f"{'kernel':28}", *columns, "closest", sep="  ")
-    for name, tally in totals.items():
+    for name, summary in totals.items():
         print(
             f"{name:28}",
-            *(f"{tally.counts[column]:{len(column)}}" for column in columns),
-            f"{tally.closest:7.2f}",
+            *(f"{summary.counts[column]:{len(column)}}" for column in columns),
+            f"{summary.closest:7.2f}",
             sep="  ",
         )
     return 1 if totals["all"].counts["false fail"] else 0

@@ -13,7 +13,7 @@ from kernvet.verify.checks.examine import examine
 from kernvet.verify.checks.trial import Trial
 from kernvet.verify.engine.run import checks_in_turn
 from kernvet.verify.numerics.precision import Precision
-from kernvet.verify.ranks.executor import Crew
+from kernvet.verify.ranks.executor import Executor
 from kernvet.verify.settings import Settings
 from kernvet.verify.spec.discovery import resolve_one
 from kernvet.verify.worker.call import Call, Setup
@@ -21,21 +21,21 @@ from kernvet.verify.worker.call import Call, Setup
 CASES, BARE_CALLS = 60, 5
 
 
-def bare_calls(stage, case, count):
+def bare_calls(worker, case, count):
     for _ in range(count):
-        Call(stage, case, Setup(), copy=False).forward().backward()
+        Call(worker, case, Setup(), copy=False).forward().backward()
 
 
-def sample(crew, case, choose):
+def sample(executor, case, choose):
     """Seconds of a bare call, of the checked case, and of that beyond its calls. Side by side, as speed drifts."""
     from overhead import bare_calls  # by the name that workers can import
 
-    start, passes = time.perf_counter(), crew.passes
-    trial = Trial(crew, Precision(), case, thorough=False)
+    start, passes = time.perf_counter(), executor.passes
+    trial = Trial(executor, Precision(), case, thorough=False)
     if finding := examine(trial, choose(trial)).finding:
         raise SystemExit(finding.message)
-    middle, calls = time.perf_counter(), (crew.passes - passes) / 2
-    crew.ask(bare_calls, case, count=BARE_CALLS)
+    middle, calls = time.perf_counter(), (executor.passes - passes) / 2
+    executor.ask(bare_calls, case, count=BARE_CALLS)
     call = (time.perf_counter() - middle) / BARE_CALLS
     return call, middle - start, middle - start - calls * call
 
@@ -45,15 +45,15 @@ def main():
     small = make_case(
         "varlen_attention", target.declaration.space(), "bfloat16", (16, 24, 32), heads=(2, 2), dims=(32, 32), ranks=4
     )
-    with Crew(target, "cpu", Settings()) as crew:
+    with Executor(target, "cpu", Settings()) as executor:
         for title in ("first case, with the fork server's start", "first case of another pool"):
             start = time.perf_counter()
-            crew.restart()
-            examine(Trial(crew, Precision(), small), ())
+            executor.restart()
+            examine(Trial(executor, Precision(), small), ())
             print(f"{title}: {time.perf_counter() - start:.2f} s")
 
         for title, choose in (("values alone", lambda trial: ()), ("the checks of a drawn case", checks_in_turn)):
-            samples = [sample(crew, small.replace(seed=seed), choose) for seed in range(1, CASES + 1)]
+            samples = [sample(executor, small.replace(seed=seed), choose) for seed in range(1, CASES + 1)]
             call, whole, beyond = (1e3 * statistics.median(column) for column in zip(*samples))
             print(f"{title}: {whole:.0f} ms, {beyond:.0f} ms beyond the kernel, whose bare call takes {call:.0f} ms")
 

@@ -1,4 +1,4 @@
-"""Float64 references that return, with every result, the noise that honest rounding would add to it.
+"""Float64 references that return, with every result, the noise that expected rounding would add to it.
 
 Axis letters, here and everywhere: B batch, S sequence (Sq queries, Sk keys), T packed tokens, H heads (Hq, Hkv),
 G query heads per KV head, D head size, Dv value size, K slots of an index list.

@@ -33,7 +33,7 @@ class BrokenContract(Exception):
         self.output = output
 
 
-class Breakdown(Exception):
+class CallFailed(Exception):
     """A call gave no results. `kind` is exception, contract, crash or hang."""
 
     def __init__(self, kind: str, message: str, stack: str = "", output: str | None = None) -> None:

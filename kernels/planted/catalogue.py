@@ -21,7 +21,7 @@ class Fault:
 
 
 FAULTS: dict[str, Fault] = {}
-HONEST: dict[str, Callable[..., Any]] = {}  # correct kernels: any complaint about one is a false alarm
+CORRECT: dict[str, Callable[..., Any]] = {}  # correct kernels: any complaint about one is a false alarm
 
 
 def plant(

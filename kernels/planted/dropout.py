@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...verify import kernel
 from ..declared.sdpa import sdpa_dropout
-from .catalogue import HONEST, plant
+from .catalogue import CORRECT, plant
 
 DROPOUT = "dropout"
 
@@ -50,7 +50,7 @@ def declare_dropping(how: Dropping) -> Callable[..., Any]:
     return dropping
 
 
-HONEST |= {"sdpa_dropout": sdpa_dropout, "honest_dropout": declare_dropping(Dropping())}
+CORRECT |= {"sdpa_dropout": sdpa_dropout, "honest_dropout": declare_dropping(Dropping())}
 dropping = functools.partial(plant, DROPOUT, using=declare_dropping)
 
 

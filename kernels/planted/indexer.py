@@ -1,14 +1,14 @@
-"""Faults in the lightning indexer, and honest indexers."""
+"""Faults in the lightning indexer, and correct indexers."""
 
 from torch import Tensor
 
 from .. import indexer_styles as styles
 from ..declared.indexer import declare_indexer, torch_indexer
 from ..indexer import Indexer, IndexerProblem
-from .catalogue import HONEST, plant
+from .catalogue import CORRECT, plant
 from .maths import OFFSETS, OPTION, PRECISION, RANGE, TAILS
 
-HONEST |= {
+CORRECT |= {
     "torch_indexer": torch_indexer,
     "honest_indexer_by_head": declare_indexer(styles.HeadByHeadIndexer(), returns_scores=False),
     "honest_indexer_tf32": declare_indexer(styles.Tf32Indexer(), rounds=["tf32"]),

@@ -1,4 +1,4 @@
-"""Faults in the indexer's loss, and honest losses."""
+"""Faults in the indexer's loss, and correct losses."""
 
 import math
 
@@ -8,13 +8,13 @@ from torch import Tensor
 from .. import indexer_styles as styles
 from ..declared.indexer import declare_loss, torch_indexer_loss
 from ..indexer_loss import IndexerLoss, LossProblem
-from .catalogue import HONEST, plant
+from .catalogue import CORRECT, plant
 from .maths import EMPTY, OPTION, PRECISION
 from .state import RACES
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 
-HONEST |= {
+CORRECT |= {
     "torch_indexer_loss": torch_indexer_loss,
     "honest_loss_autograd": declare_loss(styles.AutogradLoss()),
     "honest_loss_scaled_later": declare_loss(styles.ScaledLater()),

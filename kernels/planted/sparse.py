@@ -1,4 +1,4 @@
-"""Faults of kernels that gather their keys, and honest ones in other rounding styles."""
+"""Faults of kernels that gather their keys, and correct ones in other rounding styles."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ from ...fixtures import Case
 from ..compressed import CompressedProblem, Keys, Lowered
 from ..declared.sparse import declare_compressed, declare_sparse, gathered, torch_compressed_mla, torch_sparse_mla
 from ..sparse import Gathered, SparseProblem
-from .catalogue import HONEST, plant
+from .catalogue import CORRECT, plant
 from .maths import EMPTY, OFFSETS, OPTION, PRECISION, TAILS
 from .memory import MEMORY, pointed_at
 
@@ -61,7 +61,7 @@ def gather_budget(case: Case) -> int:
     return 6 * max(Budgeted.BUDGET, row) + 4 * whole + 2**16
 
 
-HONEST |= {
+CORRECT |= {
     "torch_sparse_mla": torch_sparse_mla,
     "torch_compressed_mla": torch_compressed_mla,
     "honest_sparse_scatter": declare_sparse(NarrowScatter(), rounds=["partials", "running"]),

@@ -1,4 +1,4 @@
-"""Faults of SwiGLU and its backward, and honest kernels in several styles."""
+"""Faults of SwiGLU and its backward, and correct kernels in several styles."""
 
 import functools
 import threading
@@ -11,11 +11,11 @@ from torch import Tensor
 from .. import swiglu_styles as styles
 from ..declared.swiglu import declare, fused_swiglu
 from ..swiglu import Fused, Rows
-from .catalogue import HONEST, plant
+from .catalogue import CORRECT, plant
 from .maths import EMPTY, OFFSETS, OPTION, PRECISION, RANGE, TAILS
 from .memory import BREAKDOWNS, MEMORY, STRIDES, taken_as_contiguous
 
-HONEST |= {
+CORRECT |= {
     "fused_swiglu": fused_swiglu,
     "honest_swiglu_autograd": declare(styles.by_autograd),
     "honest_swiglu_fast_exp": declare(styles.FastExp()),

@@ -1,4 +1,4 @@
-"""Faults of quantised SwiGLU, and honest kernels in several styles."""
+"""Faults of quantised SwiGLU, and correct kernels in several styles."""
 
 import functools
 from collections.abc import Callable
@@ -10,9 +10,9 @@ from .. import swiglu_styles as styles
 from ..declared.swiglu import declare_quant, fused_swiglu_quant
 from ..swiglu import Rows
 from ..swiglu_quant import Quantising, Scheme
-from .catalogue import HONEST, plant
+from .catalogue import CORRECT, plant
 
-HONEST |= {
+CORRECT |= {
     "fused_swiglu_quant": fused_swiglu_quant,
     "honest_quant_dividing": declare_quant(styles.Dividing(styles.FastExp())),
     "honest_quant_unfused": declare_quant(styles.Unfused(), rounds=["intermediates"]),

@@ -1,11 +1,11 @@
-"""Faults in choosing the best keys, and honest ways to do it."""
+"""Faults in choosing the best keys, and correct ways to do it."""
 
 import torch
 from torch import Tensor
 
 from ..declared.indexer import declare_topk, torch_topk
 from ..topk import NO_RANK, RadixTopK, TopK
-from .catalogue import HONEST, plant
+from .catalogue import CORRECT, plant
 from .maths import EMPTY, OFFSETS, RANGE, TAILS
 
 
@@ -18,7 +18,7 @@ class _Shuffled(TopK):
         return (keys - 1 - flipped)[:, torch.randperm(k)]
 
 
-HONEST |= {
+CORRECT |= {
     "torch_topk": torch_topk,
     "honest_radix_topk": declare_topk(RadixTopK()),
     "honest_shuffled_topk": declare_topk(_Shuffled(), empty_index="kv_len"),

@@ -38,7 +38,7 @@ class HeadSum:
             self.variance += r.underflow * (drift(heads) + self.active.sum(1) ** 2)
 
     def doubt(self) -> Tensor:
-        """The variance of relu's slope, `[n,H,K]`. At the kink, and within rounding of it, either slope is honest."""
+        """The variance of relu's slope, `[n,H,K]`. At the kink, and within rounding of it, either slope is correct."""
         distance = (self._products**2 / self._var_products).nan_to_num(0)
         return torch.where(distance < _REACH**2, 1 / (1 + distance / 4), 0)
 

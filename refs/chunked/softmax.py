@@ -1,6 +1,6 @@
 """Softmax and its gradient on one block of whole rows, with the variance of every intermediate.
 
-Blocks are `[..., rows, keys]`. A name that starts with `var_` is the variance of an honest kernel's error.
+Blocks are `[..., rows, keys]`. A name that starts with `var_` is the variance of a correct kernel's error.
 """
 
 import math

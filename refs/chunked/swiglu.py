@@ -71,11 +71,11 @@ def swiglu(
                 overflows[rows] = (grad * activation.u).cumsum(-1).abs().amax(-1) > 0.9 * torch.finfo(x.dtype).max
         for name, (value, variance) in results.items():
             values[name][rows], sigmas[name][rows] = value, variance.sqrt() + FLOOR
-    latitude: dict[str, dict[str, Tensor | None]] = {
+    tolerance: dict[str, dict[str, Tensor | None]] = {
         "dx": {"or_up_to": passed_on},
         "dweight": {"or_infinite": overflows},
     }
-    return {name: Estimate(values[name], sigmas[name], **latitude.get(name, {})) for name in shapes}
+    return {name: Estimate(values[name], sigmas[name], **tolerance.get(name, {})) for name in shapes}
 
 
 def live_rows(tokens: int, group_counts: Tensor | None) -> int:

@@ -33,7 +33,7 @@ def swiglu_quant(
 
     Returns what exact arithmetic stores: the bytes `y` and `y_scale [T,blocks]`, whose sigma is 0 or, past the sum of
     `group_counts`, infinite; and `y_origin [T,H]`, the activation in `x`'s dtype. Rounding may tip the first two, so
-    there are also the `unquantised` result, and the `least_scale` and `greatest_scale` that an honest kernel finds.
+    there are also the `unquantised` result, and the `least_scale` and `greatest_scale` that a correct kernel finds.
     """
     validate(x, None, weight, clamp, group_counts)
     scheme, rounding = format_of(format, round_scale, target_amax), Rounding(x.dtype, rounds, ranks)

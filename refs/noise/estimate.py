@@ -8,7 +8,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Estimate:
-    """A float64 `value`, and for each element the standard deviation `sigma` of an honest kernel's error.
+    """A float64 `value`, and for each element the standard deviation `sigma` of a correct kernel's error.
 
     An infinite sigma marks an element that may hold anything. Where `or_infinite` is True, either infinity is as
     right as the value; so is anything between the value and `or_up_to`, as where a function has a kink.
@@ -21,5 +21,5 @@ class Estimate:
 
     def map(self, reshape: Callable[[Tensor], Tensor]) -> "Estimate":
         """Applies one view, index or move to all parts."""
-        latitude = (None if x is None else reshape(x) for x in (self.or_infinite, self.or_up_to))
-        return Estimate(reshape(self.value), reshape(self.sigma), *latitude)
+        tolerance = (None if x is None else reshape(x) for x in (self.or_infinite, self.or_up_to))
+        return Estimate(reshape(self.value), reshape(self.sigma), *tolerance)

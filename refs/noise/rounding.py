@@ -1,4 +1,4 @@
-"""How much an honest kernel rounds, and what that does to a sum. docs/pass-rule.md gives the reasoning."""
+"""How much a correct kernel rounds, and what that does to a sum. docs/pass-rule.md gives the reasoning."""
 
 from collections.abc import Iterable, Sequence
 
@@ -62,7 +62,7 @@ class Rounding:
 
 
 class RoundedSum:
-    """`a @ b` summed over heads, added up block by block, with the variance of an honest kernel's result.
+    """`a @ b` summed over heads, added up block by block, with the variance of a correct kernel's result.
 
     `terms` `[..., 1, rows, 1]` counts the products in each row of the result and `steps` the narrow running totals
     that they pass through. The per-head value has `shape`; the head axis, third from last, is summed if `over_heads`.

@@ -12,7 +12,7 @@ from kernvet.kernels.cp.fused import Fused
 from kernvet.refs.partitions import hybrid_zigzag
 from kernvet.verify import KernelFault, check, kernel
 from kernvet.verify.engine.run import Observer, verify_case
-from kernvet.verify.ranks.executor import Crew
+from kernvet.verify.ranks.executor import Executor
 from kernvet.verify.report.model import KernelReport
 from kernvet.verify.settings import Settings
 from kernvet.verify.spec.discovery import Target
@@ -44,10 +44,12 @@ def cases(declaration, ranks):
 def passes(function, rank_counts, device="cpu"):
     target = Target.of(function)
     report = KernelReport(target.name, target.declaration.op.name, 0, True, device)
-    with Crew(target, device, Settings(strict=True)) as crew:
+    with Executor(target, device, Settings(strict=True)) as executor:
         for ranks in rank_counts:
             for case in cases(target.declaration, ranks):
-                verify_case(crew, report, Observer(), case, ["values", "inputs_intact", "determinism"], shrink=False)
+                verify_case(
+                    executor, report, Observer(), case, ["values", "inputs_intact", "determinism"], shrink=False
+                )
     assert (report.verdict, report.cases) == ("pass", len(SHAPES) * len(rank_counts)), str(report)
 
 

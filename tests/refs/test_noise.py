@@ -1,4 +1,4 @@
-"""The noise model must hold honest kernels where it is hardest to, and stay tight where it is easy to loosen."""
+"""The noise model must hold correct kernels where it is hardest to, and stay tight where it is easy to loosen."""
 
 import pytest
 import torch

@@ -6,7 +6,7 @@ from kernvet.kernels import planted
 from kernvet.verify.selftest.scorecard import score_kernel
 
 
-@pytest.mark.parametrize("name", planted.HONEST)
+@pytest.mark.parametrize("name", planted.CORRECT)
 def test_a_correct_kernel_passes(name):
     score = score_kernel(name, seed=0, folder="saved")
     assert score.verdict == "pass", score.finding

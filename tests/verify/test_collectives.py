@@ -10,8 +10,8 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 
 from kernvet.verify import kernel
-from kernvet.verify.errors import Breakdown, NoDevice, UsageError
-from kernvet.verify.ranks.executor import Crew
+from kernvet.verify.errors import CallFailed, NoDevice, UsageError
+from kernvet.verify.ranks.executor import Executor
 from kernvet.verify.ranks.groups import choose_backend
 from kernvet.verify.ranks.pool import Pool
 from kernvet.verify.ranks.trace.deadlock import Traffic, name_ranks
@@ -34,13 +34,13 @@ def on_ranks(body, ranks, subgroup=False, device="cpu", timeout=600, **declared)
 
     declaration = Target.of(calls).declaration
     case = declaration.op.directed(declaration.space([ranks]), "cpu")[0].replace(subgroup=subgroup)
-    with Crew(Target.of(calls), device, Settings(timeout=timeout, compile_timeout=timeout)) as crew:
-        crew.ask(run_once, case, setup=Setup())
-    return crew
+    with Executor(Target.of(calls), device, Settings(timeout=timeout, compile_timeout=timeout)) as executor:
+        executor.ask(run_once, case, setup=Setup())
+    return executor
 
 
 def explanation(body, ranks, **keywords):
-    with pytest.raises(Breakdown) as caught:
+    with pytest.raises(CallFailed) as caught:
         on_ranks(body, ranks, **keywords)
     assert caught.value.kind == "hang", caught.value.stack
     return re.sub(r"\(test_collectives.py:\d+\)", "(here)", str(caught.value))
@@ -119,8 +119,8 @@ def functional_calls(group, mesh, device):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("body", "subgroup"), [(plain_calls, True), (functional_calls, True), (plain_calls, False)])
 def test_users_calls_work_unchanged(body, subgroup, device):
-    crew = on_ranks(body, 4, subgroup, device, mesh=lambda ranks: {"ring": 2, "ulysses": 2})
-    assert any("NCCL" in note for note in crew.notes) == (device == "cuda" and torch.cuda.device_count() >= 4)
+    executor = on_ranks(body, 4, subgroup, device, mesh=lambda ranks: {"ring": 2, "ulysses": 2})
+    assert any("NCCL" in note for note in executor.notes) == (device == "cuda" and torch.cuda.device_count() >= 4)
 
 
 @pytest.mark.parametrize("device", DEVICES[:2])

@@ -14,7 +14,7 @@ from kernvet.verify import KernelFault, UsageError, check, kernel
 from kernvet.verify.checks.examine import examine
 from kernvet.verify.checks.trial import Trial
 from kernvet.verify.numerics.precision import Precision
-from kernvet.verify.ranks.executor import Crew
+from kernvet.verify.ranks.executor import Executor
 from kernvet.verify.settings import Settings
 from kernvet.verify.spec.discovery import Target
 
@@ -111,8 +111,8 @@ def test_real_rounding_that_sparse_results_show_in_few_rows_is_no_fault():
     sizes = {"q_len": [3200], "kv_len": [3200], "heads": [1], "head_dim": [128], "value_dim": [128]}
     declared = declare(OutputOnly(), dtypes=["bfloat16"], sizes=sizes, options={"causal": [True]})
     case = make_case("attention", declared.__kernvet__.space(), "bfloat16", (3200,), dims=(128, 128), values=("coded",))
-    with Crew(Target.of(declared), "cpu", Settings()) as crew:
-        trial = Trial(crew, Precision(), case)
+    with Executor(Target.of(declared), "cpu", Settings()) as executor:
+        trial = Trial(executor, Precision(), case)
         assert examine(trial, ()).finding is None and trial.terms
 
 
@@ -121,8 +121,8 @@ def test_the_heavy_tail_of_many_short_rows_is_no_fault():
     options = {"causal": True, "scale": 1.0, "window": (32, 64), "softcap": 30.0}
     shape = {"batch": 17, "heads": (65, 65), "dims": (3, 3), "options": options, "seed": 2129692658}
     case = make_case("attention", declared.__kernvet__.space(), "float16", (9,), (4,), **shape)
-    with Crew(Target.of(declared), "cpu", Settings()) as crew:
-        trial = Trial(crew, Precision(), case)
+    with Executor(Target.of(declared), "cpu", Settings()) as executor:
+        trial = Trial(executor, Precision(), case)
         assert examine(trial, ()).finding is None and trial.terms
 
 

@@ -1,4 +1,4 @@
-"""Planted faults are caught and explained, and honest kernels are left alone."""
+"""Planted faults are caught and explained, and correct kernels are left alone."""
 
 import json
 import subprocess

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from kernvet.verify.ranks.torchrun.channel import LOOPBACK, Door, call
+from kernvet.verify.ranks.torchrun.channel import LOOPBACK, Listener, call
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="processes are found through /proc")
 
@@ -193,16 +193,19 @@ def test_only_a_caller_with_the_key_is_heard():
         def __reduce__(self):
             return os.mkdir, (os.path.abspath("unpickled"),)
 
-    with contextlib.closing(Door(loopback=True)) as door, socket.create_connection((LOOPBACK, door.port)):  # silent
+    with (
+        contextlib.closing(Listener(loopback=True)) as listener,
+        socket.create_connection((LOOPBACK, listener.port)),
+    ):  # silent
         with pytest.raises(AuthenticationError):
-            call(LOOPBACK, door.port, b"a guess", 1)
-        with Connection(socket.create_connection((LOOPBACK, door.port)).detach()) as stranger:
+            call(LOOPBACK, listener.port, b"a guess", 1)
+        with Connection(socket.create_connection((LOOPBACK, listener.port)).detach()) as stranger:
             stranger.send_bytes(pickle.dumps(Trap()))
             with pytest.raises((EOFError, OSError)):
                 while True:
                     stranger.recv_bytes()
-        with call(LOOPBACK, door.port, door.key, 2) as ours:
-            rank, theirs = door.next(60)
+        with call(LOOPBACK, listener.port, listener.key, 2) as ours:
+            rank, theirs = listener.next(60)
             ours.send("hello")
-            assert (door.host, rank, theirs.recv(), door.next(0)) == (LOOPBACK, 2, "hello", None)
+            assert (listener.host, rank, theirs.recv(), listener.next(0)) == (LOOPBACK, 2, "hello", None)
     assert not Path("unpickled").exists()

@@ -15,8 +15,8 @@ from ...fixtures.casefiles.fields import BadField
 from ..casefiles.choose import device_for, exclusion, for_kernel
 from ..casefiles.cost import cpu_seconds, too_large
 from ..casefiles.describe import case_from, flag_fields, names_of
-from ..errors import Breakdown, Unsupported, UsageError, unknown
-from ..ranks.executor import LARGE, Crew
+from ..errors import CallFailed, Unsupported, UsageError, unknown
+from ..ranks.executor import LARGE, Executor
 from ..report.model import Measurement
 from ..report.terminal import console
 from ..settings import Settings
@@ -57,17 +57,17 @@ def bench(targets: Sequence[Target], settings: Settings, flags: BenchFlags) -> t
     device, out, rows, interrupted = _device(targets, settings), console(), list[_Row](), False
     cases = _cases(targets, settings, flags, device)
     with contextlib.ExitStack() as stack:
-        crews = [stack.enter_context(Crew(target, device, settings)) for target in targets]
+        executors = [stack.enter_context(Executor(target, device, settings)) for target in targets]
         try:
             for name, case in cases.items():
                 out.print(f"{name}: {case}", soft_wrap=True)
-                rows.append(_Row(name, case, _measure(crews, case, flags)))
+                rows.append(_Row(name, case, _measure(executors, case, flags)))
         except KeyboardInterrupt:
             interrupted = True
     _print(out, targets, rows, device, flags)
     outcomes = [outcome for row in rows for outcome in row.outcomes]
     complete = any(all(isinstance(x, Timing) for x in row.outcomes) for row in rows)
-    status = 1 if any(isinstance(x, Breakdown) for x in outcomes) else 130 if interrupted else 0 if complete else 2
+    status = 1 if any(isinstance(x, CallFailed) for x in outcomes) else 130 if interrupted else 0 if complete else 2
     return status, list(_measurements(targets, rows, device))
 
 
@@ -134,25 +134,25 @@ def _usual(targets: Sequence[Target], space: Space, device: str) -> dict[str, Ca
     return {f"small-{number}": case for number, case in enumerate(small, 1)}
 
 
-def _measure(crews: Sequence[Crew], case: Case, flags: BenchFlags) -> list[Timing | Exception]:
-    op = crews[0].declaration.op
-    if large := not flags.any_size and too_large(op, case, crews[0].device, judged=False):
-        return [Unsupported(f"{large}; --any-size runs it anyway")] * len(crews)
+def _measure(executors: Sequence[Executor], case: Case, flags: BenchFlags) -> list[Timing | Exception]:
+    op = executors[0].declaration.op
+    if large := not flags.any_size and too_large(op, case, executors[0].device, judged=False):
+        return [Unsupported(f"{large}; --any-size runs it anyway")] * len(executors)
     states: dict[int, Timer | Exception] = {}
     for _ in range(ROUNDS):
-        for place, crew in enumerate(crews):
+        for place, executor in enumerate(executors):
             try:
                 if place not in states:
-                    own = for_kernel(crew.declaration, case, [case.ranks])
-                    if reason := exclusion(crew.declaration, own):
+                    own = for_kernel(executor.declaration, case, [case.ranks])
+                    if reason := exclusion(executor.declaration, own):
                         raise Unsupported(reason)
-                    states[place] = Timer(crew, own, flags.seconds, flags.threads)
+                    states[place] = Timer(executor, own, flags.seconds, flags.threads)
                 if isinstance(timer := states[place], Timer):
                     timer.round()
-            except (Unsupported, Breakdown) as error:
+            except (Unsupported, CallFailed) as error:
                 states[place] = error
-    for crew in crews if op.work(case) > LARGE and not op.is_vast(case) else ():
-        crew.restart()  # its workers remember their inputs, though only one vast case
+    for executor in executors if op.work(case) > LARGE and not op.is_vast(case) else ():
+        executor.restart()  # its workers remember their inputs, though only one vast case
     return [x.result() if isinstance(x, Timer) else x for x in states.values()]
 
 
@@ -196,7 +196,7 @@ def _print(out: Console, targets: Sequence[Target], rows: Sequence[_Row], device
                 if device != "cpu" and x.launch_ms > x.total_ms:
                     notes.append(f"{target.name} on {row.name}: the host takes {x.launch_ms:.2f} ms to launch it.")
             else:
-                notes.append(f"{'FAIL' if isinstance(x, Breakdown) else 'Skipped'} {target.name} on {row.name}: {x}")
+                notes.append(f"{'FAIL' if isinstance(x, CallFailed) else 'Skipped'} {target.name} on {row.name}: {x}")
                 notes += [f"    {line}" for line in getattr(x, "stack", "").splitlines()]
     if table.rows:
         out.print(table)

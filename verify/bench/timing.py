@@ -15,9 +15,9 @@ from torch import Tensor
 from ...fixtures import Case
 from ..checks.memory import scratch
 from ..numerics.compare import same_bits
-from ..ranks.executor import Crew
+from ..ranks.executor import Executor
 from ..spec.op import GRAD_OUT, Tensors
-from ..worker.call import Call, Setup, Stage
+from ..worker.call import Call, Setup, Worker
 
 ROUNDS = 3  # in which the kernels take turns, so that a drift in the machine's speed hits all alike
 _FEWEST, _MOST = 2, 200  # calls in a round
@@ -70,18 +70,18 @@ class _WarmedUp:
 
 @dataclass
 class _Laps:
-    """Stands in for `Stage.calling`, so that only the kernel's own call is timed."""
+    """Stands in for `Worker.calling`, so that only the kernel's own call is timed."""
 
-    stage: Stage
+    worker: Worker
     head_start_ms: float
     ms: list[float] = field(default_factory=list)
     launch_ms: float = 0.0
 
     @contextlib.contextmanager
     def __call__(self) -> Iterator[None]:
-        if group := self.stage.distributed.get("group"):
+        if group := self.worker.distributed.get("group"):
             dist.barrier(group)
-        with self.stage.calling(), _stopwatch(self.stage.device, self.ms, self.head_start_ms):
+        with self.worker.calling(), _stopwatch(self.worker.device, self.ms, self.head_start_ms):
             began = time.perf_counter()
             yield
             self.launch_ms += (time.perf_counter() - began) * 1e3
@@ -107,16 +107,16 @@ def _stopwatch(device: torch.device, laps: list[float], head_start_ms: float = 0
 
 
 def _timed_calls(
-    stage: Stage, case: Case, calls: int, threads: int, head_start_ms: float = 0
+    worker: Worker, case: Case, calls: int, threads: int, head_start_ms: float = 0
 ) -> tuple[list[list[float]], list[str], Tensors]:
     """The milliseconds of each call's passes and then of its launch, the results that varied, and the last results."""
     torch.set_num_threads(threads)
-    timed, laps, first, varying = copy.copy(stage), [], None, set()
+    timed, laps, first, varying = copy.copy(worker), [], None, set()
     call = Call(timed, case, Setup())
     for _ in range(calls):
-        timed.calling = passes = _Laps(stage, head_start_ms)  # type: ignore[method-assign]
+        timed.calling = passes = _Laps(worker, head_start_ms)  # type: ignore[method-assign]
         call.outputs, call.gradients, call.returned = {}, {}, None
-        with stage.context():
+        with worker.context():
             results = call.forward().backward().results(copy=first is None)
         first = first or results
         varying |= {name for name, x in results.items() if not same_bits(x, first[name])}
@@ -125,38 +125,38 @@ def _timed_calls(
 
 
 def time_calls(
-    stage: Stage, case: Case, calls: int, threads: int, head_start_ms: float
+    worker: Worker, case: Case, calls: int, threads: int, head_start_ms: float
 ) -> tuple[list[list[float]], list[str]]:
-    return _timed_calls(stage, case, calls, threads, head_start_ms)[:2]
+    return _timed_calls(worker, case, calls, threads, head_start_ms)[:2]
 
 
-def warm_up(stage: Stage, case: Case, threads: int) -> _WarmedUp:
+def warm_up(worker: Worker, case: Case, threads: int) -> _WarmedUp:
     """Also measures all but the time. The first calls compile, tune and fill caches."""
-    laps, varying, results = _timed_calls(stage, case, _WARM_UP, threads)
-    sizes = {name: x.nbytes for name, x in (stage.inputs(case) | results).items()}
-    gradients = sum(sizes[name] for name in results if name in stage.declaration.op.gradients)
+    laps, varying, results = _timed_calls(worker, case, _WARM_UP, threads)
+    sizes = {name: x.nbytes for name, x in (worker.inputs(case) | results).items()}
+    gradients = sum(sizes[name] for name in results if name in worker.declaration.op.gradients)
     outputs = sum(sizes[name] for name in results) - gradients
     incoming = sizes.get(GRAD_OUT, 0) if gradients else 0
     inputs = sum(sizes[name] for name in sizes if name not in (*results, GRAD_OUT))
     del results
-    extra = scratch(stage, case)
+    extra = scratch(worker, case)
     peak = inputs + incoming + outputs + max(extra["forward"], gradients + extra["backward"], 0)
     moved = inputs + outputs + (inputs + incoming + gradients if gradients else 0)
-    backward = inputs + incoming + gradients + _saved_bytes(stage, case) if gradients else 0
+    backward = inputs + incoming + gradients + _saved_bytes(worker, case) if gradients else 0
     *passes, launch = laps[-1]
-    return _WarmedUp(sum(passes), launch, peak, moved, backward, _copy_rate(stage.device, moved), varying)
+    return _WarmedUp(sum(passes), launch, peak, moved, backward, _copy_rate(worker.device, moved), varying)
 
 
-def _saved_bytes(stage: Stage, case: Case) -> int:
+def _saved_bytes(worker: Worker, case: Case) -> int:
     """What autograd keeps for the backward, besides the inputs."""
-    call, saved = Call(stage, case, Setup()), {}
+    call, saved = Call(worker, case, Setup()), {}
 
     def note(x: Tensor) -> Tensor:
         with contextlib.suppress(RuntimeError):  # it has no memory of its own
             saved[x.untyped_storage().data_ptr()] = x.nbytes
         return x.detach()
 
-    with stage.context(), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+    with worker.context(), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
         call.forward()
     inputs = {x.untyped_storage().data_ptr() for x in call.tensors.values()}
     return sum(nbytes for address, nbytes in saved.items() if address not in inputs)
@@ -172,24 +172,24 @@ def _copy_rate(device: torch.device, moved: int) -> float:
 
 
 class Timer:
-    """Gathers one kernel's times on one case, a round at a time. Its methods raise what `Crew.ask` raises."""
+    """Gathers one kernel's times on one case, a round at a time. Its methods raise what `Executor.ask` raises."""
 
-    def __init__(self, crew: Crew, case: Case, seconds: float, threads: int = 1) -> None:
-        self.crew, self.case, self.threads = crew, case, threads
+    def __init__(self, executor: Executor, case: Case, seconds: float, threads: int = 1) -> None:
+        self.executor, self.case, self.threads = executor, case, threads
         self.ranks = self._ask(warm_up)
         launch_ms = max(facts.launch_ms for facts in self.ranks)
-        self.head_start_ms = 0 if crew.device == "cpu" else min(2 * launch_ms, _MOST_HEAD_START_MS)
+        self.head_start_ms = 0 if executor.device == "cpu" else min(2 * launch_ms, _MOST_HEAD_START_MS)
         slowest = max(facts.ms for facts in self.ranks) + 2 * self.head_start_ms
         self.calls = max(_FEWEST, min(_MOST, int(seconds * 1e3 / ROUNDS / slowest)))
         self.laps: list[list[float]] = []
         self.varying = {name for facts in self.ranks for name in facts.varying}
 
     def _ask(self, procedure: Callable[..., Any], **arguments: Any) -> list[Any]:
-        self.crew.timing = True
+        self.executor.timing = True
         try:
-            return self.crew.ask(procedure, self.case, may_compile=True, threads=self.threads, **arguments)
+            return self.executor.ask(procedure, self.case, may_compile=True, threads=self.threads, **arguments)
         finally:
-            self.crew.timing = False
+            self.executor.timing = False
 
     def round(self) -> None:
         by_rank = self._ask(time_calls, calls=self.calls, head_start_ms=self.head_start_ms)

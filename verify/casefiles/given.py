@@ -12,13 +12,13 @@ import torch
 
 from ...fixtures import Case
 from ..checks.trial import Finding, Trial
-from ..errors import Breakdown
+from ..errors import CallFailed
 from ..numerics.oracle import Oracle
-from ..ranks.executor import Crew
+from ..ranks.executor import Executor
 from ..spec.declaration import Declaration
 from ..spec.op import GRAD_OUT, Tensors
 from ..worker import conventions
-from ..worker.call import Call, Setup, Stage
+from ..worker.call import Call, Setup, Worker
 
 Strides = Mapping[str, Sequence[int]]
 _MISSING = "the tensors have not arrived"
@@ -43,7 +43,7 @@ class Given:
         return Oracle(_for_inputs(declaration, GRAD_OUT in self.inputs), self.case, device, inputs)
 
 
-class GivenCrew(Crew):
+class GivenExecutor(Executor):
     """While it is `using` them, the given tensors are their case's inputs, for the kernel and for the reference."""
 
     given: Given | None = None
@@ -79,7 +79,7 @@ def _for_inputs(declaration: Declaration, has_gradient: bool) -> Declaration:
 
 
 def _on_given(
-    stage: Stage,
+    worker: Worker,
     case: Case,
     inner: Callable[..., Any],
     arguments: dict[str, Any],
@@ -88,16 +88,16 @@ def _on_given(
 ) -> Any:
     if whole is not None:
         _held.clear()
-        _held[token] = stage.share(case, whole)
+        _held[token] = worker.share(case, whole)
     if token not in _held:
         return _MISSING
-    own_declaration, own_inputs = stage.declaration, stage.inputs
-    stage.declaration = _for_inputs(own_declaration, GRAD_OUT in _held[token])
-    stage.inputs = lambda x: _held[token] if x == case else own_inputs(x)  # type: ignore[assignment]
+    own_declaration, own_inputs = worker.declaration, worker.inputs
+    worker.declaration = _for_inputs(own_declaration, GRAD_OUT in _held[token])
+    worker.inputs = lambda x: _held[token] if x == case else own_inputs(x)  # type: ignore[assignment]
     try:
-        return inner(stage, case, **arguments)
+        return inner(worker, case, **arguments)
     finally:
-        stage.declaration, stage.inputs = own_declaration, own_inputs
+        worker.declaration, worker.inputs = own_declaration, own_inputs
 
 
 def usable_strides(declaration: Declaration, inputs: Tensors, strides: Strides) -> tuple[Strides, list[str]]:
@@ -129,15 +129,15 @@ def _reach(axes: Sequence[tuple[int, int]]) -> int:
     return sum(step * (n - 1) for step, n in axes)
 
 
-def _run_strided(stage: Stage, case: Case, setup: Setup, strides: Strides) -> Tensors:
-    call = Call(stage, case, setup)
+def _run_strided(worker: Worker, case: Case, setup: Setup, strides: Strides) -> Tensors:
+    call = Call(worker, case, setup)
     for name, steps in strides.items():
         like = torch.empty_strided([1] * len(steps), tuple(steps), device="meta")
-        placed = call.arena.place(
-            name, call.sources[name], conventions.to_kernel(stage.declaration, name, like).stride()
+        placed = call.memory.place(
+            name, call.sources[name], conventions.to_kernel(worker.declaration, name, like).stride()
         )
         call.tensors[name] = placed.requires_grad_(call.tensors[name].requires_grad)
-    with stage.context():
+    with worker.context():
         return call.forward().backward().results()
 
 
@@ -147,6 +147,6 @@ def check_strides(trial: Trial, strides: Strides) -> Finding | None:
     cause = f"it fails only on strided inputs: it mishandles the layout of {', '.join(strides)}"
     try:
         (results,) = trial.ask(_run_strided, setup=trial.plain, strides=strides)
-    except Breakdown as error:
+    except CallFailed as error:
         return Finding.of("strides", trial.case, error, when, cause=cause, declaration="contiguous=True")
     return trial.judge("strides", results, when=when, cause=cause, declaration="contiguous=True")

@@ -13,7 +13,7 @@ from ..bench.timing import ROUNDS, Timer, Timing
 from ..checks.catalogue import CHECKS
 from ..checks.trial import Trial
 from ..engine.run import Observer, verify_case
-from ..errors import Breakdown, Unsupported
+from ..errors import CallFailed, Unsupported
 from ..numerics.precision import NONE, Precision
 from ..ranks.executor import LARGE
 from ..report.model import Failure, KernelReport
@@ -24,7 +24,7 @@ from ..spec.discovery import Target
 from ..spec.op import Tensors
 from .choose import device_for, exclusion, for_kernel
 from .cost import too_large
-from .given import Given, GivenCrew, Strides, check_strides, usable_strides
+from .given import Given, GivenExecutor, Strides, check_strides, usable_strides
 
 _ON_LARGE_CASES = ("values", "inputs_intact", "determinism", "memory")
 _NEED_A_SEED = ("history", "nan")  # they build relatives of the case
@@ -67,7 +67,7 @@ class Runner(contextlib.ExitStack):
         self.settings, self.any_size, self.out = settings, any_size, console()
         self.reports: list[KernelReport] = []
         self._faults: list[KernelReport] = []
-        self._crews: dict[int, GivenCrew] = {}
+        self._executors: dict[int, GivenExecutor] = {}
 
     def run(self, task: Task, kernels: Sequence[Target]) -> Result:
         reasons = []
@@ -103,28 +103,28 @@ class Runner(contextlib.ExitStack):
         return ", and ".join(dict.fromkeys(reasons))
 
     def _verify(self, task: Task, target: Target, device: str, form: Form) -> Result:
-        if id(target.function) not in self._crews:
-            self._crews[id(target.function)] = GivenCrew(target, device, self.settings)
-            self.enter_context(self._crews[id(target.function)])
-        crew, case = self._crews[id(target.function)], form.case
-        large = crew.declaration.op.work(case) > LARGE
+        if id(target.function) not in self._executors:
+            self._executors[id(target.function)] = GivenExecutor(target, device, self.settings)
+            self.enter_context(self._executors[id(target.function)])
+        executor, case = self._executors[id(target.function)], form.case
+        large = executor.declaration.op.work(case) > LARGE
         given = Given(case, form.inputs()) if form.inputs else None
         checks = [x for x in (_ON_LARGE_CASES if large else CHECKS) if not (given and x in _NEED_A_SEED)]
-        result = Result(self.report(f"{target.name}[{task.name}]", crew.declaration.op.name, device), target, case)
+        result = Result(self.report(f"{target.name}[{task.name}]", executor.declaration.op.name, device), target, case)
         report = result.report
-        report.skipped_checks, report.notes = dict(crew.declaration.skip), [form.note] * bool(form.note)
-        with crew.using(given):
-            if given and not crew.declaration.empty_rows and _has_empty_rows(crew, case):
+        report.skipped_checks, report.notes = dict(executor.declaration.skip), [form.note] * bool(form.note)
+        with executor.using(given):
+            if given and not executor.declaration.empty_rows and _has_empty_rows(executor, case):
                 report.refused["a row sees no key, and it declares empty_rows=False"] += 1
                 return result
-            verify_case(crew, report, Observer(), case, checks, shrink=given is None)
+            verify_case(executor, report, Observer(), case, checks, shrink=given is None)
             if given and form.strides and report.cases and not report.failures:
-                _try_strides(crew, report, given, form.strides)
+                _try_strides(executor, report, given, form.strides)
             if task.timed and report.cases and all(x.check == "determinism" for x in report.failures):
-                result.timing = _time(crew, report, case)
-        crew.oracle.cache_clear()
+                result.timing = _time(executor, report, case)
+        executor.oracle.cache_clear()
         if large:
-            crew.restart()  # its workers remember their inputs
+            executor.restart()  # its workers remember their inputs
         return result
 
     def tell(self, report: KernelReport, title: str, details: str = "") -> None:
@@ -161,17 +161,17 @@ def notes_of(report: KernelReport) -> list[str]:
     return [*(f"Check {name} is skipped: {why}." for name, why in report.skipped_checks.items()), *report.notes]
 
 
-def _has_empty_rows(crew: GivenCrew, case: Case) -> bool:
-    return any(x.or_infinite is not None and x.or_infinite.any() for x in crew.oracle(case).expected(NONE).values())
+def _has_empty_rows(executor: GivenExecutor, case: Case) -> bool:
+    return any(x.or_infinite is not None and x.or_infinite.any() for x in executor.oracle(case).expected(NONE).values())
 
 
-def _try_strides(crew: GivenCrew, report: KernelReport, given: Given, strides: Strides) -> None:
-    usable, notes = usable_strides(crew.declaration, given.inputs, strides)
+def _try_strides(executor: GivenExecutor, report: KernelReport, given: Given, strides: Strides) -> None:
+    usable, notes = usable_strides(executor.declaration, given.inputs, strides)
     report.notes += notes
-    if not usable or "strides" in crew.declaration.skip:
+    if not usable or "strides" in executor.declaration.skip:
         return
     try:
-        finding = check_strides(Trial(crew, Precision(), given.case), usable)
+        finding = check_strides(Trial(executor, Precision(), given.case), usable)
     except Unsupported as refusal:
         report.notes.append(f"The kernel refused the file's strides: {refusal}.")
         return
@@ -182,14 +182,14 @@ def _try_strides(crew: GivenCrew, report: KernelReport, given: Given, strides: S
         fail(report, dataclasses.replace(failure, declaration=finding.declaration, stack=finding.stack))
 
 
-def _time(crew: GivenCrew, report: KernelReport, case: Case) -> Timing | None:
+def _time(executor: GivenExecutor, report: KernelReport, case: Case) -> Timing | None:
     try:
-        timer = Timer(crew, case, _TIMING_SECONDS)
+        timer = Timer(executor, case, _TIMING_SECONDS)
         for _ in range(ROUNDS):
             timer.round()
     except Unsupported as refusal:
         report.notes.append(f"Not timed: the kernel refused ({refusal}).")
-    except Breakdown as error:
+    except CallFailed as error:
         fail(
             report,
             Failure("history", error.kind, error.output, f"while it was timed, {error}", case, stack=error.stack),

@@ -24,7 +24,7 @@ from ..settings import Settings
 from ..spec.declaration import Declaration, kernel
 from ..spec.discovery import Target
 from ..spec.op import GRAD_OUT, Op, Tensors
-from .given import Given, GivenCrew
+from .given import Given, GivenExecutor
 from .runner import Form
 
 CAPTURED = "captured"
@@ -87,7 +87,7 @@ class Reference:
             raise BadFile(reason)
         self.stored, self.case = stored, stored.case.replace(ranks=1, subgroup=False)
         self.target = stand_in(op, backward=GRAD_OUT in stored.inputs, **stored.conventions)
-        self.crew = GivenCrew(self.target, device, dataclasses.replace(settings, isolate=False))
+        self.executor = GivenExecutor(self.target, device, dataclasses.replace(settings, isolate=False))
         self.given = Given(self.case, stored.inputs)
         self.oracle = self.given.oracle(self.target.declaration, device)
         try:
@@ -121,9 +121,9 @@ class Reference:
     def judge(self, report: KernelReport) -> None:
         """Applies the pass rule to the captured results."""
         precision, results = Precision(), self.stored.results
-        with self.crew.using(self.given, self.oracle):
-            trial = _CapturedTrial(self.crew, precision, self.case, learns=True)
-            failures = Failures(Shrinker(self.crew, precision, trial.space), report, lambda failure: None)
+        with self.executor.using(self.given, self.oracle):
+            trial = _CapturedTrial(self.executor, precision, self.case, learns=True)
+            failures = Failures(Shrinker(self.executor, precision, trial.space), report, lambda failure: None)
             if finding := trial.judge("values", results):
                 failures.add_replayed(finding)
                 report.failed_cases, report.failures[-1].declaration = 1, ""  # there is no kernel to declare

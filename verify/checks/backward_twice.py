@@ -1,14 +1,14 @@
 """A second backward through one forward, as with `retain_graph=True`, must be right too."""
 
 from ...fixtures import Case
-from ..worker.call import Call, Packed, Setup, Stage
+from ..worker.call import Call, Packed, Setup, Worker
 from .trial import Check, Finding, Trial
 
 
-def twice(stage: Stage, case: Case, setup: Setup) -> Packed:
-    with stage.context():
-        call = Call(stage, case, setup).forward().backward(retain=True).backward()
-    return stage.pack(case, call.results())
+def twice(worker: Worker, case: Case, setup: Setup) -> Packed:
+    with worker.context():
+        call = Call(worker, case, setup).forward().backward(retain=True).backward()
+    return worker.pack(case, call.results())
 
 
 def run(trial: Trial) -> Finding | None:

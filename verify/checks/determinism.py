@@ -7,28 +7,28 @@ from ...fixtures.strides import bits
 from ..numerics.locations import place
 from ..numerics.precision import NONE
 from ..ranks.executor import LARGE
-from ..worker.call import Call, Packed, Setup, Stage
+from ..worker.call import Call, Packed, Setup, Worker
 from .trial import Check, Finding, Trial
 
 _REPEATS = 3
 _REPEATS_ON_A_FULL_GPU = 20
 
 
-def repeat(stage: Stage, case: Case, setup: Setup, times: int) -> list[Packed]:
+def repeat(worker: Worker, case: Case, setup: Setup, times: int) -> list[Packed]:
     """Only what differs from the first call travels, and only from the first repeat in which something does."""
     repeats: list[Packed] = []
     for _ in range(times):
-        with stage.context():
-            results = Call(stage, case, setup).forward().backward().results(copy=False)
-        promised = {name: x for name, x in results.items() if name in stage.declaration.deterministic}
+        with worker.context():
+            results = Call(worker, case, setup).forward().backward().results(copy=False)
+        promised = {name: x for name, x in results.items() if name in worker.declaration.deterministic}
         differed = any(x is not None for earlier in repeats for x in earlier.values())
-        repeats.append(dict.fromkeys(promised) if differed else stage.pack(case, promised))
+        repeats.append(dict.fromkeys(promised) if differed else worker.pack(case, promised))
         del results, promised  # or they would last through the next call
     return repeats
 
 
 def run(trial: Trial) -> Finding | None:
-    if trial.crew.device == "cpu":
+    if trial.executor.device == "cpu":
         times = _REPEATS if trial.thorough else 1
     else:
         fills_it = trial.op.work(trial.case) > LARGE and not trial.op.is_vast(trial.case)

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from ..errors import Breakdown, BrokenContract, Unsupported
+from ..errors import BrokenContract, CallFailed, Unsupported
 from ..spec.declaration import Known
 from .catalogue import CHECKS
 from .trial import Finding, Trial
@@ -22,7 +22,7 @@ def examine(trial: Trial, checks: Collection[str] = CHECKS) -> Outcome:
     """Runs `values` and those of `checks` that apply, up to the first failure."""
     outcome, declaration = Outcome(), trial.declaration
     if "poison" not in checks and "guards" not in checks:
-        trial.opening = trial.calm
+        trial.opening = trial.zeroed
     for name, check in CHECKS.items():
         if name != "values" and (name not in checks or name in declaration.skip or trial.case.period):
             continue
@@ -37,7 +37,7 @@ def examine(trial: Trial, checks: Collection[str] = CHECKS) -> Outcome:
                 outcome.refusal = str(refusal)
                 break
             continue
-        except Breakdown as error:
+        except CallFailed as error:
             finding = Finding.of(name, trial.case, error)
         except BrokenContract as error:
             finding = Finding(name, trial.case, str(error), "contract", error.output)

@@ -4,39 +4,39 @@ import random
 from collections.abc import Callable
 
 from ...fixtures import Case
-from ..errors import Breakdown, BrokenContract
+from ..errors import BrokenContract, CallFailed
 from ..numerics.oracle import Oracle
 from ..ranks.executor import LARGE
-from ..worker.call import Call, Packed, Setup, Stage
+from ..worker.call import Call, Packed, Setup, Worker
 from . import poison, values
 from .trial import Check, Finding, Trial
 
 Observed = list[tuple[Case, Packed]]
-Scenario = Callable[[Stage, Case, Case, Setup], Observed]
+Scenario = Callable[[Worker, Case, Case, Setup], Observed]
 
 
-def in_turn(stage: Stage, case: Case, other: Case, setup: Setup) -> Observed:
+def in_turn(worker: Worker, case: Case, other: Case, setup: Setup) -> Observed:
     """B, then A again. B's results are read last, in case A writes over them."""
     calls = []
     for which in (other, case):
-        with stage.context():
-            calls.append(Call(stage, which, setup).forward().backward())
-    return [(call.case, stage.pack(call.case, call.results())) for call in calls]
+        with worker.context():
+            calls.append(Call(worker, which, setup).forward().backward())
+    return [(call.case, worker.pack(call.case, call.results())) for call in calls]
 
 
-def interleaved(stage: Stage, case: Case, other: Case, setup: Setup) -> Observed:
-    with stage.context():
-        calls = [Call(stage, which, setup).forward() for which in (case, other)]
+def interleaved(worker: Worker, case: Case, other: Case, setup: Setup) -> Observed:
+    with worker.context():
+        calls = [Call(worker, which, setup).forward() for which in (case, other)]
         for call in calls:
             call.backward()
-    return [(call.case, stage.pack(call.case, call.results())) for call in calls]
+    return [(call.case, worker.pack(call.case, call.results())) for call in calls]
 
 
-def in_place(stage: Stage, case: Case, other: Case, setup: Setup) -> Observed:
-    with stage.context():
-        call = Call(stage, case, setup).forward().backward()
+def in_place(worker: Worker, case: Case, other: Case, setup: Setup) -> Observed:
+    with worker.context():
+        call = Call(worker, case, setup).forward().backward()
         call.refill(other)
-        return [(other, stage.pack(other, call.forward().backward().results()))]
+        return [(other, worker.pack(other, call.forward().backward().results()))]
 
 
 # When a scenario goes wrong, and what that says of the kernel.
@@ -98,7 +98,7 @@ def _play(trial: Trial, scenario: Scenario, other: Oracle) -> Finding | None:
     cause += f", though {changes[0]} has changed" if changes else ""
     try:
         by_rank = trial.ask(scenario, other=other.case, setup=trial.plain, may_compile=bool(changes))
-    except Breakdown as error:
+    except CallFailed as error:
         return Finding.of("history", trial.case, error, when, cause=cause)
     for observed in zip(*by_rank):
         oracle = other if observed[0][0] == other.case else trial.oracle
@@ -110,12 +110,12 @@ def _play(trial: Trial, scenario: Scenario, other: Oracle) -> Finding | None:
 
 def _on_its_own(trial: Trial, case: Case) -> Finding | None:
     """A sibling that also fails as a process's first call has found a plain bug, not one of history."""
-    trial.crew.restart()
+    trial.executor.restart()
     try:
-        alone = Trial(trial.crew, trial.precision, case)
+        alone = Trial(trial.executor, trial.precision, case)
         of_memory = [check for check in (poison.POISON, poison.GUARDS) if check.name not in trial.declaration.skip]
         return next(filter(None, (check.run(alone) for check in (values.CHECK, *of_memory))), None)
-    except Breakdown as error:
+    except CallFailed as error:
         return Finding.of("values", case, error)
 
 

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from ...fixtures import Case
 from ...fixtures.space import offsets_of
-from ..errors import Breakdown, Unsupported
+from ..errors import CallFailed, Unsupported
 from ..spec.op import GRAD_OUT, Op, Tensors
 from ..worker import conventions
-from ..worker.call import Call, Setup, Stage
+from ..worker.call import Call, Setup, Worker
 from ..worker.device import memory_free
 from .trial import Finding, Trial
 
@@ -30,8 +30,8 @@ def _repeating_axis(op: Op, case: Case, name: str, x: Tensor) -> int | None:
     return next(grown, None)
 
 
-def extremes(stage: Stage, case: Case) -> tuple[Tensors, Tensors]:
-    declaration, op, small = stage.declaration, stage.declaration.op, case.one_period()
+def extremes(worker: Worker, case: Case) -> tuple[Tensors, Tensors]:
+    declaration, op, small = worker.declaration, worker.declaration.op, case.one_period()
     repeats = max(case.sizes[name] // size for name, size in small.sizes.items())
     period = op.build(small, declaration.space())
     axes = {name: _repeating_axis(op, case, name, x) for name, x in period.items()}
@@ -40,15 +40,15 @@ def extremes(stage: Stage, case: Case) -> tuple[Tensors, Tensors]:
     copies = {name: 1 + bool(declaration.backward and op.slot(name).differentiable) for name in period}
     needed = sum(x.nbytes * copies[name] * (1 if axes[name] is None else repeats) for name, x in period.items())
 
-    with _within_memory(stage.device, needed):
+    with _within_memory(worker.device, needed):
         inputs = {}
         for name, x in period.items():
             if (size := op.slot(name).offsets_of) is not None:
                 x = torch.tensor(offsets_of(case.documents[size]), dtype=x.dtype)
             x = conventions.with_sentinel(declaration, name, x, op.extents(case))
-            inputs[name] = _repeated(stage, name, x, axes[name], repeats, last_only=shared and name == GRAD_OUT)
-        call = Call(stage, case, Setup(), inputs, copy=False)
-        with stage.context():
+            inputs[name] = _repeated(worker, name, x, axes[name], repeats, last_only=shared and name == GRAD_OUT)
+        call = Call(worker, case, Setup(), inputs, copy=False)
+        with worker.context():
             results = call.forward().backward().results(copy=False)
 
         lowest, highest = {}, {}
@@ -68,9 +68,9 @@ def extremes(stage: Stage, case: Case) -> tuple[Tensors, Tensors]:
     return lowest, highest
 
 
-def _repeated(stage: Stage, name: str, x: Tensor, axis: int | None, repeats: int, last_only: bool) -> Tensor:
+def _repeated(worker: Worker, name: str, x: Tensor, axis: int | None, repeats: int, last_only: bool) -> Tensor:
     """Contiguous in the kernel's layout."""
-    declaration, x = stage.declaration, x.to(stage.device)
+    declaration, x = worker.declaration, x.to(worker.device)
     if axis is None:
         return conventions.to_kernel(declaration, name, x).contiguous()
     shape = (*x.shape[:axis], x.shape[axis] * repeats, *x.shape[axis + 1 :])
@@ -108,13 +108,13 @@ def _within_memory(device: torch.device, needed: int) -> Iterator[None]:
 def run(trial: Trial) -> Finding | None:
     try:
         ((lowest, highest),) = trial.ask(extremes, may_compile=True)
-    except Breakdown as error:
+    except CallFailed as error:
         finding: Finding | None = Finding.of("values", trial.case, error)
     else:
         when = "counting positions within the small case that it repeats, "
         finding = trial.judge("values", lowest, when=when) or trial.judge("values", highest, when=when)
     finally:
-        trial.crew.restart()  # gives the memory back
+        trial.executor.restart()  # gives the memory back
     if finding and finding.kind != "hang" and _right_when_small(trial):
         cause = "the same values are right in a small tensor, so an index or an offset probably overflows 32 bits"
         return dataclasses.replace(finding, cause=cause)
@@ -122,8 +122,8 @@ def run(trial: Trial) -> Finding | None:
 
 
 def _right_when_small(trial: Trial) -> bool:
-    small = Trial(trial.crew, trial.precision, trial.oracle.case)
+    small = Trial(trial.executor, trial.precision, trial.oracle.case)
     try:
-        return not small.judge("values", small.open(small.calm).results)
-    except Breakdown:
+        return not small.judge("values", small.open(small.zeroed).results)
+    except CallFailed:
         return False

@@ -11,7 +11,7 @@ import torch
 from ...fixtures import Case
 from ..errors import UsageError
 from ..spec.op import Tensors
-from ..worker.call import Call, Setup, Stage
+from ..worker.call import Call, Setup, Worker
 from .trial import Check, Finding, Trial
 
 
@@ -40,12 +40,12 @@ def _measured(device: torch.device) -> Iterator[_Usage]:
     usage.peak, usage.kept = max(levels), levels[-1]
 
 
-def scratch(stage: Stage, case: Case) -> dict[str, int]:
-    call = Call(stage, case, Setup())
-    with stage.context():
-        with _measured(stage.device) as forward:
+def scratch(worker: Worker, case: Case) -> dict[str, int]:
+    call = Call(worker, case, Setup())
+    with worker.context():
+        with _measured(worker.device) as forward:
             call.forward()
-        with _measured(stage.device) as backward:
+        with _measured(worker.device) as backward:
             call.backward()
     outputs, gradients = _bytes(call.outputs), _bytes(call.gradients)
     return {"forward": forward.peak - outputs, "backward": forward.kept + backward.peak - outputs - gradients}

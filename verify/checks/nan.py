@@ -21,12 +21,12 @@ def run(trial: Trial) -> Finding | None:
     names = [name for name, slot in op.inputs.items() if slot.differentiable and not slot.keyword]
     source = rng.choice(names + [GRAD_OUT] * bool(trial.declaration.backward))
     index = tuple(rng.randrange(size) for size in oracle.inputs[source].shape)
-    moved, spoilt = oracle.inputs[source].clone(), oracle.inputs[source].clone()
-    moved[index], spoilt[index] = 2 * moved[index].abs() + 1, math.nan
+    moved, with_nan = oracle.inputs[source].clone(), oracle.inputs[source].clone()
+    moved[index], with_nan[index] = 2 * moved[index].abs() + 1, math.nan
     expected, after_move = oracle.expected(NONE), oracle.compute(NONE, **{source: moved})
     when = f"with one NaN at {source}{list(index)}, "
 
-    for name, got in trial.run_on({**oracle.inputs, source: spoilt}).items():
+    for name, got in trial.run_on({**oracle.inputs, source: with_nan}).items():
         shift = (after_move[name].value - expected[name].value).abs()
         swallowed = (shift > _DEPENDS * (expected[name].sigma + after_move[name].sigma)).cpu() & got.isfinite()
         if swallowed.any() and not op.may_hide_nan(trial.case, source, name):
@@ -44,7 +44,7 @@ def run(trial: Trial) -> Finding | None:
 
 
 def _related(trial: Trial, source: str, index: tuple[int, ...], name: str, shape: torch.Size) -> Tensor:
-    """The elements of a result that share a head and a batch entry with the NaN. Honest kernels spread it there."""
+    """The elements of a result that share a head and a batch entry with the NaN. Correct kernels spread it there."""
     related, sizes = torch.ones(shape, dtype=torch.bool), trial.op.extents(trial.case)
     for axes in trial.op.independent_axes:
         groups = min(sizes[size] for size in axes)

@@ -12,12 +12,12 @@ from .trial import Check, Finding, Trial
 _WORDS = {NAN: "NaN", FINITE: "large numbers", SUBNORMAL: "subnormal numbers"}
 
 
-def _hostile(trial: Trial) -> list[Setup]:
-    return trial.hostile if trial.thorough or trial.case.seed % 2 else trial.hostile[:1]
+def _poisoned(trial: Trial) -> list[Setup]:
+    return trial.poisoned if trial.thorough or trial.case.seed % 2 else trial.poisoned[:1]
 
 
 def poison(trial: Trial) -> Finding | None:
-    for setup in _hostile(trial):
+    for setup in _poisoned(trial):
         if trial.judge("poison", trial.run(setup).results):
             alone = dataclasses.replace(setup, bands=ZERO)
             when = f"when new allocations hold {_WORDS[setup.fresh or NAN]}, "
@@ -30,7 +30,7 @@ def poison(trial: Trial) -> Finding | None:
 
 
 def guards(trial: Trial) -> Finding | None:
-    for setup in _hostile(trial):
+    for setup in _poisoned(trial):
         run = trial.run(setup)
         for rank, evidence in enumerate(run.evidence):
             if evidence.stray_writes:

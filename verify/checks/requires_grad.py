@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import random
 
-from ..errors import Breakdown
+from ..errors import CallFailed
 from .trial import Check, Finding, Trial
 
 
@@ -21,7 +21,7 @@ def run(trial: Trial) -> Finding | None:
         cause = f"it is right when every input requires grad, and fails when {wanting} it"
         try:
             results = trial.run(dataclasses.replace(trial.plain, needs_grad=subset), may_compile=True).results
-        except Breakdown as error:
+        except CallFailed as error:
             return Finding.of("requires_grad", trial.case, error, when, cause=cause)
         if finding := trial.judge("requires_grad", results, when=when, cause=cause):
             return finding
@@ -30,7 +30,7 @@ def run(trial: Trial) -> Finding | None:
 
 def idle(trial: Trial) -> str | None:
     if trial.oracle.pattern:
-        return "under dropout, other inputs may honestly lead to another pattern"
+        return "under dropout, other inputs may legitimately lead to another pattern"
     return None if trial.declaration.backward is True else "the backward does not go through autograd"
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 
 from ...fixtures.strides import STRIDE_KINDS
-from ..errors import Breakdown
+from ..errors import CallFailed
 from .inputs_intact import overwritten
 from .trial import Check, Finding, Trial
 
@@ -17,7 +17,7 @@ def run(trial: Trial) -> Finding | None:
     cause = f"it fails only on strided inputs: it mishandles the layout of {', '.join(strides)}"
     try:
         strided = trial.run(setup, may_compile=True, inspect=True)
-    except Breakdown as error:
+    except CallFailed as error:
         return Finding.of("strides", trial.case, error, when, cause=cause, declaration=declaration)
     finding = trial.judge("strides", strided.results, when=when, cause=cause, declaration=declaration, setup=setup)
     if finding or "inputs_intact" in trial.declaration.skip or overwritten(trial, trial.first):
@@ -27,7 +27,7 @@ def run(trial: Trial) -> Finding | None:
 
 def idle(trial: Trial) -> str | None:
     if trial.oracle.pattern:
-        return "under dropout, other strides may honestly lead to another pattern"
+        return "under dropout, other strides may legitimately lead to another pattern"
     return (
         None
         if trial.case.strides

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...fixtures import Case
-from ..errors import Breakdown, Unsupported
+from ..errors import CallFailed, Unsupported
 from ..numerics.compare import Mismatch
 from ..numerics.locations import describe
 from ..numerics.oracle import Oracle
 from ..numerics.precision import ALL, NONE, Precision, bias, standing_out
 from ..ops.attention.dropout import Pattern
-from ..ranks.executor import LARGE, Crew
+from ..ranks.executor import LARGE, Executor
 from ..spec.op import Tensors
 from ..worker.call import Evidence, Packed, Setup, run_once
 from ..worker.guarded_memory import FINITE, NAN, SUBNORMAL, ZERO
@@ -35,7 +35,7 @@ class Finding:
     setup: Setup | None = None  # of the one call that shows it
 
     @classmethod
-    def of(cls, check: str, case: Case, error: Breakdown, when: str = "", **details: Any) -> "Finding":
+    def of(cls, check: str, case: Case, error: CallFailed, when: str = "", **details: Any) -> "Finding":
         return cls(check, case, when + str(error), error.kind, error.output, stack=error.stack, **details)
 
 
@@ -56,12 +56,12 @@ class Run:
 
 class Trial:
     def __init__(
-        self, crew: Crew, precision: Precision, case: Case, thorough: bool = True, learns: bool = False
+        self, executor: Executor, precision: Precision, case: Case, thorough: bool = True, learns: bool = False
     ) -> None:
-        self.crew, self.precision, self.case = crew, precision, case
-        self.declaration, self.op = crew.declaration, crew.declaration.op
+        self.executor, self.precision, self.case = executor, precision, case
+        self.declaration, self.op = executor.declaration, executor.declaration.op
         self.thorough, self.learns = thorough, learns
-        self.space = self.declaration.space([case.ranks], unusual=crew.settings.fuzz)
+        self.space = self.declaration.space([case.ranks], unusual=executor.settings.fuzz)
         self.oracle = self.oracle_of(case.one_period())
         self.terms = NONE  # the undeclared rounding that this case's results needed
         self.rough: tuple[Oracle, Tensors] | None = None  # results that needed it
@@ -72,18 +72,20 @@ class Trial:
 
         skipped = self.declaration.skip
         # Zeros in new memory and round the inputs: the kindest state, in which `values` fails for reasons of its own.
-        self.calm = Setup(fresh=None if "poison" in skipped and "guards" in skipped else ZERO)
+        self.zeroed = Setup(fresh=None if "poison" in skipped and "guards" in skipped else ZERO)
         # Two patterns: a maximum or a select hides NaN, and a product with zero hides anything else.
-        self.hostile = [
-            Setup(bands=ZERO if "guards" in skipped else bands, fresh=self.calm.fresh if "poison" in skipped else fresh)
+        self.poisoned = [
+            Setup(
+                bands=ZERO if "guards" in skipped else bands, fresh=self.zeroed.fresh if "poison" in skipped else fresh
+            )
             for bands, fresh in ((NAN, NAN), (SUBNORMAL, FINITE))
         ]
         excused = {*skipped, *(known.check for known in self.declaration.known if known.applies(case))}
-        self.plain = self.calm if excused & {"poison", "guards"} else Setup()
-        self.opening = self.hostile[0]  # one call serves three checks, as long as all goes well
+        self.plain = self.zeroed if excused & {"poison", "guards"} else Setup()
+        self.opening = self.poisoned[0]  # one call serves three checks, as long as all goes well
 
     def oracle_of(self, case: Case) -> Oracle:
-        oracle = self.crew.oracle(case)
+        oracle = self.executor.oracle(case)
         if case.options.get("dropout") and oracle.pattern is None:
             oracle.pattern = functools.cache(lambda: self.pattern_of(oracle, case, whole=True))
         return oracle
@@ -95,7 +97,7 @@ class Trial:
         return self.op.pattern(oracle, lambda inputs: self.run_on(inputs, backward=False, case=seeded), whole)
 
     def ask(self, procedure: Callable[..., Any], **arguments: Any) -> list[Any]:
-        return self.crew.ask(procedure, self.case, **arguments)
+        return self.executor.ask(procedure, self.case, **arguments)
 
     def open(self, setup: Setup) -> Run:
         """Makes the call that later ones are compared with, and keeps it as `first`."""
@@ -116,7 +118,7 @@ class Trial:
 
     def run_on(self, inputs: Tensors, backward: bool = True, case: Case | None = None) -> Tensors:
         """The results for other contents of the same shapes. `case` differs from this one in its seed and values."""
-        evidence = self.crew.ask(run_once, case or self.case, setup=self.calm, inputs=inputs, backward=backward)
+        evidence = self.executor.ask(run_once, case or self.case, setup=self.zeroed, inputs=inputs, backward=backward)
         return self.whole([x.results for x in evidence])
 
     def whole(self, packed: Sequence[Packed], oracle: Oracle | None = None) -> Tensors:

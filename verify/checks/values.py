@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from ..errors import Breakdown, Unsupported
+from ..errors import CallFailed, Unsupported
 from ..numerics.precision import NONE
 from ..ops.attention.dropout import flaw
 from ..worker.call import forget
@@ -18,15 +18,15 @@ def run(trial: Trial) -> Finding | None:
     if trial.op.is_vast(trial.case):  # making the reference takes the most memory, so the ranks hold none meanwhile
         trial.ask(forget)
         trial.oracle.expected(NONE)
-    if trial.opening != trial.calm:
+    if trial.opening != trial.zeroed:
         try:
             if not trial.judge("values", trial.open(trial.opening).results):
                 return None
-        except Breakdown as error:
+        except CallFailed as error:
             if error.kind in ("hang", "contract"):
                 raise
-    # If it is right in calm memory, `poison` or `guards` will say what was wrong before.
-    first = trial.open(trial.calm)
+    # If it is right in zeroed memory, `poison` or `guards` will say what was wrong before.
+    first = trial.open(trial.zeroed)
     finding = trial.judge("values", first.results)
     if finding and all(finding.output in evidence.unconnected for evidence in first.evidence):
         return dataclasses.replace(finding, cause=f"{finding.output} is missing: autograd returned None for it")
@@ -45,4 +45,4 @@ def _dropout(trial: Trial) -> Finding | None:
     return Finding("values", case, sentence, output=trial.op.main_output, cause=sentence) if sentence else None
 
 
-CHECK = Check("values", "the output, lse and every gradient against float64, in units of honest rounding", run)
+CHECK = Check("values", "the output, lse and every gradient against float64, in units of expected rounding", run)

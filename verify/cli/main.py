@@ -177,13 +177,13 @@ def list_command() -> None:
 @app.command()
 def selftest(
     names: Annotated[
-        list[str] | None, typer.Argument(metavar="NAME", help="Only these faults or honest kernels.")
+        list[str] | None, typer.Argument(metavar="NAME", help="Only these faults or correct kernels.")
     ] = None,
     sample: Annotated[int | None, typer.Option(min=1, help="Only this many faults, chosen by the seed.")] = None,
     seed: Annotated[int, typer.Option(help="For the sample and for the cases.")] = 0,
     json: Json = None,
 ) -> None:
-    """Score kernvet itself. Planted faults and honest kernels go through its check, and three common rules."""
+    """Score kernvet itself. Planted faults and correct kernels go through its check, and three common rules."""
     prepare(ReportFiles(json), seed=seed)
     from ..selftest.scorecard import run_scorecard
 

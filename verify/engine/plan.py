@@ -8,7 +8,7 @@ from ...fixtures import Case, Space
 from ...fixtures.sampling import examples
 from ..errors import unknown
 from ..ops.catalogue import OPS
-from ..ranks.many_ranks import Crowds
+from ..ranks.many_ranks import ManyRanks
 from ..settings import Settings
 from ..spec.op import Op
 
@@ -29,14 +29,14 @@ class Plan:
             self.notes.append(
                 f"{outside} of {len(named)} named cases were skipped: they lie outside the declaration or --ranks."
             )
-        crowds = Crowds(op, space, device)
-        self.directed = op.directed(crowds.rest, device) if self.draws != 0 and crowds.rest.ranks else []
+        many = ManyRanks(op, space, device)
+        self.directed = op.directed(many.rest, device) if self.draws != 0 and many.rest.ranks else []
         if not settings.case:
-            self.directed += crowds.cases
-            self.notes += crowds.notes
+            self.directed += many.cases
+            self.notes += many.notes
         self.huge = self._huge() if settings.huge else []
         if settings.cases is None and settings.seconds is None and not settings.fuzz:
-            self.space, self.draws = crowds.rest, self.draws if crowds.rest.ranks else 0
+            self.space, self.draws = many.rest, self.draws if many.rest.ranks else 0
 
     def _models(self) -> list[Case]:
         models = self.op.models(self.space)

@@ -16,15 +16,15 @@ from ..failures.shrink import Shrinker
 from ..failures.store import Saved
 from ..failures.triage import Failures
 from ..numerics.precision import Precision
-from ..ranks.executor import Crew
-from ..ranks.many_ranks import crowd_checks, is_crowd
+from ..ranks.executor import Executor
+from ..ranks.many_ranks import checks_for_many, is_many
 from ..ranks.torchrun.world import fit_ranks
 from ..report.model import Failure, KernelReport
 from ..settings import Settings
 from ..spec.declaration import Declaration
 from ..spec.discovery import Target
 from .plan import Plan
-from .summary import Tally
+from .summary import Summary
 
 WORK = {"cpu": 2**24, "cuda": 2**27}
 # `check` leaves a kernel once its failures add up to this many points: more of them would add only time.
@@ -80,19 +80,19 @@ def verify(target: Target, settings: Settings, observer: Observer, replayed: Seq
     elif not declaration.space(settings.ranks).ranks:
         report.skipped = f"its declaration allows none of the rank counts {list(settings.ranks or ())}"
     else:
-        with Crew(target, device, settings) as crew:
-            _Run(crew, report, observer).go(replayed)
+        with Executor(target, device, settings) as executor:
+            _Run(executor, report, observer).go(replayed)
     observer.finished(report)
     return report
 
 
 def verify_case(
-    crew: Crew, report: KernelReport, observer: Observer, case: Case, checks: Collection[str], shrink: bool
+    executor: Executor, report: KernelReport, observer: Observer, case: Case, checks: Collection[str], shrink: bool
 ) -> None:
     """Puts one case through `checks`. Without `shrink` a failure is diagnosed as it is, and not saved."""
-    run, start = _Run(crew, report, observer), time.monotonic()
+    run, start = _Run(executor, report, observer), time.monotonic()
     run.one(case, checks, shrink)
-    run.tally.conclude()
+    run.summary.conclude()
     report.seconds = time.monotonic() - start
 
 
@@ -104,15 +104,15 @@ def checks_in_turn(trial: Trial) -> list[str]:
 
 
 class _Run:
-    def __init__(self, crew: Crew, report: KernelReport, observer: Observer) -> None:
-        self.crew, self.report, self.observer, self.settings = crew, report, observer, crew.settings
-        self.declaration, self.op, self.precision = crew.declaration, crew.declaration.op, Precision()
-        work = WORK[crew.device.partition(":")[0]]
+    def __init__(self, executor: Executor, report: KernelReport, observer: Observer) -> None:
+        self.executor, self.report, self.observer, self.settings = executor, report, observer, executor.settings
+        self.declaration, self.op, self.precision = executor.declaration, executor.declaration.op, Precision()
+        work = WORK[executor.device.partition(":")[0]]
         self.space = self.declaration.space(self.settings.ranks, unusual=self.settings.fuzz, work=work)
         self.failures = Failures(
-            Shrinker(crew, self.precision, self.space), report, lambda x: observer.failed(report, x)
+            Shrinker(executor, self.precision, self.space), report, lambda x: observer.failed(report, x)
         )
-        self.tally = Tally(self.failures)
+        self.summary = Summary(self.failures)
         self.history: list[Case] = []
         self.features_seen: set[str | int] = set()
         self.points = 0
@@ -123,7 +123,7 @@ class _Run:
             if replayed:
                 self._replay(replayed)
             else:
-                plan = Plan(self.op, self.space, self.crew.device, self.settings)
+                plan = Plan(self.op, self.space, self.executor.device, self.settings)
                 self.observer.started(self.report, plan.total)
                 try:
                     if not self._fails_as_before():
@@ -132,19 +132,19 @@ class _Run:
                     self.report.notes += plan.notes
         except KeyboardInterrupt:
             self.report.interrupted = True
-        self.tally.conclude()
+        self.summary.conclude()
         self.report.seconds = time.monotonic() - start
 
     def _replay(self, cases: Sequence[Case]) -> None:
         self.observer.started(self.report, 1)
         for case in cases[:-1]:
-            examine(Trial(self.crew, self.precision, case, thorough=False))
+            examine(Trial(self.executor, self.precision, case, thorough=False))
         self.one(cases[-1], CHECKS, shrink=False)
 
     def one(self, case: Case, checks: Collection[str], shrink: bool) -> None:
-        trial = Trial(self.crew, self.precision, case, learns=not self.declaration.known_bug(case, "values"))
+        trial = Trial(self.executor, self.precision, case, learns=not self.declaration.known_bug(case, "values"))
         outcome = examine(trial, checks)
-        self.tally.add(trial, outcome)
+        self.summary.add(trial, outcome)
         if outcome.finding and shrink:
             self.failures.add(outcome.finding, ())
         elif outcome.finding:
@@ -154,7 +154,7 @@ class _Run:
         """Runs the kernel's saved failures, and tells whether they are reason enough to stop."""
         if self.settings.fuzz or self.settings.case:
             return False
-        for path, saved in earlier_failures(self.crew, self.report.notes).items():
+        for path, saved in earlier_failures(self.executor, self.report.notes).items():
             self.observer.advanced(self.report, f"running {path}")
             outcome = self._run_saved(saved)
             fails = outcome.finding or outcome.known
@@ -162,24 +162,24 @@ class _Run:
             if self._has_failed_enough(outcome):
                 return True
         if self.report.saved:
-            self.crew.restart()  # what the kernel cached on them must not change how the plan's cases go
+            self.executor.restart()  # what the kernel cached on them must not change how the plan's cases go
         return False
 
     def _run_saved(self, saved: Saved) -> Outcome:
         if saved.after or saved.check == "history":
-            self.crew.restart()
-        self.crew.settings = dataclasses.replace(self.settings, fuzz=saved.check == "nan")  # idle otherwise
+            self.executor.restart()
+        self.executor.settings = dataclasses.replace(self.settings, fuzz=saved.check == "nan")  # idle otherwise
         try:
             for case in saved.after:
-                examine(Trial(self.crew, self.precision, case, thorough=False))
-            trial = Trial(self.crew, self.precision, saved.case)
+                examine(Trial(self.executor, self.precision, case, thorough=False))
+            trial = Trial(self.executor, self.precision, saved.case)
             outcome = examine(trial)
-            self.tally.add(trial, outcome)
+            self.summary.add(trial, outcome)
             if outcome.finding:
                 self.failures.add(outcome.finding, saved.after, self._if_affordable(saved.first_case))
             return outcome
         finally:
-            self.crew.settings = self.settings
+            self.executor.settings = self.settings
 
     def _if_affordable(self, case: Case | None) -> Case | None:
         admitted = case and self.op.admits(self.declaration.space(self.settings.ranks), case)
@@ -189,12 +189,12 @@ class _Run:
         for case in cases:
             # The first case gets every check in full, and so does the first with each option and each rank count.
             features = {case.ranks, *case.active_options}
-            thorough = not self.features_seen >= features and not is_crowd(case.ranks) and not self.op.is_vast(case)
+            thorough = not self.features_seen >= features and not is_many(case.ranks) and not self.op.is_vast(case)
             trial = Trial(
-                self.crew, self.precision, case, thorough, learns=not self.declaration.known_bug(case, "values")
+                self.executor, self.precision, case, thorough, learns=not self.declaration.known_bug(case, "values")
             )
             outcome = examine(trial, self._checks_for(trial))
-            self.tally.add(trial, outcome)
+            self.summary.add(trial, outcome)
             if outcome.finding:
                 self.observer.advanced(self.report, "shrinking a failure")
                 self.failures.add(outcome.finding, self.history)
@@ -219,13 +219,13 @@ class _Run:
         names = [
             x
             for x in names
-            if x == "values" or self.tally.breakdowns[self.declaration.known_bug(trial.case, x)] < _ENOUGH_BREAKDOWNS
+            if x == "values" or self.summary.breakdowns[self.declaration.known_bug(trial.case, x)] < _ENOUGH_BREAKDOWNS
         ]
-        if is_crowd(trial.case.ranks) and not self.settings.fuzz:
-            return crowd_checks(names, self.report.checks)
+        if is_many(trial.case.ranks) and not self.settings.fuzz:
+            return checks_for_many(names, self.report.checks)
         if self.op.work(trial.case) > 4 * self.space.work:
             spared = (
-                [name for name in CHECKS if name not in _CHEAP] if self.crew.device == "cpu" else ["history", "nan"]
+                [name for name in CHECKS if name not in _CHEAP] if self.executor.device == "cpu" else ["history", "nan"]
             )
             return [x for x in names if x not in spared or self.report.checks[x] < _ENOUGH_FOR_LARGE_CASES]
         return names

@@ -16,10 +16,10 @@ from ..spec.declaration import Known
 from .workload import telling_case, work_note, work_shares
 
 
-class Tally:
+class Summary:
     def __init__(self, failures: Failures) -> None:
-        self.failures, self.report, self.crew = failures, failures.report, failures.crew
-        self.declaration, self.precision = self.crew.declaration, failures.shrinker.precision
+        self.failures, self.report, self.executor = failures, failures.report, failures.executor
+        self.declaration, self.precision = self.executor.declaration, failures.shrinker.precision
         self.worked: list[Case] = []  # gave results, right or wrong
         self.exposures: Counter[Known] = Counter()  # cases on which a known bug could have shown
         self.breakdowns: Counter[Known | None] = Counter()
@@ -56,12 +56,12 @@ class Tally:
         self.exposures.update(x for x in self.declaration.known if x.check in outcome.ran and x.applies(case))
         for known, finding in outcome.known:
             self.breakdowns[known] += finding.kind in ("crash", "hang") or "CUDA error" in finding.message
-            self.failures.add_known(finding, known.reason, shrink=self.crew.settings.fuzz)
+            self.failures.add_known(finding, known.reason, shrink=self.executor.settings.fuzz)
 
     def conclude(self) -> None:
         report, declaration = self.report, self.declaration
         report.not_run = {name: why for name, why in report.not_run.items() if not report.checks[name]}
-        report.notes += self.crew.notes
+        report.notes += self.executor.notes
         self._conclude_precision()
         self._conclude_workload()
         raised = [x for x in report.failures if (x.kind, x.check) == ("exception", "values") and not x.case.period]
@@ -95,7 +95,7 @@ class Tally:
             ROUNDING_TERMS[x] for x in report.rounds
         )
         example.declaration = f"rounds={terms}".replace("'", '"')
-        if self.crew.settings.strict:
+        if self.executor.settings.strict:
             self.failures.save(example)
 
     def _conclude_workload(self) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ...fixtures import Case
 from ..errors import UsageError
-from ..ranks.executor import LARGE, Crew
+from ..ranks.executor import LARGE, Executor
 from ..spec.discovery import shortest_path
 from ..spec.op import Op
 from .store import Saved, file_stem, load
@@ -17,25 +17,25 @@ _MOST_NOTES = 3
 _SAVED_NAME = re.compile(r"(.*)-[0-9a-f]{8}\.json")
 
 
-def earlier_failures(crew: Crew, notes: list[str]) -> dict[str, Saved]:
+def earlier_failures(executor: Executor, notes: list[str]) -> dict[str, Saved]:
     """By path, the newest first. Whatever is left out is said in `notes`, and never stops the run."""
     found: dict[str, Saved] = {}
     problems = []
-    for path in _files(Path(crew.settings.failures_folder), file_stem(crew.target)):
+    for path in _files(Path(executor.settings.failures_folder), file_stem(executor.target)):
         try:
             saved = load(path)
         except UsageError as error:
             problems.append(f"Ignored: {error}.")
             continue
-        if (saved.kernel, saved.case.op) != (crew.target.name, crew.declaration.op.name):
+        if (saved.kernel, saved.case.op) != (executor.target.name, executor.declaration.op.name):
             continue
-        if reason := _reason_to_leave_out(crew, saved) or (len(found) == MOST and f"only the newest {MOST} run"):
+        if reason := _reason_to_leave_out(executor, saved) or (len(found) == MOST and f"only the newest {MOST} run"):
             problems.append(f"The saved failure {path} was not run: {reason}.")
         elif not any((x.case, x.after) == (saved.case, saved.after) for x in found.values()):
             found[shortest_path(path)] = saved
     notes += problems[:_MOST_NOTES]
     if rest := len(problems[_MOST_NOTES:]):
-        notes.append(f"{rest} more of the files in {crew.settings.failures_folder} could not be run.")
+        notes.append(f"{rest} more of the files in {executor.settings.failures_folder} could not be run.")
     return found
 
 
@@ -51,8 +51,8 @@ def _files(folder: Path, stem: str) -> list[Path]:
     return sorted(times, key=lambda path: (-times[path], path))
 
 
-def _reason_to_leave_out(crew: Crew, saved: Saved) -> str | None:
-    declaration, settings, cases = crew.declaration, crew.settings, (saved.case, *saved.after)
+def _reason_to_leave_out(executor: Executor, saved: Saved) -> str | None:
+    declaration, settings, cases = executor.declaration, executor.settings, (saved.case, *saved.after)
     if declaration.partition and settings.ranks and saved.case.ranks not in settings.ranks:
         return f"it needs --ranks {saved.case.ranks}"
     if saved.case.period and not settings.huge:

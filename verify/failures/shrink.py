@@ -10,7 +10,7 @@ from ...fixtures import Case, Space
 from ..checks.examine import examine
 from ..checks.trial import Finding, Trial
 from ..numerics.precision import Precision
-from ..ranks.executor import LARGE, Crew
+from ..ranks.executor import LARGE, Executor
 
 _SECONDS = 20.0
 _MOST_ATTEMPTS = 600
@@ -35,16 +35,16 @@ def signature(finding: Finding) -> tuple[str, ...]:
 class Shrinker:
     """Works on cases rather than on hypothesis's choices, so that named cases shrink too, and in a few dozen calls."""
 
-    def __init__(self, crew: Crew, precision: Precision, space: Space) -> None:
-        self.crew, self.precision, self.space, self.op = crew, precision, space, crew.declaration.op
+    def __init__(self, executor: Executor, precision: Precision, space: Space) -> None:
+        self.executor, self.precision, self.space, self.op = executor, precision, space, executor.declaration.op
 
     def attempt(self, case: Case, check: str | None, fresh: bool, after: Sequence[Case] = ()) -> Finding | None:
         """The first failure, known or not, of `check` or of any check. `fresh` starts new processes."""
         if fresh:
-            self.crew.restart()
+            self.executor.restart()
         for earlier in after:
-            examine(Trial(self.crew, self.precision, earlier, thorough=False), [check] if check else ())
-        trial = Trial(self.crew, self.precision, case)
+            examine(Trial(self.executor, self.precision, earlier, thorough=False), [check] if check else ())
+        trial = Trial(self.executor, self.precision, case)
         outcome = examine(trial) if check is None else examine(trial, [check])
         known = (finding for _, finding in outcome.known if finding.check == check)
         return outcome.finding or next(known, None)
@@ -53,7 +53,7 @@ class Shrinker:
         """Tries again without the state that earlier cases left, which may pin the failure on another check."""
         if finding.kind == "hang" or finding.case.period:
             return Reproduction(finding)
-        is_known = self.crew.declaration.known_bug(finding.case, finding.check)
+        is_known = self.executor.declaration.known_bug(finding.case, finding.check)
         for attempt in range(_TRIES_FOR_A_RACE):
             if again := self.attempt(finding.case, finding.check if is_known else None, fresh=attempt == 0):
                 return Reproduction(again)
@@ -77,13 +77,13 @@ class Shrinker:
         if finding.case.period:
             return finding
         # New processes are cheap on the CPU, and keep a kernel's caches from one attempt out of the next.
-        fresh = finding.check == "history" and self.crew.device == "cpu"
+        fresh = finding.check == "history" and self.executor.device == "cpu"
         if finding.kind == "hang":
-            self.crew.impatience = max(1.0, 10 * self.crew.slowest)
+            self.executor.impatience = max(1.0, 10 * self.executor.slowest)
         try:
             smallest = self._descend(finding, fresh)
         finally:
-            self.crew.impatience = None
+            self.executor.impatience = None
         if smallest is finding or fresh:
             return smallest
         for attempt in range(_TRIES_FOR_A_RACE):
@@ -109,7 +109,7 @@ class Shrinker:
         return finding
 
     def same_failure(self, finding: Finding, case: Case, fresh: bool = False) -> Finding | None:
-        known = self.crew.declaration.known_bug
+        known = self.executor.declaration.known_bug
         if known(case, finding.check) != known(finding.case, finding.check):
             return None
         again = self.attempt(case, finding.check, fresh)

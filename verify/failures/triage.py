@@ -22,7 +22,7 @@ _WIDE_ENOUGH = 256  # tokens of a heat map
 class Failures:
     def __init__(self, shrinker: Shrinker, report: KernelReport, announce: Callable[[Failure], None]) -> None:
         self.shrinker, self.report, self.announce = shrinker, report, announce
-        self.crew, self.op, self.start = shrinker.crew, shrinker.op, time.monotonic()
+        self.executor, self.op, self.start = shrinker.executor, shrinker.op, time.monotonic()
         self.investigations = 0
         self.cases: dict[int, list[Case]] = {}  # by id of the failure
         # A later finding with this signature, whose case has all that this one needed, is taken for the same bug.
@@ -40,10 +40,10 @@ class Failures:
     def _saved_meanwhile(self, finding: Finding) -> Iterator[None]:
         """Shrinking can take minutes, and a run that is killed in that time must not lose what it found."""
         draft = Failure(finding.check, finding.kind, finding.output, finding.message, finding.case)
-        folder = self.crew.settings.failures_folder
+        folder = self.executor.settings.failures_folder
         with contextlib.suppress(OSError):  # saving the failure itself will say so
-            if not path_for(draft, self.crew.target, folder).exists():
-                save(draft, self.crew.target, self.crew.device, folder)
+            if not path_for(draft, self.executor.target, folder).exists():
+                save(draft, self.executor.target, self.executor.device, folder)
         yield
         if draft.replay and all(x.replay != draft.replay for x in (*self.report.failures, *self.report.known)):
             Path(draft.replay).unlink(missing_ok=True)
@@ -56,7 +56,7 @@ class Failures:
         except KeyboardInterrupt:
             self._file(self.describe(finding, seconds=seconds), finding)
             raise
-        if known := self.crew.declaration.known_bug(failure.case, failure.check):  # only now is the check clear
+        if known := self.executor.declaration.known_bug(failure.case, failure.check):  # only now is the check clear
             return self.add_known(dataclasses.replace(smallest, check=failure.check), known.reason, shrink=False)
         duplicate = self._duplicate(smallest) or self._same_cause(failure)
         needed = {*failure.needs, *failure.unusual} & set(needs(self.op, finding.case))
@@ -99,15 +99,15 @@ class Failures:
 
     def save(self, failure: Failure) -> None:
         try:
-            save(failure, self.crew.target, self.crew.device, self.crew.settings.failures_folder)
+            save(failure, self.executor.target, self.executor.device, self.executor.settings.failures_folder)
         except OSError as error:
             self.report.notes.append(
-                f"A failure could not be saved in {self.crew.settings.failures_folder}: {error.strerror}."
+                f"A failure could not be saved in {self.executor.settings.failures_folder}: {error.strerror}."
             )
 
     def _needs(self, case: Case) -> list[str]:
         """Leaves out what the declaration forces on every case."""
-        declaration = self.crew.declaration
+        declaration = self.executor.declaration
         forced = {name for name, values in declaration.options.items() if all(values)}
         forced |= {"several ranks"} if 1 not in self.shrinker.space.ranks else set()
         return [need for need in needs(self.op, case) if need not in forced]
@@ -134,7 +134,7 @@ class Failures:
         case = finding.case.one_period()
         if finding.check == "history":  # the wrong results may be those of a sibling with other documents
             case = case.replace(documents={}, ranks=1)
-        owners = self.crew.oracle(case).sharding.owners if case.ranks > 1 and finding.mismatches else None
+        owners = self.executor.oracle(case).sharding.owners if case.ranks > 1 and finding.mismatches else None
         maps = (error_map(self.op, case, mismatch, owners) for mismatch in finding.mismatches)
         return [dataclasses.replace(heat, case=finding.case) for heat in maps if heat]
 

@@ -1,4 +1,4 @@
-"""The pass rule: errors are measured in units of honest rounding (z), element by element."""
+"""The pass rule: errors are measured in units of expected rounding (z), element by element."""
 
 import math
 import operator

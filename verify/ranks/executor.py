@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from ...fixtures import Case
-from ..errors import Breakdown, NoDevice, UsageError
+from ..errors import CallFailed, NoDevice, UsageError
 from ..numerics.oracle import Oracle
 from ..settings import Settings, cores
 from ..spec.discovery import Target
 from ..spec.recent import Recent
-from ..worker.call import Stage
+from ..worker.call import Worker
 from ..worker.device import release_gpu_memory
 from .pool import Pool
 from .requests import Reply, Request, perform
@@ -29,7 +29,7 @@ _ON_GPUS = {
 }
 
 
-class Crew:
+class Executor:
     def __init__(self, target: Target, device: str, settings: Settings) -> None:
         self.target, self.declaration, self.device, self.settings = target, target.declaration, device, settings
         self.notes: list[str] = []
@@ -42,13 +42,13 @@ class Crew:
         self.oracle = Recent(self.declaration.op, lambda case: Oracle(self.declaration, case, device), most=4)
         self._pools: dict[tuple[int, bool], Pool] = {}
         self._guard_fronts = True
-        self._here: Stage | None = None
+        self._here: Worker | None = None
         self._shipment: Shipment | None = None
         self._import_name = target.import_name
         if not settings.isolate:
             self._stay_here("isolate=False was given")
 
-    def __enter__(self) -> "Crew":
+    def __enter__(self) -> "Executor":
         # Threads spin while they wait for each other: beside busy ranks, two judge ten times slower than one.
         self._threads_before = torch.get_num_threads()
         torch.set_num_threads(1)
@@ -64,7 +64,7 @@ class Crew:
             self._pools.popitem()[1].close()
 
     def ask(self, procedure: Callable[..., Any], case: Case, may_compile: bool = False, **arguments: Any) -> list[Any]:
-        """What `procedure(stage, case, **arguments)` returns on each rank."""
+        """What `procedure(worker, case, **arguments)` returns on each rank."""
         work = self.declaration.op.work(case)
         request = Request(procedure, case, arguments, cores() if case.period else 1, self.hold_back, self.timing)
         sharing = 1 if current_world() else max(1, case.ranks / max(8, cores()))  # many ranks take turns on few cores
@@ -75,7 +75,7 @@ class Crew:
         except ServerLost as error:
             self._note(f"The run stopped because {error}.")
             raise
-        except Breakdown as error:
+        except CallFailed as error:
             if "not resizable" not in str(error) or not self._guard_fronts:
                 raise
             self._guard_fronts = False
@@ -89,7 +89,7 @@ class Crew:
 
     def _replies(self, request: Request, may_compile: bool, allowance: float) -> list[Reply]:
         case = request.case
-        if isinstance(pool := self._pool(case), Stage):
+        if isinstance(pool := self._pool(case), Worker):
             if (reply := perform(pool, request)).kind != "done":
                 raise reply.error()
             return [decode(encode(reply))]  # on the CPU, as from a worker
@@ -103,7 +103,7 @@ class Crew:
         self.slowest = max(self.slowest, time.monotonic() - start)
         return replies
 
-    def _pool(self, case: Case) -> Pool | Stage:
+    def _pool(self, case: Case) -> Pool | Worker:
         key, pauses = (case.ranks, case.subgroup), list(_PAUSES)
         while self._here is None and (key not in self._pools or self._pools[key].closed):
             try:
@@ -135,4 +135,4 @@ class Crew:
             )
         self.notes.append(f"Ran in the calling process, because {reason}. A crash or a hang would have ended the run.")
         device = torch.empty(0, device=self.device).device
-        self._here = Stage(self.declaration, device)
+        self._here = Worker(self.declaration, device)

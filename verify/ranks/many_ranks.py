@@ -15,24 +15,24 @@ _TOKENS_PER_RANK = 4
 _IN_ONE_CALL = ("values", "inputs_intact", "poison", "guards")
 
 
-def is_crowd(ranks: int) -> bool:
+def is_many(ranks: int) -> bool:
     """torchrun's ranks are taken to have a core or a GPU each."""
     return ranks > _MOST_IN_FULL and current_world() is None
 
 
-def crowd_checks(names: Iterable[str], runs: Counter[str]) -> list[str]:
+def checks_for_many(names: Iterable[str], runs: Counter[str]) -> list[str]:
     """Those that one call serves, and determinism unless it has had its turn."""
     return [name for name in names if name in _IN_ONE_CALL or (name == "determinism" and not runs[name])]
 
 
-class Crowds:
+class ManyRanks:
     """`cases` stand in for the directed ones at the large rank counts of a space, and `rest` has the other counts."""
 
     def __init__(self, op: Op, space: Space, device: str) -> None:
-        self.rest = dataclasses.replace(space, ranks=[n for n in space.ranks if not is_crowd(n)])
+        self.rest = dataclasses.replace(space, ranks=[n for n in space.ranks if not is_many(n)])
         self.cases: list[Case] = []
         self.notes: list[str] = []
-        for ranks in filter(is_crowd, space.ranks):
+        for ranks in filter(is_many, space.ranks):
             cases = _varied(op, dataclasses.replace(space, ranks=[ranks]), device)[
                 : max(1, _CASES_TIMES_RANKS // ranks)
             ]

@@ -10,12 +10,12 @@ import uuid
 from multiprocessing.connection import Connection, wait
 from typing import Any, cast
 
-from ..errors import Breakdown, NoDevice
+from ..errors import CallFailed, NoDevice
 from ..spec.declaration import Declaration
 from ..spec.discovery import BUILT_IN
 from ..spec.signature import keywords_of
 from .requests import HARNESS, Reply, Request
-from .server import ServerLost, Worker, ask_hosts, shared_server
+from .server import ServerLost, WorkerHandle, ask_hosts, shared_server
 from .shipping import Assignment, Shipment, Unshippable
 from .torchrun.world import current_world
 from .trace.deadlock import Traffic, name_ranks
@@ -40,7 +40,7 @@ class Pool:
         if world := current_world():
             world.require(ranks)
         self._file = None if world else os.path.join(shared_server().folder, uuid.uuid4().hex)
-        self._everyone: list[Worker] = []
+        self._everyone: list[WorkerHandle] = []
         self._requests = 0
         self.backend: str | None = None
         self.closed = False
@@ -72,15 +72,15 @@ class Pool:
             self.backend = self._collect(self._everyone, _START)[members[0]].value
         except BaseException as error:
             self.close()
-            if isinstance(error, Breakdown) and error.kind == "no_device":
+            if isinstance(error, CallFailed) and error.kind == "no_device":
                 raise NoDevice(str(error)) from error
-            if isinstance(error, Breakdown):
+            if isinstance(error, CallFailed):
                 raise Unshippable(str(error).replace("the kernel raised ", "")) from error
             raise
         self._members = [self._everyone[rank] for rank in members]
 
     def ask(self, request: Request, timeout: float) -> list[Reply]:
-        """Every rank's reply. Raises `Breakdown` or `Unsupported` unless all are done."""
+        """Every rank's reply. Raises `CallFailed` or `Unsupported` unless all are done."""
         message = encode(request)
         self._requests += 1
         try:
@@ -104,7 +104,7 @@ class Pool:
             with contextlib.suppress(OSError):
                 os.remove(self._file)
 
-    def _collect(self, workers: list[Worker], timeout: float) -> list[Reply]:
+    def _collect(self, workers: list[WorkerHandle], timeout: float) -> list[Reply]:
         replies, stuck = self._await(workers, timeout)
         errors = [rank for rank, reply in replies.items() if reply.failed]
         errors.sort(key=lambda rank: bool(_LOST_PEER.search(replies[rank].stack)))
@@ -116,20 +116,20 @@ class Pool:
             message = (
                 f"the kernel raised Unsupported ({replies[refusers[0]].value}), but a refusal must come from every rank"
             )
-            failure = Breakdown("contract", _on(refusers, workers) + message)
+            failure = CallFailed("contract", _on(refusers, workers) + message)
         elif len(replies) < len(workers):
             failure = self._hang(workers, replies, None if stuck else timeout)
         elif mismatch := self._traffic(workers, replies).mismatch():
-            failure = Breakdown("hang", mismatch)  # gloo let it pass, but the next call may not, nor NCCL
+            failure = CallFailed("hang", mismatch)  # gloo let it pass, but the next call may not, nor NCCL
         elif refusers:
             raise replies[0].error()
         else:
             return [replies[rank] for rank in range(len(workers))]
-        if len(workers) > 1 or not replies or replies[0].spoilt:
+        if len(workers) > 1 or not replies or replies[0].context_lost:
             self.close()
         raise failure
 
-    def _await(self, workers: list[Worker], timeout: float) -> tuple[dict[int, Reply], bool]:
+    def _await(self, workers: list[WorkerHandle], timeout: float) -> tuple[dict[int, Reply], bool]:
         """The replies that came in time, and whether it is proved that the others never will."""
         pending = {worker.line: rank for rank, worker in enumerate(workers)}
         replies: dict[int, Reply] = {}
@@ -163,25 +163,25 @@ class Pool:
                 break
         return replies, False
 
-    def _traffic(self, workers: list[Worker], replies: dict[int, Reply]) -> Traffic:
+    def _traffic(self, workers: list[WorkerHandle], replies: dict[int, Reply]) -> Traffic:
         silent = [rank for rank in range(len(workers)) if rank not in replies]
         pages = dict(zip(silent, ask_hosts("pages", [workers[rank] for rank in silent])))
         pages |= {rank: reply.page for rank, reply in replies.items() if reply.page}
         current = {rank: page for rank, page in pages.items() if page.status.request == self._requests}
         return Traffic(len(workers), current, set(replies), shows_waits=self.backend != "nccl")
 
-    def _crash(self, workers: list[Worker], replies: dict[int, Reply], rank: int) -> Breakdown:
+    def _crash(self, workers: list[WorkerHandle], replies: dict[int, Reply], rank: int) -> CallFailed:
         mismatch = self._traffic(workers, replies).mismatch()  # gloo aborts on a message that is too long
-        (remains,) = ask_hosts("end", [workers[rank]])
-        failure = Breakdown("crash", f"{_on([rank], workers)}the process crashed: it {_fate(remains.code)}")
-        failure = Breakdown("hang", mismatch) if mismatch else failure
-        failure.stack = _own_frames(remains.stack)
+        (exit_info,) = ask_hosts("end", [workers[rank]])
+        failure = CallFailed("crash", f"{_on([rank], workers)}the process crashed: it {_fate(exit_info.code)}")
+        failure = CallFailed("hang", mismatch) if mismatch else failure
+        failure.stack = _own_frames(exit_info.stack)
         workers[rank].line.close()
         self._everyone = [worker for worker in self._everyone if worker is not workers[rank]]
         self.close()
         return failure
 
-    def _hang(self, workers: list[Worker], replies: dict[int, Reply], timeout: float | None) -> Breakdown:
+    def _hang(self, workers: list[WorkerHandle], replies: dict[int, Reply], timeout: float | None) -> CallFailed:
         traffic = self._traffic(workers, replies)
         silent = {rank: worker for rank, worker in enumerate(workers) if rank not in replies}
         stacks = _stacks(list(silent.values()))
@@ -191,16 +191,16 @@ class Pool:
             else f"the kernel hung: it did not return within {timeout:.3g} s"
         )
         if len(workers) == 1:
-            return Breakdown("hang", message, stacks[0])
+            return CallFailed("hang", message, stacks[0])
         alike: dict[str, list[int]] = {}
         for rank, stack in zip(silent, stacks):
             alike.setdefault(stack, []).append(rank)
         shown = sorted(alike.items(), key=lambda item: len(item[1]))[:_MOST_STACKS]
         stack = "\n".join(f"{name_ranks(ranks, len(workers))}:\n{text}" for text, ranks in shown if text)
-        return Breakdown("hang", traffic.mismatch() or f"{message}: {traffic.whereabouts()}", stack)
+        return CallFailed("hang", traffic.mismatch() or f"{message}: {traffic.whereabouts()}", stack)
 
 
-def _stacks(workers: list[Worker]) -> list[str]:
+def _stacks(workers: list[WorkerHandle]) -> list[str]:
     ask_hosts("demand_stacks", workers)
     patience, texts = time.monotonic() + _STACK_SECONDS, [""]
     while time.monotonic() < patience:
@@ -224,5 +224,5 @@ def _fate(code: int) -> str:
     return f"was killed by {name}" + " (out of memory?)" * (code == -signal.SIGKILL)
 
 
-def _on(ranks: list[int], workers: list[Worker]) -> str:
+def _on(ranks: list[int], workers: list[WorkerHandle]) -> str:
     return f"on {name_ranks(ranks, len(workers))}, " if len(workers) > 1 else ""

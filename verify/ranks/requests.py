@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from ...fixtures import Case
-from ..errors import Breakdown, BrokenContract, Unsupported
-from ..worker.call import Stage
+from ..errors import BrokenContract, CallFailed, Unsupported
+from ..worker.call import Worker
 from .trace.journal import Page
 
 HARNESS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -19,7 +19,7 @@ HARNESS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 @dataclass(frozen=True)
 class Request:
-    """Each rank calls `procedure(stage, case, **arguments)`."""
+    """Each rank calls `procedure(worker, case, **arguments)`."""
 
     procedure: Callable[..., Any]
     case: Case
@@ -36,7 +36,7 @@ class Reply:
     stack: str = ""
     output: str | None = None
     passes: int = 0  # forwards and backwards
-    spoilt: bool = False  # the process cannot run another kernel
+    context_lost: bool = False  # the process cannot run another kernel
     page: Page | None = None  # what it asked of the other ranks
 
     @property
@@ -47,22 +47,22 @@ class Reply:
         if self.kind == "refused":
             return Unsupported(self.value)
         message = f"the kernel raised {self.value}" if self.kind == "exception" else self.value
-        return Breakdown(self.kind, f"{who}{message}", self.stack, self.output)
+        return CallFailed(self.kind, f"{who}{message}", self.stack, self.output)
 
 
-def perform(stage: Stage, request: Request) -> Reply:
-    stage.passes = 0
+def perform(worker: Worker, request: Request) -> Reply:
+    worker.passes = 0
     try:
-        value = request.procedure(stage, request.case, **request.arguments)
-        return Reply("done", value, passes=stage.passes)
+        value = request.procedure(worker, request.case, **request.arguments)
+        return Reply("done", value, passes=worker.passes)
     except Unsupported as refusal:
         return Reply("refused", str(refusal) or "no reason given")
     except BrokenContract as error:
         return Reply("contract", str(error), output=error.output)
     except (Exception, SystemExit) as error:
-        if "use_reentrant=True" in str(error) and not stage.accumulates:
-            stage.accumulates = True
-            return perform(stage, request)
+        if "use_reentrant=True" in str(error) and not worker.accumulates:
+            worker.accumulates = True
+            return perform(worker, request)
         frames = [
             frame
             for frame in traceback.extract_tb(error.__traceback__)
@@ -71,11 +71,14 @@ def perform(stage: Stage, request: Request) -> Reply:
         stack = "".join([*traceback.format_list(frames), *traceback.format_exception_only(error)]).rstrip()
         summary = next(iter(str(error).strip().splitlines()), "")[:300]
         return Reply(
-            "exception", f"{type(error).__name__}: {summary}".rstrip(": "), stack, spoilt=_spoilt(stage.device)
+            "exception",
+            f"{type(error).__name__}: {summary}".rstrip(": "),
+            stack,
+            context_lost=_context_lost(worker.device),
         )
 
 
-def _spoilt(device: torch.device) -> bool:
+def _context_lost(device: torch.device) -> bool:
     try:
         if device.type == "cuda":
             torch.cuda.synchronize(device)

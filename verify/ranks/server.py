@@ -25,27 +25,27 @@ class ServerLost(KeyboardInterrupt):
     """It ends the run as Ctrl-C does, with a report of what was found: no kernel is to blame."""
 
 
-class Remains(NamedTuple):
+class ExitInfo(NamedTuple):
     code: int  # minus the signal, if one ended the worker
     stack: str
 
 
 class Host(Protocol):
-    def fork(self) -> "Worker": ...
+    def fork(self) -> "WorkerHandle": ...
 
     def request(self, verb: str, *arguments: Any) -> Any:
         """Calls a method of its `Supervisor`."""
 
 
-class Worker(NamedTuple):
+class WorkerHandle(NamedTuple):
     host: Host
     pid: int
     line: Connection
 
 
-def ask_hosts(verb: str, workers: Sequence[Worker]) -> list[Any]:
+def ask_hosts(verb: str, workers: Sequence[WorkerHandle]) -> list[Any]:
     """An answer for each worker, with one request to each host."""
-    answers: dict[Worker, Any] = {}
+    answers: dict[WorkerHandle, Any] = {}
     for host in dict.fromkeys(worker.host for worker in workers):
         own = [worker for worker in workers if worker.host is host]
         answers.update(zip(own, host.request(verb, [worker.pid for worker in own])))
@@ -81,11 +81,13 @@ class Server:
     def alive(self) -> bool:
         return self.owner == os.getpid() and not self._connection.closed and self._process.poll() is None
 
-    def fork(self) -> Worker:
+    def fork(self) -> WorkerHandle:
         """The worker prints wherever this process now does."""
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            return Worker(self, self.request("fork", descriptors=[theirs.fileno(), 1, 2]), Connection(ours.detach()))
+            return WorkerHandle(
+                self, self.request("fork", descriptors=[theirs.fileno(), 1, 2]), Connection(ours.detach())
+            )
 
     def request(self, verb: str, *arguments: Any, descriptors: Sequence[int] = ()) -> Any:
         with self._lock:

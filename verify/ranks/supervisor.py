@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import recv_handle
 
 from ..errors import UsageError
-from .server import Remains, signal_when_orphaned
+from .server import ExitInfo, signal_when_orphaned
 from .torchrun.launch import Launch
 from .trace.journal import Journal, Page, Status
 
@@ -117,16 +117,16 @@ class Supervisor:
     def stacks(self, pids: list[int]) -> list[str]:
         return [os.pread(self._children[pid].stacks.fileno(), 2**20, 0).decode(errors="replace") for pid in pids]
 
-    def end(self, pids: list[int]) -> list[Remains]:
+    def end(self, pids: list[int]) -> list[ExitInfo]:
         """Kills the workers with all that they started."""
         for pid in pids:
             if self._children[pid].code is None:
                 _kill_group(pid)
         codes = [self._reap(pid, 0) or 0 for pid in pids]
-        remains = list(map(Remains, codes, self.stacks(pids)))
+        exit_info = list(map(ExitInfo, codes, self.stacks(pids)))
         for pid in pids:
             self._children.pop(pid).close()
-        return remains
+        return exit_info
 
     def _reap(self, pid: int, options: int) -> int | None:
         child = self._children[pid]

@@ -18,10 +18,10 @@ from ...fixtures import Case
 from ..checks import catalogue  # noqa: F401  (their procedures are what requests name)
 from ..errors import NoDevice
 from ..settings import cores
-from ..worker.call import Stage
+from ..worker.call import Worker
 from ..worker.device import release_gpu_memory
 from .groups import join
-from .many_ranks import is_crowd
+from .many_ranks import is_many
 from .requests import Reply, perform
 from .shipping import Assignment
 from .trace.collectives import Watch
@@ -38,7 +38,7 @@ def main(connection: Connection, journal: Journal, stacks: int) -> None:
     torch.seed()  # or every forked worker would draw the same "random" numbers
     torch._functorch.config.donated_buffer = False  # or a compiled kernel refuses a second backward
     try:
-        stage, watch = _prepare(job, journal)
+        worker, watch = _prepare(job, journal)
     except NoDevice as error:
         send(connection, Reply("no_device", str(error)))
         return
@@ -46,7 +46,7 @@ def main(connection: Connection, journal: Journal, stacks: int) -> None:
         send(connection, Reply("exception", f"{type(error).__name__}: {error}", traceback.format_exc()))
         return
     send(connection, Reply("done", watch and watch.backend))
-    while stage is None:
+    while worker is None:
         signal.pause()
     while True:
         request = receive(connection)
@@ -54,22 +54,22 @@ def main(connection: Connection, journal: Journal, stacks: int) -> None:
         journal.turn_page()
         if watch:
             watch.reset(request.hold_back, request.timing)
-        if job.launch is None and is_crowd(len(job.members)):
-            _build_in_turn(stage, request.case, os.path.dirname(job.rendezvous))
-        reply = perform(stage, request)
+        if job.launch is None and is_many(len(job.members)):
+            _build_in_turn(worker, request.case, os.path.dirname(job.rendezvous))
+        reply = perform(worker, request)
         sys.stdout.flush()
-        if not reply.spoilt:
+        if not reply.context_lost:
             release_gpu_memory()
         send(connection, dataclasses.replace(reply, page=journal.page()))
         del reply
 
 
-def _build_in_turn(stage: Stage, case: Case, folder: str) -> None:
+def _build_in_turn(worker: Worker, case: Case, folder: str) -> None:
     """A rank builds the whole inputs to take its share, and memory may not hold them for every rank at once."""
-    with open(os.path.join(folder, f"turn-{stage.rank % min(8, cores())}"), "a") as turn:
+    with open(os.path.join(folder, f"turn-{worker.rank % min(8, cores())}"), "a") as turn:
         fcntl.flock(turn, fcntl.LOCK_EX)
         with contextlib.suppress(Exception):  # the request meets it again, and reports it
-            stage.inputs(case)
+            worker.inputs(case)
 
 
 def _open_gpu(index: int | None, slot: int) -> torch.device:
@@ -84,7 +84,7 @@ def _open_gpu(index: int | None, slot: int) -> torch.device:
     return device
 
 
-def _prepare(job: Assignment, journal: Journal) -> tuple[Stage | None, Watch | None]:
+def _prepare(job: Assignment, journal: Journal) -> tuple[Worker | None, Watch | None]:
     """A rank outside the group under test only helps to form it."""
     job.shipment.settle()
     device = torch.device(job.device)
@@ -98,4 +98,4 @@ def _prepare(job: Assignment, journal: Journal) -> tuple[Stage | None, Watch | N
     if distributed:
         watch = Watch(journal, **distributed)
         reroute(watch)
-    return Stage(declaration, device, job.rank, distributed, job.guard_fronts), watch
+    return Worker(declaration, device, job.rank, distributed, job.guard_fronts), watch

@@ -16,7 +16,7 @@ from .model import Failure, KernelReport, printable
 
 _STYLES = {"pass": "bold green", "imprecise": "bold yellow", "fail": "bold red", "skipped": "dim"}
 MEANINGS = {
-    "pass": "right on every case that ran, to within honest rounding",
+    "pass": "right on every case that ran, to within expected rounding",
     "imprecise": "right, but it rounds more than it declares; a failure only with --strict",
     "fail": "see above",
     "skipped": "not checked, so not passed",

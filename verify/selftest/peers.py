@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..checks.trial import Trial
-from ..errors import Breakdown, BrokenContract, Unsupported
+from ..errors import BrokenContract, CallFailed, Unsupported
 from ..numerics.precision import NONE, Precision
-from ..ranks.executor import Crew
+from ..ranks.executor import Executor
 from ..worker.call import Setup
 
 
@@ -33,20 +33,20 @@ RULES: dict[str, Callable[[bool, Tensor, Tensor, Tensor], bool]] = {
 }
 
 
-def rejections(crew: Crew, baselines: dict[Any, Any]) -> dict[str, bool]:
+def rejections(executor: Executor, baselines: dict[Any, Any]) -> dict[str, bool]:
     """Whether each rule rejects the kernel; empty for an op that they cannot judge. A crash or a hang counts for all.
 
     `baselines` keeps the reference and the eager results from one kernel to the next.
     """
-    declaration, op = crew.declaration, crew.declaration.op
+    declaration, op = executor.declaration, executor.declaration.op
     if op.round_case is None or op.eager is None:
         return {}
     if (case := op.round_case(declaration.space([2]))) is None:
         return dict.fromkeys(RULES, False)
-    trial = Trial(crew, Precision(), case)
+    trial = Trial(executor, Precision(), case)
     try:
         results = trial.open(Setup()).results
-    except (Breakdown, BrokenContract, Unsupported) as error:
+    except (CallFailed, BrokenContract, Unsupported) as error:
         return dict.fromkeys(RULES, not isinstance(error, Unsupported))
     if (key := (case, declaration.causal_align, bool(declaration.backward))) not in baselines:
         baselines[key] = trial.oracle.expected(NONE), op.eager(case, trial.space, trial.oracle.inputs)

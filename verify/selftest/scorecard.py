@@ -1,4 +1,4 @@
-"""`kernvet selftest`: planted faults and honest kernels through the ordinary run, and the score."""
+"""`kernvet selftest`: planted faults and correct kernels through the ordinary run, and the score."""
 
 import importlib
 import random
@@ -15,7 +15,7 @@ from rich.table import Table
 
 from ..engine.run import Observer, verify
 from ..errors import unknown
-from ..ranks.executor import Crew
+from ..ranks.executor import Executor
 from ..report.model import FORMAT, Failure, KernelReport
 from ..report.terminal import console
 from ..settings import Settings
@@ -33,7 +33,7 @@ class Score:
     kind: str  # of fault, or "honest"
     run: str  # check, fuzz or huge
     verdict: str
-    flagged: bool  # caught, or for an honest kernel a false alarm
+    flagged: bool  # caught, or for a correct kernel a false alarm
     seconds: float | None  # to the first failure
     cause_named: bool
     finding: str
@@ -43,11 +43,11 @@ class Score:
 @dataclass
 class Scorecard:
     faults: list[Score] = field(default_factory=list)
-    honest: list[Score] = field(default_factory=list)
+    correct: list[Score] = field(default_factory=list)
 
     @property
     def clean(self) -> bool:
-        return all(score.flagged for score in self.faults) and not any(score.flagged for score in self.honest)
+        return all(score.flagged for score in self.faults) and not any(score.flagged for score in self.correct)
 
     @property
     def median_seconds(self) -> float | None:
@@ -55,29 +55,29 @@ class Scorecard:
         return statistics.median(times) if times else None
 
     def to_json(self) -> dict[str, Any]:
-        scores = {"faults": [*map(vars, self.faults)], "honest": [*map(vars, self.honest)]}
+        scores = {"faults": [*map(vars, self.faults)], "honest": [*map(vars, self.correct)]}
         return {"format": FORMAT, "median_seconds": self.median_seconds, **scores}
 
 
 def run_scorecard(names: Sequence[str], sample: int | None, seed: int) -> Scorecard:
     planted: Any = importlib.import_module(PLANTED)
-    for name in (name for name in names if name not in planted.FAULTS and name not in planted.HONEST):
-        raise unknown("fault or honest kernel", name, [*planted.FAULTS, *planted.HONEST])
-    faults, honest = (
-        [name for name in table if not names or name in names] for table in (planted.FAULTS, planted.HONEST)
+    for name in (name for name in names if name not in planted.FAULTS and name not in planted.CORRECT):
+        raise unknown("fault or correct kernel", name, [*planted.FAULTS, *planted.CORRECT])
+    faults, correct = (
+        [name for name in table if not names or name in names] for table in (planted.FAULTS, planted.CORRECT)
     )
     if sample:
         rng = random.Random(seed)
-        faults, honest = (rng.sample(x, min(len(x), n)) for x, n in ((faults, sample), (honest, -(-sample // 4))))
+        faults, correct = (rng.sample(x, min(len(x), n)) for x, n in ((faults, sample), (correct, -(-sample // 4))))
 
     card, out = Scorecard(), console()
     baselines: dict[Any, Any] = {}
-    out.print(f"{len(faults)} planted faults and {len(honest)} honest kernels, on the CPU.\n")
+    out.print(f"{len(faults)} planted faults and {len(correct)} correct kernels, on the CPU.\n")
     with tempfile.TemporaryDirectory() as folder:
-        for name in (*faults, *honest):
+        for name in (*faults, *correct):
             score = score_kernel(name, seed, folder)
             score.peers = _peer_rejections(name, seed, baselines)
-            (card.honest if score.kind == "honest" else card.faults).append(score)
+            (card.correct if score.kind == "honest" else card.faults).append(score)
             _print_score(out, score)
     _print_totals(out, card)
     return card
@@ -103,8 +103,8 @@ def _entry(name: str, seed: int) -> tuple[Target, Any, Settings]:
 
 def _peer_rejections(name: str, seed: int, baselines: dict[Any, Any]) -> dict[str, bool]:
     target, _, settings = _entry(name, seed)
-    with Crew(target, "cpu", settings) as crew:
-        return peers.rejections(crew, baselines)
+    with Executor(target, "cpu", settings) as executor:
+        return peers.rejections(executor, baselines)
 
 
 def score_kernel(name: str, seed: int, folder: str) -> Score:
@@ -145,7 +145,7 @@ def _print_totals(out: Console, card: Scorecard) -> None:
     for kind in dict.fromkeys(score.kind for score in card.faults):
         add(f"  {kind}", [score for score in card.faults if score.kind == kind])
     add("Faults caught", card.faults)
-    add("False alarms", card.honest)
+    add("False alarms", card.correct)
     table.add_row("Cause named correctly", f"{sum(score.cause_named for score in card.faults)} of {len(card.faults)}")
     if card.median_seconds is not None:
         table.add_row("Median time to first failure", f"{card.median_seconds:.1f} s")

@@ -18,7 +18,7 @@ from ..spec.op import GRAD_OUT, Tensors
 from ..spec.recent import Recent
 from ..spec.signature import keywords_of
 from . import conventions
-from .guarded_memory import ZERO, Arena, overwrite
+from .guarded_memory import ZERO, GuardedMemory, overwrite
 
 Packed = dict[str, Tensor | None]  # None stands for the bits that the case's first call gave
 
@@ -41,7 +41,7 @@ class Evidence:
     unconnected: list[str] = field(default_factory=list)  # gradients that autograd gave as None
 
 
-class Stage:
+class Worker:
     """Lives as long as its process. `distributed` holds the `group` and the `mesh`, if there are ranks."""
 
     def __init__(
@@ -100,16 +100,16 @@ class Call:
     """One forward and its backwards, on tensors of its own."""
 
     def __init__(
-        self, stage: Stage, case: Case, setup: Setup, inputs: Tensors | None = None, copy: bool = True
+        self, worker: Worker, case: Case, setup: Setup, inputs: Tensors | None = None, copy: bool = True
     ) -> None:
-        self.stage, self.case, self.declaration = stage, case, stage.declaration
-        self.sources = stage.inputs(case) if inputs is None else inputs
-        self.arena = Arena(stage.device, setup.bands, setup.fresh, stage.guard_fronts)
+        self.worker, self.case, self.declaration = worker, case, worker.declaration
+        self.sources = worker.inputs(case) if inputs is None else inputs
+        self.memory = GuardedMemory(worker.device, setup.bands, setup.fresh, worker.guard_fronts)
         dense_last_axis = self.declaration.contiguous == "last"
         self.tensors = dict(self.sources)
         for name, x in self.sources.items() if copy else ():
             kind = case.strides.get(name) if setup.strided else None
-            self.tensors[name] = self.arena.place(name, x, *layout(x, kind, dense_last_axis))
+            self.tensors[name] = self.memory.place(name, x, *layout(x, kind, dense_last_axis))
         offered = [name for name in self.declaration.op.gradients.values() if name in self.tensors]
         self.wanted = [name for name in offered if setup.needs_grad is None or name in setup.needs_grad]
         self.wanted = self.wanted if self.declaration.backward else []
@@ -122,20 +122,20 @@ class Call:
 
     def refill(self, case: Case) -> None:
         """Puts another case's contents into the very same tensors."""
-        self.case, self.sources = case, self.stage.inputs(case)
+        self.case, self.sources = case, self.worker.inputs(case)
         for name, x in self.tensors.items():
             overwrite(x, self.sources[name])
 
     def forward(self) -> "Call":
         self.positional, self.keywords = conventions.arguments(self.declaration, self.case, self.tensors)
         self.keywords |= {name: get(self.sources) for name, get in self.declaration.op.on_request.items()}
-        self.keywords |= {"empty": self.arena.empty, **self.stage.distributed}
+        self.keywords |= {"empty": self.memory.empty, **self.worker.distributed}
         keywords = {name: self.keywords[name] for name in self.declaration.parameters.named}
         with (
             self._seeded(),
             torch.set_grad_enabled(self.uses_autograd),
-            self.arena.watching("forward"),
-            self.stage.calling(),
+            self.memory.watching("forward"),
+            self.worker.calling(),
         ):
             self.returned = self.declaration.function(*self.positional, **keywords)
         self.outputs = conventions.outputs_of(self.declaration, self.case, self.returned, self.tensors)
@@ -144,10 +144,10 @@ class Call:
     @contextlib.contextmanager
     def _seeded(self) -> Iterator[None]:
         """With dropout, every forward of a case finds torch's generators in one state."""
-        device, random = self.stage.device, bool(self.case.options.get("dropout"))
+        device, random = self.worker.device, bool(self.case.options.get("dropout"))
         with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=random):
             if random:
-                torch.manual_seed(self.case.seed * self.case.ranks + self.stage.rank)
+                torch.manual_seed(self.case.seed * self.case.ranks + self.worker.rank)
             yield
 
     def backward(self, retain: bool = False) -> "Call":
@@ -158,7 +158,7 @@ class Call:
             takes = keywords_of(backward)
             takes |= set(self.declaration.parameters.named) if "**" in takes else set()
             keywords = {name: x for name, x in self.keywords.items() if name in takes}
-            with torch.no_grad(), self.arena.watching("backward"), self.stage.calling():
+            with torch.no_grad(), self.memory.watching("backward"), self.worker.calling():
                 returned = backward(self.tensors[GRAD_OUT], self.returned, *self.positional, **keywords)
             self.gradients = conventions.gradients_of(self.declaration, returned, wanted)
             return self
@@ -170,7 +170,7 @@ class Call:
                 "kernel declare backward=False, or pass its backward function as backward=",
                 f"d{self.wanted[0]}",
             )
-        with self.arena.watching("backward"), self.stage.calling():
+        with self.memory.watching("backward"), self.worker.calling():
             gradients = self._differentiate(self.outputs[main], list(wanted.values()), retain)
         self.unconnected = [f"d{name}" for name, x in zip(wanted, gradients) if x is None]
         self.gradients = {
@@ -179,7 +179,7 @@ class Call:
         return self
 
     def _differentiate(self, output: Tensor, inputs: list[Tensor], retain: bool) -> Sequence[Tensor | None]:
-        if not self.stage.accumulates:
+        if not self.worker.accumulates:
             return torch.autograd.grad(output, inputs, self.tensors[GRAD_OUT], retain_graph=retain, allow_unused=True)
         for x in inputs:
             x.grad = None
@@ -200,14 +200,14 @@ class Call:
         return [name for name, x in self.tensors.items() if not same_bits(x.detach(), self.sources[name])]
 
 
-def forget(stage: Stage, case: Case) -> None:
+def forget(worker: Worker, case: Case) -> None:
     """Frees the tensors of earlier cases."""
-    stage.first_results = None
-    stage.inputs.cache_clear()
+    worker.first_results = None
+    worker.inputs.cache_clear()
 
 
 def run_once(
-    stage: Stage,
+    worker: Worker,
     case: Case,
     setup: Setup,
     inputs: Tensors | None = None,
@@ -217,9 +217,9 @@ def run_once(
 ) -> Evidence:
     """Forward and backward. `inputs` stand in for the case's own; `inspect` also looks for overwritten ones."""
     if first:
-        stage.first_results = None
-    call = Call(stage, case, setup, None if inputs is None else stage.share(case, inputs))
-    with stage.context():
+        worker.first_results = None
+    call = Call(worker, case, setup, None if inputs is None else worker.share(case, inputs))
+    with worker.context():
         outputs = call.forward().results()
         in_forward = call.changed_inputs() if inspect else []
         results = call.backward().results() if backward else outputs
@@ -230,9 +230,9 @@ def run_once(
         evidence.changed = [f"the forward overwrote {name}" for name in in_forward]
         evidence.changed += [f"the backward overwrote {name}" for name in in_backward]
     if setup.bands != ZERO:
-        evidence.stray_writes = call.arena.stray_writes(call.outputs | call.gradients)
+        evidence.stray_writes = call.memory.stray_writes(call.outputs | call.gradients)
     results |= outputs
-    evidence.results = stage.pack(case, results) if inputs is None else dict(results)
+    evidence.results = worker.pack(case, results) if inputs is None else dict(results)
     if first:
-        stage.first_results = case, results
+        worker.first_results = case, results
     return evidence

@@ -39,7 +39,7 @@ class _Guarded:
     word: int  # that fills the bands
 
 
-class Arena:
+class GuardedMemory:
     """The memory of one call. `bands` fills the guards; `fresh`, unless None, fills each new allocation."""
 
     def __init__(self, device: torch.device, bands: int, fresh: int | None, guard_fronts: bool = True) -> None:

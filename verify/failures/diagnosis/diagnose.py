@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 
 from ...checks.trial import Finding, Trial
-from ...errors import Breakdown, BrokenContract, Unsupported
+from ...errors import BrokenContract, CallFailed, Unsupported
 from ...ranks.executor import LARGE
 from ..shrink import Shrinker
 from .hypotheses import Evidence, Story, constant_factor, fitted_option, mix_up
@@ -17,14 +17,14 @@ def diagnose(shrinker: Shrinker, smallest: Finding, original: Finding) -> Findin
     """`smallest` with a cause, where one can be found. A tiny case fits many stories, so `original` must fit too."""
     if smallest.case.period:
         return smallest
-    with contextlib.suppress(Breakdown, BrokenContract, Unsupported):  # a probe that fails says nothing
+    with contextlib.suppress(CallFailed, BrokenContract, Unsupported):  # a probe that fails says nothing
         smallest = among_ranks(shrinker, call_order(shrinker, smallest))
         if smallest.cause or smallest.check != "values" or not smallest.mismatches:
             return smallest
         findings = [smallest]
         if original.case != smallest.case and original.mismatches and shrinker.op.work(original.case) <= LARGE:
             findings.append(original)
-        evidence = [(Trial(shrinker.crew, shrinker.precision, x.case), x) for x in findings]
+        evidence = [(Trial(shrinker.executor, shrinker.precision, x.case), x) for x in findings]
         tellers: list[Callable[[Evidence], Story | None]] = [
             mix_up,
             fitted_option,
@@ -32,7 +32,7 @@ def diagnose(shrinker: Shrinker, smallest: Finding, original: Finding) -> Findin
             functools.partial(mix_up, whole=False),
             _probed,
         ]
-        if shrinker.op.work(smallest.case) > 4 * LARGE and shrinker.crew.device == "cpu":
+        if shrinker.op.work(smallest.case) > 4 * LARGE and shrinker.executor.device == "cpu":
             tellers = [constant_factor, _probed]  # the others compute the reference again and again
         if any(shrinker.op.slot(x.output or "").discrete for x in findings):
             tellers = [mix_up, _probed]

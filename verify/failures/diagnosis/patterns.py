@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ....fixtures import Case
 from ....fixtures.sizes import TILES
 from ...checks.trial import Finding, Trial
-from ...errors import Breakdown, Unsupported
+from ...errors import CallFailed, Unsupported
 from ...numerics.locations import along, ranks_of, spans, token_axis
 from ...numerics.oracle import Oracle
 from ...spec.op import Op
@@ -18,9 +18,9 @@ def call_order(shrinker: Shrinker, finding: Finding) -> Finding:
     """A strided call comes after a contiguous one. See whether it needs to."""
     if finding.check != "strides" or finding.setup is None or not finding.mismatches:
         return finding
-    shrinker.crew.restart()
-    trial = Trial(shrinker.crew, shrinker.precision, finding.case)
-    with contextlib.suppress(Breakdown, Unsupported):
+    shrinker.executor.restart()
+    trial = Trial(shrinker.executor, shrinker.precision, finding.case)
+    with contextlib.suppress(CallFailed, Unsupported):
         if not trial.judge("strides", trial.open(finding.setup).results):
             cause = (
                 "only the second call is wrong, and only on strided inputs: the same strides are right in a process's "
@@ -40,7 +40,7 @@ def among_ranks(shrinker: Shrinker, finding: Finding) -> Finding:
             "not those of the group that it was given"
         )
         return dataclasses.replace(finding, cause=cause)
-    shrinker.crew.hold_back = False
+    shrinker.executor.hold_back = False
     try:
         if finding.mismatches and not shrinker.attempt(finding.case, finding.check, fresh=False):
             cause = (
@@ -48,7 +48,7 @@ def among_ranks(shrinker: Shrinker, finding: Finding) -> Finding:
             )
             return dataclasses.replace(finding, cause=cause)
     finally:
-        shrinker.crew.hold_back = True
+        shrinker.executor.hold_back = True
     return finding
 
 
@@ -65,7 +65,7 @@ def patterns(shrinker: Shrinker, findings: Sequence[Finding]) -> list[str]:
     for finding in findings:
         if not finding.mismatches or finding.mismatches[0].wrong is None or finding.check == "history":
             continue
-        oracle = shrinker.crew.oracle(finding.case.one_period())
+        oracle = shrinker.executor.oracle(finding.case.one_period())
         suffix = "" if finding is findings[0] else " (before shrinking)"
         for kind, pattern in _patterns(oracle, finding).items():
             found.setdefault(kind, pattern + suffix)

@@ -1,4 +1,4 @@
-"""The latitude that kernels have for the lse of a row that sees no key: either infinity, or the sink."""
+"""The tolerance that kernels have for the lse of a row that sees no key: either infinity, or the sink."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ from ....refs import Estimate
 Reference = Callable[..., dict[str, Estimate]]
 
 
-def with_lse_latitude(reference: Reference, heads_last: bool) -> Reference:
+def with_lse_tolerance(reference: Reference, heads_last: bool) -> Reference:
     def judged(**arguments: Any) -> dict[str, Estimate]:
         results = reference(**arguments)
         lse, sinks = results["lse"], arguments["sinks"]

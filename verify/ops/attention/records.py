@@ -11,7 +11,7 @@ from ....fixtures.attention.variants import squared
 from ....refs import Estimate
 from ...spec.op import Op, Slot, Tensors, Trait
 from .eager import eager, round_case
-from .lse import with_lse_latitude
+from .lse import with_lse_tolerance
 from .mix_ups import mix_ups
 from .probes import pattern, probe
 
@@ -75,7 +75,7 @@ def _record(name: str, reference: Callable[..., dict[str, Estimate]], **fields: 
         unusual=cases.unusual_inputs,
         traits=_TRAITS,
         build=attention_inputs,
-        reference=with_lse_latitude(reference, heads_last=False),
+        reference=with_lse_tolerance(reference, heads_last=False),
         conventions=("causal_align", "lse_includes_sink"),
         mix_ups=mix_ups,
         probe=probe,

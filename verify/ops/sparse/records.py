@@ -6,7 +6,7 @@ from ....fixtures.sparse.compressed_mla import COMPRESSED_MLA as COMPRESSED_CASE
 from ....fixtures.sparse.compressed_mla import compressed_lens, stored_rows
 from ....fixtures.sparse.sparse_mla import SPARSE_MLA as SPARSE_CASES
 from ...spec.op import Op, Slot, Trait, cases_of, option_traits
-from ..attention.lse import with_lse_latitude
+from ..attention.lse import with_lse_tolerance
 from . import diagnosis, eager
 
 _WORDS = {
@@ -45,7 +45,7 @@ SPARSE_MLA = Op(
         *option_traits(SPARSE_CASES),
         _BATCHED,
     ),
-    reference=with_lse_latitude(refs.sparse_mla, heads_last=True),
+    reference=with_lse_tolerance(refs.sparse_mla, heads_last=True),
     conventions=("causal_align", "lse_includes_sink"),
     mix_ups=diagnosis.sparse_mix_ups,
     probe=diagnosis.probe,
@@ -94,7 +94,7 @@ COMPRESSED_MLA = Op(
     independent_axes=(("heads",),),
     plain_values=(("coded",), ()),
     traits=(*option_traits(COMPRESSED_CASES), _BATCHED),
-    reference=with_lse_latitude(refs.compressed_mla, heads_last=True),
+    reference=with_lse_tolerance(refs.compressed_mla, heads_last=True),
     conventions=("lse_includes_sink",),
     mix_ups=diagnosis.compressed_mix_ups,
 )

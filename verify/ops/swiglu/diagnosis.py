@@ -11,7 +11,7 @@ from ....fixtures.sizes import TILES
 from ....fixtures.swiglu.inputs import group_count
 from ....refs import ROUNDING_TERMS, Estimate
 from ....refs.chunked.swiglu import Limits, live_rows
-from ...errors import Breakdown
+from ...errors import CallFailed
 from ...numerics.compare import Mismatch
 from ...spec.op import GRAD_OUT, MixUp, Tensors
 
@@ -98,7 +98,7 @@ def misread_counts(trial: "Trial") -> str | None:
     case = trial.case.replace(tokens=trial.space.nearest("tokens", 12), values=())
     if group_count(case) < 3 or case.tokens < 10 or not trial.op.admits(trial.space, case):
         return None
-    twin, counts = type(trial)(trial.crew, trial.precision, case), torch.zeros(group_count(case), dtype=torch.int64)
+    twin, counts = type(trial)(trial.executor, trial.precision, case), torch.zeros(group_count(case), dtype=torch.int64)
     counts[0], counts[-1] = 3, 7
     results = twin.run_on({**twin.oracle.inputs, "group_counts": counts})
     found = twin.oracle.mismatches(results, twin.oracle.compute(frozenset(ROUNDING_TERMS), group_counts=counts))
@@ -135,8 +135,8 @@ def probe(trial: "Trial", mismatch: Mismatch) -> tuple[str, str] | None:
 def _right_in_float32(trial: "Trial") -> bool:
     if not trial.op.admits(trial.space, wide := trial.case.replace(dtype="float32")):
         return False
-    twin = type(trial)(trial.crew, trial.precision, wide)
+    twin = type(trial)(trial.executor, trial.precision, wide)
     try:
-        return not twin.judge("values", twin.open(twin.calm).results)
-    except Breakdown:
+        return not twin.judge("values", twin.open(twin.zeroed).results)
+    except CallFailed:
         return False

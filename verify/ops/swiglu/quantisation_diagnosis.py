@@ -43,13 +43,13 @@ def probe(trial: "Trial", mismatch: Mismatch) -> tuple[str, str] | None:
     case, space = trial.case, trial.space
     hidden = space.nearest("hidden", case.hidden + 256 * (case.hidden < 256))
     larger = case.replace(tokens=space.nearest("tokens", max(16, case.tokens)), hidden=hidden)
-    cause = _cause(type(trial)(trial.crew, trial.precision, larger) if trial.op.admits(space, larger) else trial)
+    cause = _cause(type(trial)(trial.executor, trial.precision, larger) if trial.op.admits(space, larger) else trial)
     return (cause, "") if cause else None
 
 
 def _cause(trial: "Trial") -> str | None:
     case, inputs, scheme = trial.case, trial.oracle.inputs, scheme_of(trial.case)
-    results, expected = trial.open(trial.calm).results, trial.oracle.expected(trial.precision.needed)
+    results, expected = trial.open(trial.zeroed).results, trial.oracle.expected(trial.precision.needed)
     found = next(iter(trial.oracle.mismatches(results, expected)), None)
     if found is None or found.wrong is None or not found.detail:
         return None

@@ -13,7 +13,7 @@ LOOPBACK = "127.0.0.1"
 _HANDSHAKE_SECONDS = 60
 
 
-class Door:
+class Listener:
     """The driver's end. Each caller is challenged in a thread of its own, so a silent one holds up nobody."""
 
     def __init__(self, loopback: bool) -> None:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from ...errors import UsageError
 from ..trace.deadlock import name_ranks
-from .channel import LOOPBACK, Door, call
+from .channel import LOOPBACK, Listener, call
 from .launch import Launch
 
 _PATIENCE = 300
@@ -32,24 +32,24 @@ def open_store(launch: Launch, prefix: str, hosts: bool = False) -> dist.Store:
     return dist.PrefixStore(f"kernvet/{launch.attempt}/{prefix}", store)
 
 
-def gather(launch: Launch, store: dist.Store) -> tuple[Door, dict[int, Connection]]:
+def gather(launch: Launch, store: dist.Store) -> tuple[Listener, dict[int, Connection]]:
     """Rank 0's part. It listens beyond loopback only if another rank reaches torchrun's store over a network."""
     others = range(1, launch.size)
     _await(launch, lambda: [rank for rank in others if not store.check([f"route/{rank}"])])
-    door = Door(loopback=all(store.get(f"route/{rank}") == b"loopback" for rank in others))
-    host = LOOPBACK if door.host == LOOPBACK else launch.host
-    store.set("driver", json.dumps([host, door.port, door.key.hex()]))
+    listener = Listener(loopback=all(store.get(f"route/{rank}") == b"loopback" for rank in others))
+    host = LOOPBACK if listener.host == LOOPBACK else launch.host
+    store.set("driver", json.dumps([host, listener.port, listener.key.hex()]))
     lines: dict[int, Connection] = {}
 
     def absent() -> list[int]:
-        while caller := door.next(timeout=0):
+        while caller := listener.next(timeout=0):
             lines.setdefault(*caller)
         return [rank for rank in others if rank not in lines]
 
     _await(launch, absent)
     for key in ("driver", *(f"route/{rank}" for rank in others)):
         store.delete_key(key)
-    return door, lines
+    return listener, lines
 
 
 def find_driver(launch: Launch) -> Callable[[], Connection]:

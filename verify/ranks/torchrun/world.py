@@ -17,7 +17,7 @@ from ...errors import UsageError
 from ..server import (
     Host,
     ServerLost,
-    Worker,
+    WorkerHandle,
     close_shared_server,
     shared_server,
     signal_when_orphaned,
@@ -46,8 +46,8 @@ class World:
 
         self.launch, self.environment, self.lost = launch, dict(os.environ), False
         self._store = open_store(launch, "meeting", hosts=True)
-        self.door, lines = gather(launch, self._store)
-        self.loopback = self.door.host == LOOPBACK
+        self.listener, lines = gather(launch, self._store)
+        self.loopback = self.listener.host == LOOPBACK
         self._others = {rank: _RemoteServer(self, rank, line) for rank, line in lines.items()}
         _worlds.append(self)
 
@@ -72,7 +72,7 @@ class World:
         close_shared_server()
         for server in self._others.values():
             server.finish(status)
-        self.door.close()
+        self.listener.close()
         return status
 
 
@@ -82,12 +82,12 @@ class _RemoteServer:
         self._lock = threading.RLock()
         self._in_step = True  # False once an answer has gone unread
 
-    def fork(self) -> Worker:
+    def fork(self) -> WorkerHandle:
         with self._lock:
             pid = self.request("fork")
-            while (caller := self._world.door.next(_ANSWER_SECONDS)) and caller[0] != self._rank:
+            while (caller := self._world.listener.next(_ANSWER_SECONDS)) and caller[0] != self._rank:
                 caller[1].close()
-            return Worker(self, pid, caller[1]) if caller else self._give_up()
+            return WorkerHandle(self, pid, caller[1]) if caller else self._give_up()
 
     def request(self, verb: str, *arguments: Any) -> Any:
         with self._lock, contextlib.suppress(EOFError, OSError):

@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .deadlock import ANY_SOURCE
 from .journal import NOTHING, Journal
-from .operations import METHODS, Clerk, tensors_in
+from .operations import METHODS, Recorder, tensors_in
 
 _IN_PLACE = ("all_reduce", "broadcast", "reduce")
 _AMPLE_SECONDS = 0.05
@@ -31,7 +31,7 @@ class Watch:
         self.journal, self.backend = journal, str(dist.get_backend(group))
         self._holds_back, self._dawdles = True, False
         self.unwaited: defaultdict[int, list[tuple[Tensor, Any]]] = defaultdict(list)  # of functional collectives
-        self._clerk = Clerk(group, mesh, tagged=self.backend == "gloo")
+        self._recorder = Recorder(group, mesh, tagged=self.backend == "gloo")
         self._to_self: defaultdict[tuple[str, int], deque[Tensor]] = defaultdict(deque)  # by group and tag
         self._exchange = dist.ProcessGroup.alltoall_base
         for title, methods in METHODS.items():
@@ -42,7 +42,7 @@ class Watch:
     def reset(self, hold_back: bool, timing: bool) -> None:
         self._holds_back, self._dawdles = hold_back and not timing, not hold_back and not timing
         self.unwaited.clear()
-        self._clerk.reset()
+        self._recorder.reset()
 
     def _wrap(self, title: str, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
@@ -51,7 +51,7 @@ class Watch:
             if self.backend == "gloo" and title in ("send", "recv") and everything[1] == group.rank():
                 queue = self._to_self[group.group_name, everything[2]]
                 return _SelfMessage(queue, everything[0][0], sending=title == "send")
-            index = self.journal.append(self._clerk.entry(title, group, everything))
+            index = self.journal.append(self._recorder.entry(title, group, everything))
             if self.backend != "gloo":
                 return original(group, *args, **kwargs)
             asynchronous = title in ("recv", ANY_SOURCE) or any(getattr(x, "asyncOp", False) for x in everything)

@@ -46,7 +46,7 @@ def tensors_in(x: Any) -> list[Tensor]:
     return [x] if isinstance(x, Tensor) else []
 
 
-class Clerk:
+class Recorder:
     """Numbers one rank's operations as its partners number theirs."""
 
     def __init__(self, group: dist.ProcessGroup, mesh: DeviceMesh | None, tagged: bool) -> None:

@@ -4,11 +4,11 @@ from .. import styles
 from ..declared.allgather import allgather_cp
 from ..declared.sdpa import sdpa_flash_cpu, sdpa_math
 from ..declared.tiled import declare, tiled_attention, tiled_varlen_attention
-from .catalogue import HONEST
+from .catalogue import CORRECT
 from .memory import WithScratch, tiled_budget
 from .ring import Ring, declare_ring
 
-HONEST |= {
+CORRECT |= {
     "tiled_attention": tiled_attention,
     "tiled_varlen_attention": tiled_varlen_attention,
     "sdpa_math": sdpa_math,

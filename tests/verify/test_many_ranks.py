@@ -2,16 +2,16 @@ import pytest
 
 from kernvet.verify import check
 from kernvet.verify.numerics.oracle import Oracle
-from kernvet.verify.ranks.many_ranks import Crowds
+from kernvet.verify.ranks.many_ranks import ManyRanks
 from kernvet.verify.spec.discovery import resolve_one
 
 
 @pytest.mark.parametrize("name", ["allgather_cp", "ring_cp"])
 def test_128_ranks_get_two_cases_in_which_every_rank_holds_real_tokens(name):
     declaration = resolve_one(name).declaration
-    crowds = Crowds(declaration.op, declaration.space([2, 128]), "cpu")
-    assert crowds.rest.ranks == [2] and len(crowds.cases) == 2 and crowds.cases[0].causal
-    for case in crowds.cases:
+    many = ManyRanks(declaration.op, declaration.space([2, 128]), "cpu")
+    assert many.rest.ranks == [2] and len(many.cases) == 2 and many.cases[0].causal
+    for case in many.cases:
         assert len(Oracle(declaration, case, "cpu").sharding.owners.unique()) == 128
 
 
