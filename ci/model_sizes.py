@@ -12,8 +12,8 @@ import time
 
 import torch
 
-from kernvet.verify.engine.run import Observer, verify
-from kernvet.verify.report.model import KernelReport
+from kernvet.verify.engine.run import verify
+from kernvet.verify.report.model import KernelReport, Observer
 from kernvet.verify.settings import Settings
 from kernvet.verify.spec.discovery import resolve_one
 

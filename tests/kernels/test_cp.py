@@ -11,9 +11,9 @@ from kernvet.kernels import cp, declared
 from kernvet.kernels.cp.fused import Fused
 from kernvet.refs.partitions import hybrid_zigzag
 from kernvet.verify import KernelFault, check, kernel
-from kernvet.verify.engine.run import Observer, verify_case
+from kernvet.verify.engine.run import verify_case
 from kernvet.verify.ranks.executor import Executor
-from kernvet.verify.report.model import KernelReport
+from kernvet.verify.report.model import KernelReport, Observer
 from kernvet.verify.settings import Settings
 from kernvet.verify.spec.discovery import Target
 

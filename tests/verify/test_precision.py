@@ -3,7 +3,8 @@ import pytest
 from kernvet.fixtures.attention.cases import complete
 from kernvet.kernels import styles
 from kernvet.kernels.declared.tiled import declare
-from kernvet.verify.engine.run import Observer, verify
+from kernvet.verify.engine.run import verify
+from kernvet.verify.report.model import Observer
 from kernvet.verify.settings import Settings
 from kernvet.verify.spec.discovery import Target
 

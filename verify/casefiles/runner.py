@@ -12,11 +12,11 @@ from ...fixtures import Case
 from ..bench.timing import ROUNDS, Timer, Timing
 from ..checks.catalogue import CHECKS
 from ..checks.trial import Trial
-from ..engine.run import Observer, verify_case
+from ..engine.run import verify_case
 from ..errors import CallFailed, Unsupported
 from ..numerics.precision import NONE, Precision
 from ..ranks.executor import LARGE
-from ..report.model import Failure, KernelReport
+from ..report.model import Failure, KernelReport, Observer
 from ..report.terminal import console, failure_lines
 from ..settings import Settings
 from ..spec.declaration import Declaration

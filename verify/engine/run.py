@@ -19,7 +19,7 @@ from ..numerics.precision import Precision
 from ..ranks.executor import Executor
 from ..ranks.many_ranks import checks_for_many, is_many
 from ..ranks.torchrun.world import fit_ranks
-from ..report.model import Failure, KernelReport
+from ..report.model import KernelReport, Observer
 from ..settings import Settings
 from ..spec.declaration import Declaration
 from ..spec.discovery import Target
@@ -35,18 +35,6 @@ _MOST_INVESTIGATIONS = 5
 _ENOUGH_FOR_LARGE_CASES = 3  # runs of a check, after which cases that are slow on the CPU are spared it
 _ENOUGH_BREAKDOWNS = 1  # of a known bug that ends the process, after which its check is left out where it applies
 _CHEAP = ("inputs_intact", "determinism", "memory")
-
-
-class Observer:
-    """Is told how a run goes."""
-
-    def started(self, report: KernelReport, total: int | None) -> None: ...
-
-    def advanced(self, report: KernelReport, doing: str = "") -> None: ...
-
-    def failed(self, report: KernelReport, failure: Failure) -> None: ...
-
-    def finished(self, report: KernelReport) -> None: ...
 
 
 def choose_device(declaration: Declaration, asked: str | None) -> str | None:

@@ -194,6 +194,18 @@ class Measurement:
         return dict(vars(self))
 
 
+class Observer:
+    """Is told how a run goes."""
+
+    def started(self, report: KernelReport, total: int | None) -> None: ...
+
+    def advanced(self, report: KernelReport, doing: str = "") -> None: ...
+
+    def failed(self, report: KernelReport, failure: Failure) -> None: ...
+
+    def finished(self, report: KernelReport) -> None: ...
+
+
 def exit_status(reports: Sequence[KernelReport]) -> int:
     """A kernel that is meant for another device may be skipped beside others; one that could run must be checked."""
     if any(report.failed for report in reports):

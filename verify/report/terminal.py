@@ -11,8 +11,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from ..engine.run import Observer
-from .model import Failure, KernelReport, printable
+from .model import Failure, KernelReport, Observer, printable
 
 _STYLES = {"pass": "bold green", "imprecise": "bold yellow", "fail": "bold red", "skipped": "dim"}
 MEANINGS = {

@@ -13,10 +13,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ..engine.run import Observer, verify
+from ..engine.run import verify
 from ..errors import unknown
 from ..ranks.executor import Executor
-from ..report.model import FORMAT, Failure, KernelReport
+from ..report.model import FORMAT, Failure, KernelReport, Observer
 from ..report.terminal import console
 from ..settings import Settings
 from ..spec.discovery import Target
