@@ -20,10 +20,12 @@ import torch
 from kernvet.fixtures.sampling import examples
 from kernvet.kernels import planted
 from kernvet.verify.checks.examine import examine
+from kernvet.verify.checks.runner import Runner
 from kernvet.verify.checks.trial import Trial
-from kernvet.verify.engine.run import WORK, choose_device
+from kernvet.verify.engine.devices import choose_device
+from kernvet.verify.engine.run import WORK
 from kernvet.verify.numerics.compare import excess, z_scores
-from kernvet.verify.numerics.precision import NONE, Precision
+from kernvet.verify.numerics.precision import NONE
 from kernvet.verify.ranks.executor import Executor
 from kernvet.verify.settings import Settings, cores
 from kernvet.verify.spec.discovery import Target, built_in
@@ -33,13 +35,13 @@ _CHUNK = 250
 
 
 @dataclass
-class Summary:
+class Counts:
     counts: Counter[str] = field(default_factory=Counter)
     closest: float = 0.0  # the largest statistic over its limit, with `rounds` declared
     alarms: list[str] = field(default_factory=list)
 
 
-def honest_kernels(device: str) -> dict[str, Target]:
+def correct_kernels(device: str) -> dict[str, Target]:
     """On a GPU, torch's own; the CPU has the rounding styles too."""
     everything = [Target(name, kernel, planted) for name, kernel in planted.CORRECT.items()]
     targets = everything if device == "cpu" else built_in(quick=True)
@@ -54,12 +56,12 @@ def without_rounds(target: Target) -> Target:
     return Target(target.name, twin, None)
 
 
-def judge(name: str, count: int, seed: int, device: str) -> tuple[str, Summary]:
+def judge(name: str, count: int, seed: int, device: str) -> tuple[str, Counts]:
     torch.set_num_threads(1)
-    target, summary = honest_kernels(device)[name], Summary()
+    target, tally = correct_kernels(device)[name], Counts()
     declaration, op = target.declaration, target.declaration.op
     space = declaration.space((2, 3, 4), work=WORK[device])
-    drawn = (case for case in examples(op.strategy(space), seed) if op.admits(space, case))
+    drawn = (case for case in examples(op.family.strategy(space), seed) if op.family.admits(space, case))
     cases = (case for case in drawn if not declaration.known_bug(case, "values"))
     settings = Settings(isolate=declaration.partition is not None)
     with (
@@ -67,31 +69,31 @@ def judge(name: str, count: int, seed: int, device: str) -> tuple[str, Summary]:
         Executor(without_rounds(target), device, settings) as undeclared,
     ):
         for case, executor in zip(cases, itertools.cycle((declared, undeclared))):
-            trial = Trial(executor, Precision(), case)
+            trial = Trial(Runner(executor), case)
             outcome = examine(trial, ())
-            if outcome.refusal or not (outcome.finding or trial.oracle.proves_something(trial.terms)):
-                summary.counts["not counted"] += 1
+            if outcome.refusal or not (outcome.finding or trial.oracle.is_informative(trial.pass_rule.terms)):
+                tally.counts["not counted"] += 1
                 continue
-            summary.counts.update(["cases", str(case.dtype)])
+            tally.counts.update(["cases", str(case.dtype)])
             if outcome.finding:
-                summary.counts["false fail"] += 1
-                summary.alarms.append(f"FAIL {name}: {outcome.finding.message} | {case}")
+                tally.counts["false fail"] += 1
+                tally.alarms.append(f"FAIL {name}: {outcome.finding.sentence()} | {case}")
             elif executor is declared:
                 results, expected = trial.first.results, trial.oracle.expected(NONE)
                 closest, output = max(
                     ((max(excess(z_scores(results[key], expected[key]))), key) for key in op.numeric(results)),
                     default=(0.0, op.main_output),
                 )
-                summary.closest = max(summary.closest, closest)
-                if trial.terms:
-                    summary.counts["false imprecise"] += 1
-                    summary.alarms.append(f"IMPRECISE {name}: {output} at {closest:.2f}x its limit | {case}")
-            if summary.counts["cases"] == count:
+                tally.closest = max(tally.closest, closest)
+                if trial.pass_rule.terms:
+                    tally.counts["false imprecise"] += 1
+                    tally.alarms.append(f"IMPRECISE {name}: {output} at {closest:.2f}x its limit | {case}")
+            if tally.counts["cases"] == count:
                 break
-    return name, summary
+    return name, tally
 
 
-def _judge(job: tuple[str, int, int, str]) -> tuple[str, Summary]:
+def _judge(job: tuple[str, int, int, str]) -> tuple[str, Counts]:
     return judge(*job)
 
 
@@ -103,29 +105,27 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=cores())
     parser.add_argument("kernels", nargs="*", help="by default all")
     arguments = parser.parse_args()
-    names = arguments.kernels or list(honest_kernels(arguments.device))
+    names = arguments.kernels or list(correct_kernels(arguments.device))
     each = -(-arguments.cases // len(names))
     shares = [(name, min(_CHUNK, each - done)) for done in range(0, each, _CHUNK) for name in names]
     jobs = [(name, count, arguments.seed + index, arguments.device) for index, (name, count) in enumerate(shares)]
 
     print(f"--seed {arguments.seed}", flush=True)
-    totals = {name: Summary() for name in names}
+    totals = {name: Counts() for name in names}
     with multiprocessing.get_context("spawn").Pool(arguments.jobs) as pool:
-        for name, summary in pool.imap_unordered(_judge, jobs):
-            totals[name].counts += summary.counts
-            totals[name].closest = max(totals[name].closest, summary.closest)
-            for alarm in summary.alarms:
+        for name, tally in pool.imap_unordered(_judge, jobs):
+            totals[name].counts += tally.counts
+            totals[name].closest = max(totals[name].closest, tally.closest)
+            for alarm in tally.alarms:
                 print(alarm, flush=True)
     columns = ("cases", "float32", "bfloat16", "float16", "not counted", "false imprecise", "false fail")
-    totals["all"] = Summary(
-        sum((x.counts for x in totals.values()), Counter()), max(x.closest for x in totals.values())
-    )
+    totals["all"] = Counts(sum((x.counts for x in totals.values()), Counter()), max(x.closest for x in totals.values()))
     print(f"{'kernel':28}", *columns, "closest", sep="  ")
-    for name, summary in totals.items():
+    for name, tally in totals.items():
         print(
             f"{name:28}",
-            *(f"{summary.counts[column]:{len(column)}}" for column in columns),
-            f"{summary.closest:7.2f}",
+            *(f"{tally.counts[column]:{len(column)}}" for column in columns),
+            f"{tally.closest:7.2f}",
             sep="  ",
         )
     return 1 if totals["all"].counts["false fail"] else 0

@@ -10,9 +10,9 @@ import time
 
 from kernvet.fixtures.attention.cases import make_case
 from kernvet.verify.checks.examine import examine
+from kernvet.verify.checks.runner import Runner
 from kernvet.verify.checks.trial import Trial
-from kernvet.verify.engine.run import checks_in_turn
-from kernvet.verify.numerics.precision import Precision
+from kernvet.verify.engine.schedule import checks_in_turn
 from kernvet.verify.ranks.executor import Executor
 from kernvet.verify.settings import Settings
 from kernvet.verify.spec.discovery import resolve_one
@@ -26,16 +26,17 @@ def bare_calls(worker, case, count):
         Call(worker, case, Setup(), copy=False).forward().backward()
 
 
-def sample(executor, case, choose):
+def sample(runner, case, choose):
     """Seconds of a bare call, of the checked case, and of that beyond its calls. Side by side, as speed drifts."""
     from overhead import bare_calls  # by the name that workers can import
 
+    executor = runner.executor
     start, passes = time.perf_counter(), executor.passes
-    trial = Trial(executor, Precision(), case, thorough=False)
+    trial = Trial(runner, case, thorough=False)
     if finding := examine(trial, choose(trial)).finding:
-        raise SystemExit(finding.message)
+        raise SystemExit(finding.sentence())
     middle, calls = time.perf_counter(), (executor.passes - passes) / 2
-    executor.ask(bare_calls, case, count=BARE_CALLS)
+    executor.ask(bare_calls, case, {"count": BARE_CALLS})
     call = (time.perf_counter() - middle) / BARE_CALLS
     return call, middle - start, middle - start - calls * call
 
@@ -49,11 +50,11 @@ def main():
         for title in ("first case, with the fork server's start", "first case of another pool"):
             start = time.perf_counter()
             executor.restart()
-            examine(Trial(executor, Precision(), small), ())
+            examine(Trial(Runner(executor), small), ())
             print(f"{title}: {time.perf_counter() - start:.2f} s")
 
         for title, choose in (("values alone", lambda trial: ()), ("the checks of a drawn case", checks_in_turn)):
-            samples = [sample(executor, small.replace(seed=seed), choose) for seed in range(1, CASES + 1)]
+            samples = [sample(Runner(executor), small.replace(seed=seed), choose) for seed in range(1, CASES + 1)]
             call, whole, beyond = (1e3 * statistics.median(column) for column in zip(*samples))
             print(f"{title}: {whole:.0f} ms, {beyond:.0f} ms beyond the kernel, whose bare call takes {call:.0f} ms")
 

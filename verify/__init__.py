@@ -7,13 +7,13 @@ from .errors import KernelFault, Unsupported, UsageError
 
 if TYPE_CHECKING:
     from .api import check
+    from .declare import kernel
     from .engine.batch_split import check_batch_split
-    from .spec.declaration import kernel
 
 __all__ = ["KernelFault", "Unsupported", "UsageError", "check", "check_batch_split", "kernel"]
 
 # The pytest plugin and `--help` import this package, and must not pay for torch.
-_LAZY = {"check": ".api", "check_batch_split": ".engine.batch_split", "kernel": ".spec.declaration"}
+_LAZY = {"check": ".api", "check_batch_split": ".engine.batch_split", "kernel": ".declare"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,9 @@
 """The exceptions that users raise or catch, and those that pass between the harness's parts."""
 
 import difflib
+import enum
 from collections.abc import Iterable
+from dataclasses import dataclass, fields
 from typing import Any
 
 
@@ -25,23 +27,50 @@ class NoDevice(Exception):
     """A worker could not open its GPU."""
 
 
-class BrokenContract(Exception):
-    """The kernel, or its partition, returned something other than the op asks for."""
+class TorchError(enum.Enum):
+    """Errors of torch's that the harness acts on. The worker recognises them."""
 
-    def __init__(self, message: str, output: str | None = None) -> None:
-        super().__init__(message)
-        self.output = output
+    LOST_PEER = enum.auto()  # another rank has gone, so the cause lies there
+    FIXED_STORAGE = enum.auto()  # a buffer with a guard band before it cannot be resized
+    REENTRANT_CHECKPOINT = enum.auto()  # it refuses `autograd.grad`
+    OUT_OF_MEMORY = enum.auto()
 
 
+@dataclass(eq=False)
 class CallFailed(Exception):
-    """A call gave no results. `kind` is exception, contract, crash or hang."""
+    """A call gave no results."""
 
-    def __init__(self, kind: str, message: str, stack: str = "", output: str | None = None) -> None:
-        super().__init__(message)
-        self.kind, self.stack, self.output = kind, stack, output
+    kind: str  # exception, contract, crash or hang
+    detail: str  # the first line of the kernel's exception, or else what happened
+    stack: str = ""
+    output: str | None = None
+    error_type: str = ""  # the class of the kernel's exception, or the rule of the contract that it broke
+    ranks: str = ""  # on which it happened, in words, if there are several
+    torch_error: TorchError | None = None
+    context_lost: bool = False  # the process cannot run another kernel
+
+    def __str__(self) -> str:
+        return self.sentence("the kernel raised ")
+
+    def sentence(self, before_exception: str) -> str:
+        """Says what happened, with `before_exception` before the name of an exception."""
+        raised = before_exception + ": ".join(filter(None, [self.error_type, self.detail]))
+        what = raised if self.kind == "exception" else self.detail
+        return f"on {self.ranks}, {what}" if self.ranks else what
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CallFailed, tuple(getattr(self, field.name) for field in fields(self))
+
+
+class BrokenContract(CallFailed):
+    """The kernel, or its partition, returned something other than the op asks for. `rule` names what, such as shape."""
+
+    def __init__(self, rule: str, detail: str, output: str | None = None) -> None:
+        super().__init__("contract", detail, output=output, error_type=rule)
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> UsageError:
+    """The error for a name that is not among the `known` ones, with the nearest of them."""
     known = list(known)
     close = difflib.get_close_matches(str(name), known, n=1)
     guess = f" Did you mean {close[0]!r}?" if close else ""

@@ -93,13 +93,13 @@ def test_own_columns_describe_any_op():
     (packed, swiglu, masked, mixed), _ = read(text)
     assert (packed.case.kv_lens, packed.case.window, packed.case.scale) == ((3, 9), (5, -1), 1.0)
     assert (swiglu.case.tokens, swiglu.case.hidden, swiglu.case.clamp) == (7, 1024, 7.5)
-    assert "mask" in OPS["attention"].build(masked.case, None)
+    assert "mask" in OPS["attention"].family.build(masked.case, None)
     assert "column heads (C) holds '4': swiglu has no such column" in mixed.problem
 
 
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 def test_a_case_can_be_pasted_from_a_report(op):
-    for case in op.directed(Space(), "cpu")[:40]:
+    for case in op.family.directed(Space(), "cpu")[:40]:
         again = case_from(op, flag_fields([str(case)], "--shape", names_of(op)))
         assert str(again) == str(case) and again.documents == case.documents
 

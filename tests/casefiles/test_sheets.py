@@ -69,7 +69,7 @@ def test_a_row_that_is_rewritten_for_sparse_mla_keeps_its_answers():
     from kernvet.verify.ops.catalogue import OPS
 
     options = {"window": (4, 1), "indices": "full", "sinks": True}
-    case = OPS["compressed_mla"].make("float32", {"topk": 9}, options, {"q_len": (3, 8), "kv_len": (20, 11)})
+    case = OPS["compressed_mla"].family.make("float32", {"topk": 9}, options, {"q_len": (3, 8), "kv_len": (20, 11)})
     sparse = stand_in(OPS["sparse_mla"]).declaration
     (form,) = sparse_forms(case, sparse)
     packed = Oracle(stand_in(OPS["compressed_mla"]).declaration, case, "cpu").compute()

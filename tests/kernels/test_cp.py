@@ -11,6 +11,7 @@ from kernvet.kernels import cp, declared
 from kernvet.kernels.cp.fused import Fused
 from kernvet.refs.partitions import hybrid_zigzag
 from kernvet.verify import KernelFault, check, kernel
+from kernvet.verify.checks.runner import Runner
 from kernvet.verify.engine.run import verify_case
 from kernvet.verify.ranks.executor import Executor
 from kernvet.verify.report.model import KernelReport, Observer
@@ -36,8 +37,8 @@ def cases(declaration, ranks):
         packed = {"q_len": lengths} if op.name == "varlen_attention" else {}
         sizes = {name: n for name, n in sizes.items() if name in op.sizes} | ({"batch": 3} if packed else {})
         options = {name: x for name, x in options.items() if space.offers(name)}
-        case = op.make(dtype, sizes, options, packed).replace(subgroup=ranks == 2, seed=ranks + turn)
-        assert op.admits(space, case), case
+        case = op.family.make(dtype, sizes, options, packed).replace(subgroup=ranks == 2, seed=ranks + turn)
+        assert op.family.admits(space, case), case
         yield case
 
 
@@ -48,7 +49,7 @@ def passes(function, rank_counts, device="cpu"):
         for ranks in rank_counts:
             for case in cases(target.declaration, ranks):
                 verify_case(
-                    executor, report, Observer(), case, ["values", "inputs_intact", "determinism"], shrink=False
+                    Runner(executor), report, Observer(), case, ["values", "inputs_intact", "determinism"], shrink=False
                 )
     assert (report.verdict, report.cases) == ("pass", len(SHAPES) * len(rank_counts)), str(report)
 

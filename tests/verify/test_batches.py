@@ -9,7 +9,7 @@ from kernvet.kernels import declared
 from kernvet.refs.partitions import hybrid_zigzag
 from kernvet.verify import KernelFault, UsageError
 from kernvet.verify.engine.batch_split import check_batch_split
-from kernvet.verify.engine.workload import work_note, work_shares
+from kernvet.verify.engine.workload import work_shares, workload
 
 
 def splitter(batch, cu_seqlens, ranks, rank, multiple=2, fill=None, second=lambda ranks, rank: 2 * ranks - 1 - rank):
@@ -87,14 +87,19 @@ def test_shares_of_the_work():
     assert work_shares(contiguous, causal.replace(window=(1, 0))) == [7 / 15, 8 / 15]
     assert work_shares(zigzag, causal.replace(q_len=5, kv_len=5)) == [3 / 15, 12 / 15]  # rank 0's last chunk is padding
     assert work_shares(declared.tiled_attention.__kernvet__, causal.replace(ranks=1)) is None
-    assert "28% 72%. The busiest has 1.44x" in work_note(contiguous, [causal.replace(causal=False, ranks=4), causal])
-    assert "64 causal tokens" in work_note(zigzag, [causal.replace(ranks=8), causal.replace(q_len=64, kv_len=64)])
+    assert (
+        "28% 72%. The busiest has 1.44x"
+        in workload(contiguous, [causal.replace(causal=False, ranks=4), causal]).summary
+    )
+    assert (
+        "64 causal tokens" in workload(zigzag, [causal.replace(ranks=8), causal.replace(q_len=64, kv_len=64)]).summary
+    )
 
 
 def test_shares_of_packed_and_sparse_work():
     packed = complete("varlen_attention", "float32", {"ranks": 2}, {"causal": True}, {"q_len": (2, 0, 6)})
     assert work_shares(declared.allgather_contiguous_cp.__kernvet__, packed) == [6 / 24, 18 / 24]
     sparse = declared.sparse_mla_cp.__kernvet__
-    case = sparse.op.make("float32", {"q_len": 8, "kv_len": 8, "topk": 4, "ranks": 2}, {})
-    listed = (sparse.op.build(case, sparse.space())["indices"] >= 0).sum((0, 2)).double()
+    case = sparse.op.family.make("float32", {"q_len": 8, "kv_len": 8, "topk": 4, "ranks": 2}, {})
+    listed = (sparse.op.family.build(case, sparse.space())["indices"] >= 0).sum((0, 2)).double()
     assert work_shares(sparse, case)[1] == listed[2:6].sum() / listed.sum()

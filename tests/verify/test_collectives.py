@@ -33,9 +33,9 @@ def on_ranks(body, ranks, subgroup=False, device="cpu", timeout=600, **declared)
         return q.new_zeros(*q.shape[:-1], v.shape[-1])
 
     declaration = Target.of(calls).declaration
-    case = declaration.op.directed(declaration.space([ranks]), "cpu")[0].replace(subgroup=subgroup)
+    case = declaration.op.family.directed(declaration.space([ranks]), "cpu")[0].replace(subgroup=subgroup)
     with Executor(Target.of(calls), device, Settings(timeout=timeout, compile_timeout=timeout)) as executor:
-        executor.ask(run_once, case, setup=Setup())
+        executor.ask(run_once, case, {"setup": Setup()})
     return executor
 
 

@@ -54,15 +54,15 @@ def test_keys_may_change_places_only_within_rounding():
 
 
 def drawn(op, space, count=60):
-    return itertools.islice((x for x in examples(op.strategy(space), 0) if op.admits(space, x)), count)
+    return itertools.islice((x for x in examples(op.family.strategy(space), 0) if op.family.admits(space, x)), count)
 
 
 @pytest.mark.parametrize("name", ["topk", "indexer", "indexer_loss"])
 def test_no_row_is_empty_if_so_declared(name):
     op, space = OPS[name], Space(empty_rows=False, work=2**19)
     for case in drawn(op, space):
-        assert op.malformed(case) is None
-        inputs = op.build(case, space)
+        assert op.family.malformed(case) is None
+        inputs = op.family.build(case, space)
         if name != "indexer_loss":
             width = dict.fromkeys(op.size_keywords, case.topk)
             inputs["indices"] = op.reference(**case.options | inputs, **width, empty_index=-1)["indices"].value
@@ -72,7 +72,7 @@ def test_no_row_is_empty_if_so_declared(name):
 def test_the_loss_gets_distinct_causal_keys_and_a_distribution_over_them():
     op, space = OPS["indexer_loss"], Space(work=2**19)
     for case in drawn(op, space):
-        inputs = op.build(case, space)
+        inputs = op.family.build(case, space)
         keys, target = inputs["indices"].sort().values, inputs["target"]
         assert ((keys.diff() > 0) | (keys[..., 1:] < 0)).all(), case
         assert (keys <= torch.arange(case.q_len)[:, None] + max(0, case.kv_len - case.q_len)).all(), case

@@ -8,15 +8,16 @@ import pytest
 import torch
 
 from kernvet.fixtures import Space, inputs, pieces
-from kernvet.refs import slots, sparse_mla
+from kernvet.refs import sparse_mla
+from kernvet.refs.chunked import slots
 from kernvet.verify import check
 from kernvet.verify.ops.catalogue import OPS
 from kernvet.verify.ranks import transport
-from kernvet.verify.spec import op
+from kernvet.verify.spec import size_policy
 from kernvet.verify.spec.recent import Recent
 
 SPARSE = OPS["sparse_mla"]
-GLM5 = SPARSE.models(Space())["glm5-32k"]
+GLM5 = SPARSE.family.models(Space())["glm5-32k"]
 SMALL = GLM5.replace(q_len=50, kv_len=300, heads=2, topk=40, head_dim=16, value_dim=16)
 
 
@@ -35,7 +36,7 @@ def test_large_results_arrive_whole_and_leave_no_descriptor():
     assert set(os.listdir("/proc/self/fd")) == before
 
 
-def test_a_vast_case_evicts_all_others():
+def test_a_case_of_gigabytes_evicts_all_others():
     built = []
     recent = Recent(SPARSE, built.append, most=4)
     for case in (SMALL, SMALL, GLM5, GLM5, SMALL):
@@ -43,8 +44,8 @@ def test_a_vast_case_evicts_all_others():
     assert built == [SMALL, GLM5, SMALL]
 
 
-def test_a_vast_case_says_that_it_had_no_history_check(monkeypatch):
-    monkeypatch.setattr(op, "_VAST", 1)
+def test_a_case_of_gigabytes_says_that_it_had_no_history_check(monkeypatch):
+    monkeypatch.setattr(size_policy, "_GIGABYTES_OF_RESULTS", 1)
     report = check("torch_sparse_mla", cases=0, device="cpu")
     assert report.verdict == "pass" and report.checks["values"] and "gigabytes" in report.not_run["history"]
 
@@ -52,7 +53,7 @@ def test_a_vast_case_says_that_it_had_no_history_check(monkeypatch):
 @pytest.mark.parametrize("name", ["sparse_mla", "compressed_mla"])
 def test_inputs_drawn_in_pieces_are_distinct_and_do_not_depend_on_the_cores(name, monkeypatch):
     monkeypatch.setattr(pieces, "_PIECE", 100)
-    model = OPS[name].models(Space())["glm5-32k"]
+    model = OPS[name].family.models(Space())["glm5-32k"]
     documents = {"q_len": (50,), "kv_len": (300,)} if model.documents else {}
     case = model.replace(q_len=50, kv_len=300, heads=2, topk=40, head_dim=16, documents=documents)
     case = case.replace(value_dim=16) if name == "sparse_mla" else case

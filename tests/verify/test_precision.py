@@ -26,7 +26,7 @@ def test_an_option_at_the_end_of_its_range_is_not_fitted_past_it():
     from kernvet.verify.numerics.precision import NONE, bias
 
     declaration = fused_swiglu_quant.__kernvet__
-    case = declaration.op.make("bfloat16", {"tokens": 64}, {"format": "hifloat8", "target_amax": 32768.0})
+    case = declaration.op.family.make("bfloat16", {"tokens": 64}, {"format": "hifloat8", "target_amax": 32768.0})
     oracle = Oracle(declaration, case, "cpu")
     name, ratio = bias(oracle, {"y_origin": 1.05 * oracle.expected(NONE)["y_origin"].value}, try_options=True)
     assert (name, ratio) == ("y_origin", pytest.approx(1.05))

@@ -12,7 +12,6 @@ import torch
 
 from kernvet.fixtures import Case, Space
 from kernvet.verify import Unsupported, UsageError, check, kernel
-from kernvet.verify.numerics.compare import Mismatch
 from kernvet.verify.ops.catalogue import OPS
 from kernvet.verify.report.error_map import MOST_COLUMNS, MOST_ROWS, WRONG, error_map
 from kernvet.verify.report.files import ReportFiles
@@ -20,6 +19,7 @@ from kernvet.verify.report.html import drawing
 from kernvet.verify.report.html.render import render
 from kernvet.verify.report.junit import junit_xml
 from kernvet.verify.report.model import Failure, KernelReport, Measurement
+from kernvet.verify.spec.mismatch import Mismatch
 
 HOSTILE = '</style><script src="x">&amp; ]]> \x00\x1b[31m \udc80 {{ 1 }} 核'
 SHOWN = r'</style><script src="x">&amp; ]]> \x00\x1b[31m \udc80 {{ 1 }} 核'
@@ -156,7 +156,7 @@ def test_a_heat_map_of_a_huge_result_is_small_and_loses_no_element():
 
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 def test_every_result_of_every_op_can_be_drawn(op):
-    case = op.named(Space())[0]
+    case = op.family.named(Space())[0]
     for name in (*op.outputs, *op.gradients):
         wrong = torch.zeros([op.extents(case).get(size, 3) for size in op.slot(name).axes], dtype=torch.bool)
         wrong.view(-1)[-1] = True

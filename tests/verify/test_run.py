@@ -12,8 +12,8 @@ from kernvet.kernels.declared.tiled import declare
 from kernvet.kernels.planted import maths
 from kernvet.verify import KernelFault, UsageError, check, kernel
 from kernvet.verify.checks.examine import examine
+from kernvet.verify.checks.runner import Runner
 from kernvet.verify.checks.trial import Trial
-from kernvet.verify.numerics.precision import Precision
 from kernvet.verify.ranks.executor import Executor
 from kernvet.verify.settings import Settings
 from kernvet.verify.spec.discovery import Target
@@ -112,8 +112,8 @@ def test_real_rounding_that_sparse_results_show_in_few_rows_is_no_fault():
     declared = declare(OutputOnly(), dtypes=["bfloat16"], sizes=sizes, options={"causal": [True]})
     case = make_case("attention", declared.__kernvet__.space(), "bfloat16", (3200,), dims=(128, 128), values=("coded",))
     with Executor(Target.of(declared), "cpu", Settings()) as executor:
-        trial = Trial(executor, Precision(), case)
-        assert examine(trial, ()).finding is None and trial.terms
+        trial = Trial(Runner(executor), case)
+        assert examine(trial, ()).finding is None and trial.pass_rule.terms
 
 
 def test_the_heavy_tail_of_many_short_rows_is_no_fault():
@@ -122,8 +122,8 @@ def test_the_heavy_tail_of_many_short_rows_is_no_fault():
     shape = {"batch": 17, "heads": (65, 65), "dims": (3, 3), "options": options, "seed": 2129692658}
     case = make_case("attention", declared.__kernvet__.space(), "float16", (9,), (4,), **shape)
     with Executor(Target.of(declared), "cpu", Settings()) as executor:
-        trial = Trial(executor, Precision(), case)
-        assert examine(trial, ()).finding is None and trial.terms
+        trial = Trial(Runner(executor), case)
+        assert examine(trial, ()).finding is None and trial.pass_rule.terms
 
 
 def test_a_lost_key_that_rounding_could_hide_still_fails():

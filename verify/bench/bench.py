@@ -12,17 +12,19 @@ from rich.text import Text
 
 from ...fixtures import Case, Space
 from ...fixtures.casefiles.fields import BadField
-from ..casefiles.choose import device_for, exclusion, for_kernel
+from ..casefiles.choose import exclusion, for_kernel
 from ..casefiles.cost import cpu_seconds, too_large
 from ..casefiles.describe import case_from, flag_fields, names_of
+from ..checks.runner import Runner
+from ..engine.devices import choose_device, why_not_here
+from ..engine.timing import ROUNDS, Timer, Timing, spread_in_words
 from ..errors import CallFailed, Unsupported, UsageError, unknown
-from ..ranks.executor import LARGE, Executor
+from ..ranks.executor import Executor
 from ..report.model import Measurement
 from ..report.terminal import console
 from ..settings import Settings
 from ..spec.discovery import Target
 from ..spec.op import Op
-from .timing import ROUNDS, Timer, Timing, spread_in_words
 
 _SUITS_A_CPU = 10  # seconds
 _FIGURES: dict[str, Callable[[Timing], float | None]] = {
@@ -76,9 +78,9 @@ def _device(targets: Sequence[Target], settings: Settings) -> str:
         ops = " and ".join(f"{target.name} is for {target.declaration.op.name}" for target in targets)
         raise UsageError(f"only kernels for one op can be compared: {ops}")
     for target in sorted(targets, key=lambda target: not target.declaration.devices):
-        device, why = device_for(target, settings)
-        if device is None:
-            raise UsageError(f"{target.name} cannot be timed: {why.replace('was asked for', 'is the device in use')}")
+        if (device := choose_device(target.declaration, settings.device)) is None:
+            why = why_not_here(target.declaration, settings.device, "is the device in use")
+            raise UsageError(f"{target.name} cannot be timed: {why}")
         settings = dataclasses.replace(settings, device=device)
     return str(settings.device)
 
@@ -98,7 +100,7 @@ def _spaces(targets: Sequence[Target], ranks: Sequence[int] | None) -> list[Spac
 def _cases(targets: Sequence[Target], settings: Settings, flags: BenchFlags, device: str) -> dict[str, Case]:
     op, cases = targets[0].declaration.op, {}
     for space in _spaces(targets, settings.ranks):
-        models, (ranks,) = op.models(space), space.ranks
+        models, (ranks,) = op.family.models(space), space.ranks
         for name in set(settings.case or ()) - set(models):
             raise unknown(f"case of {op.name}", name, models)
         wanted = {name: models[name] for name in settings.case or ()}
@@ -127,10 +129,10 @@ def _usual(targets: Sequence[Target], space: Space, device: str) -> dict[str, Ca
         barred = any(exclusion(x.declaration, for_kernel(x.declaration, case, space.ranks)) for x in targets)
         return not (slow or barred or too_large(op, case, device, judged=False))
 
-    if models := {name: case for name, case in op.models(space).items() if suits(case)}:
+    if models := {name: case for name, case in op.family.models(space).items() if suits(case)}:
         return models
-    small = [case for case in op.named(space) if case.ranks in space.ranks and suits(case)]
-    small = small or sorted(filter(suits, op.directed(space, device)), key=op.work)[-3:]
+    small = [case for case in op.family.named(space) if case.ranks in space.ranks and suits(case)]
+    small = small or sorted(filter(suits, op.family.directed(space, device)), key=op.family.work)[-3:]
     return {f"small-{number}": case for number, case in enumerate(small, 1)}
 
 
@@ -146,13 +148,14 @@ def _measure(executors: Sequence[Executor], case: Case, flags: BenchFlags) -> li
                     own = for_kernel(executor.declaration, case, [case.ranks])
                     if reason := exclusion(executor.declaration, own):
                         raise Unsupported(reason)
-                    states[place] = Timer(executor, own, flags.seconds, flags.threads)
+                    states[place] = Timer(Runner(executor), own, flags.seconds, flags.threads)
                 if isinstance(timer := states[place], Timer):
                     timer.round()
             except (Unsupported, CallFailed) as error:
                 states[place] = error
-    for executor in executors if op.work(case) > LARGE and not op.is_vast(case) else ():
-        executor.restart()  # its workers remember their inputs, though only one vast case
+    policy = op.policy(case)
+    for executor in executors if policy.frees_memory and not policy.held_alone else ():
+        executor.restart()  # its workers remember their inputs, except those of a case that is held alone
     return [x.result() if isinstance(x, Timer) else x for x in states.values()]
 
 

@@ -9,7 +9,7 @@ from ...fixtures import Case, Space
 from ...refs.band import Band
 from ..ops.catalogue import OPS
 from ..spec.declaration import Declaration
-from ..spec.op import GRAD_OUT, Tensors
+from ..spec.slot import GRAD_OUT, Tensors
 from .runner import Form
 
 _REWRITTEN = "Run as sparse_mla: the sequences lie end to end, and each slot that the mask mode hides holds -1."
@@ -19,10 +19,10 @@ def sparse_forms(case: Case, declaration: Declaration) -> Iterator[Form | str]:
     if not case.indices:
         yield "sparse_mla needs indices, and the row has no ori_sparse_size"
         return
-    make = functools.partial(OPS["sparse_mla"].make, case.dtype, seed=case.seed)
+    make = functools.partial(OPS["sparse_mla"].family.make, case.dtype, seed=case.seed)
     shared = {name: case.sizes[name] for name in ("heads", "head_dim", "topk")}
     options = {"scale": case.scale, "sinks": case.sinks}
-    aligned = declaration.causal_align == "bottom_right" or case.q_lens == case.kv_lens
+    aligned = declaration.conventions["causal_align"] == "bottom_right" or case.q_lens == case.kv_lens
     if len({*zip(case.q_lens, case.kv_lens)}) == 1 and not case.window and (aligned or not case.causal):
         sizes = shared | {"batch": case.batch, "q_len": case.q_lens[0], "kv_len": case.kv_lens[0]}
         yield Form(make(sizes, options | {"causal": case.causal}, values=("full",)))
@@ -33,7 +33,7 @@ def sparse_forms(case: Case, declaration: Declaration) -> Iterator[Form | str]:
 
 
 def _rewritten(case: Case) -> Tensors:
-    packed, rows = OPS[case.op].build(case, Space()), []
+    packed, rows = OPS[case.op].family.build(case, Space()), []
     for indices, length, start in zip(packed["indices"].split(case.q_lens), case.kv_lens, packed["cu_seqlens_kv"]):
         band = Band.of(len(indices), length, case.causal, case.window, "bottom_right")
         distance = indices - torch.arange(len(indices))[:, None]

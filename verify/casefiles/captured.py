@@ -15,25 +15,34 @@ from ...fixtures.casefiles import cells
 from ...fixtures.casefiles.fields import BadField, Description, Fields
 from ...fixtures.casefiles.tensors import Group
 from ...refs import ROUNDING_TERMS
-from ...refs.band import ALIGNMENTS
 from ..numerics.oracle import Oracle
 from ..numerics.precision import NONE
 from ..ops.catalogue import OPS
 from ..spec.declaration import Declaration
 from ..spec.discovery import Target
-from ..spec.op import GRAD_OUT, Op, Tensors
-from ..worker import conventions
+from ..spec.op import Op
+from ..spec.registry import all_conventions
+from ..spec.slot import GRAD_OUT, Slot, Tensors
+from ..worker.conventions import from_kernel
 from .describe import case_from, input_dtype, names_of, op_named, switched_on, texts_of
 from .runner import Form
 from .stored import Stored, stand_in
 
-CONVENTIONS = ("layout", "causal_align", "lse_base", "lse_includes_sink", "empty_index", "rounds")
 _ANSWER = "expected_"
 _PARTS = {"value": _ANSWER, "sigma": "sigma_", "or_infinite": "or_infinite_", "or_up_to": "or_up_to_"}
 
 
+def _how_to_read() -> list[str]:
+    """The keys that are keywords of a declaration."""
+    return ["layout", *all_conventions(), "rounds"]
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
 def known_keys() -> list[str]:
-    return list(dict.fromkeys(["op", *CONVENTIONS, *(name for op in OPS.values() for name in names_of(op))]))
+    return list(dict.fromkeys(["op", *_how_to_read(), *(name for op in OPS.values() for name in names_of(op))]))
 
 
 def to_group(name: str, oracle: Oracle) -> Group:
@@ -44,8 +53,11 @@ def to_group(name: str, oracle: Oracle) -> Group:
         tensors |= {
             prefix + result: x.cpu() for part, prefix in _PARTS.items() if (x := getattr(estimate, part)) is not None
         }
-    conventions = {"layout": "bshd", "lse_base": "e", "empty_index": "-1", "causal_align": declaration.causal_align}
-    conventions |= {"lse_includes_sink": json.dumps(declaration.lse_includes_sink)}
+    # The tensors are the reference's, so no convention that would translate them applies.
+    conventions = {
+        x.name: _text(x.default if x.encoding else value) for x, value in declaration.followed() if not x.permits
+    }
+    conventions["layout"] = next(iter(oracle.op.layouts))
     return Group(
         name, tensors, {**texts_of(oracle.case), **conventions, "rounds": " ".join(sorted(declaration.rounds))}
     )
@@ -75,7 +87,7 @@ def to_stored(group: Group, overrides: Fields, targets: Sequence[Target]) -> Sto
             slot.discrete or x.is_floating_point()
         ):
             raise BadField(f"{name} cannot be {dtype_name(x.dtype)}")
-    read = set(map(cells.key, ("op", "format", *CONVENTIONS, *names_of(op))))
+    read = set(map(cells.key, ("op", "format", *_how_to_read(), *names_of(op))))
     if unread := [name for name in group.metadata if cells.key(name) not in read]:
         notes.append(f"Metadata that kernvet does not read: {', '.join(unread)}.")
 
@@ -105,16 +117,15 @@ def _positional(op: Op) -> list[str]:
 
 
 def _conventions(op: Op, fields: Fields, own: Declaration) -> dict[str, Any]:
-    choices = {
-        "layout": op.layouts,
-        "causal_align": ALIGNMENTS,
-        "lse_base": ("e", "2"),
-        "empty_index": ("-1", "kv_len"),
-    }
-    chosen: dict[str, Any] = {name: getattr(own, name) for name in CONVENTIONS}
-    chosen |= {name: fields.choice(name, *values) for name, values in choices.items() if name in fields}
-    chosen["empty_index"] = -1 if chosen["empty_index"] == "-1" else chosen["empty_index"]
-    chosen["lse_includes_sink"] = fields.get("lse_includes_sink", cells.flag, own.lse_includes_sink)
+    chosen: dict[str, Any] = {"layout": fields.choice("layout", *op.layouts) if "layout" in fields else own.layout}
+    for convention in op.conventions:
+        name, by_text = convention.name, {_text(choice): choice for choice in convention.choices}
+        if name not in fields:
+            chosen[name] = own.conventions[name]
+        elif isinstance(convention.default, bool):
+            chosen[name] = fields.get(name, cells.flag)
+        else:
+            chosen[name] = by_text[fields.choice(name, *by_text)]
     chosen["rounds"] = fields.get("rounds", lambda text: re.findall(r"\w+", text), sorted(own.rounds))
     if not set(chosen["rounds"]) <= set(ROUNDING_TERMS):
         raise fields.problem("rounds", f"the terms are {', '.join(ROUNDING_TERMS)}")
@@ -156,7 +167,7 @@ def _in_reference_layout(declaration: Declaration, name: str, x: Tensor) -> Tens
     x = x[(None,) * (len(axes) - x.dim())] if _broadcasts(declaration.op, name) else x
     if x.dim() != len(axes):
         raise BadField(f"{name} has shape {list(x.shape)}, but its axes are [{', '.join(axes)}]")
-    return conventions.from_kernel(declaration, name, x)
+    return from_kernel(declaration, name, x)
 
 
 def _case(op: Op, fields: Fields, tensors: Tensors) -> Case:
@@ -194,7 +205,7 @@ def _behind_derived(op: Op, dtype: str, sizes: dict[str, int], seen: dict[str, i
         for size in (size for size in op.sizes if size not in (*sizes, "ranks")):
 
             def extent(n: int, size: str = size, axis: str = axis) -> int:
-                return op.extents(op.make(dtype, {**sizes, size: n}))[axis]
+                return op.extents(op.family.make(dtype, {**sizes, size: n}))[axis]
 
             n = 1 + bisect.bisect_left(range(1, seen[axis] + 1), seen[axis], key=extent)
             if extent(1) != extent(2 * seen[axis]):
@@ -224,10 +235,22 @@ def _vetted(declaration: Declaration, case: Case, name: str, x: Tensor) -> Tenso
         x.is_floating_point() != wanted.is_floating_point or not torch.equal(converted.to(x.dtype), x)
     ):
         raise BadField(f"{name} is {dtype_name(x.dtype)}; it must be {dtype_name(wanted)}")
+    for convention, value in declaration.followed():
+        converted = (
+            convention.encoding.decode_input(value, slot, converted, case.sizes) if convention.encoding else converted
+        )
     if slot.positions_in:
         extent = case.sizes[slot.positions_in]
-        converted = converted if declaration.empty_index == -1 else converted.masked_fill(converted == extent, -1)
         if len(outside := converted[(converted < -1) | (converted >= extent)]):
-            hint = "; if that marks an empty slot, give --set empty_index=kv_len" * int(outside[0] == extent)
+            hint = _hint_for_empty_slots(op, slot, outside[:1], case)
             raise BadField(f"{name} holds {int(outside[0])}, outside -1..{extent - 1}{hint}")
     return converted.contiguous()
+
+
+def _hint_for_empty_slots(op: Op, slot: Slot, position: Tensor, case: Case) -> str:
+    """Names the convention, if there is one, under which `position` marks an empty slot."""
+    for convention in op.conventions:
+        for value in convention.choices:
+            if convention.encoding and convention.encoding.decode_input(value, slot, position, case.sizes) == -1:
+                return f"; if that marks an empty slot, give --set {convention.name}={_text(value)}"
+    return ""

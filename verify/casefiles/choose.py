@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ...fixtures import Case
-from ..engine.run import choose_device, why_not_here
+from ..engine.devices import choose_device, why_not_here
 from ..settings import Settings
 from ..spec.declaration import Declaration
 from ..spec.discovery import Target, built_in
@@ -21,7 +21,7 @@ def for_kernel(declaration: Declaration, case: Case, ranks: Sequence[int] | None
 def exclusion(declaration: Declaration, case: Case) -> str | None:
     """Why the declaration does not admit the case."""
     op, space = declaration.op, declaration.space([case.ranks])
-    if op.admits(space, case):
+    if op.family.admits(space, case):
         return None
     if case.dtype not in space.dtypes:
         return f"it takes {' or '.join(space.dtypes)}, not {case.dtype}"
@@ -30,7 +30,7 @@ def exclusion(declaration: Declaration, case: Case) -> str | None:
     for name, size in case.sizes.items():
         if not space.allows(name, size):
             return f"its sizes exclude {name}={size}"
-    off = op.make(case.dtype, case.sizes, None, case.documents).options
+    off = op.family.make(case.dtype, case.sizes, None, case.documents).options
     for name, value in case.options.items():
         choices = space.choices(name)
         if value != off[name] and not space.offers(name):
@@ -41,7 +41,8 @@ def exclusion(declaration: Declaration, case: Case) -> str | None:
         return "its `where` excludes the case"
     if space.padding:
         return f"its partition cannot share these lengths among {case.ranks} ranks"
-    return "its declaration excludes the case" + ", which may have rows that see no key" * (not space.empty_rows)
+    spared = [x.permits.name for x, permitted in declaration.followed() if x.permits and not permitted]
+    return "its declaration excludes the case" + "".join(f", which may have {name}" for name in spared)
 
 
 def device_for(target: Target, settings: Settings) -> tuple[str | None, str]:
@@ -67,4 +68,4 @@ def default_kernels(op_name: str, compiled_first: bool = False) -> list[Target]:
 
 
 def is_compiled(target: Target) -> bool:
-    return "tilelang" in target.name
+    return "tilelang" in target.declaration.requires

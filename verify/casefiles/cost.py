@@ -41,7 +41,7 @@ def _multiply_adds_per_second() -> float:
 
 
 def cpu_seconds(op: Op, case: Case, judged: bool) -> float:
-    return op.work(case) * (_VERIFYING if judged else _TIMING) / _multiply_adds_per_second()
+    return op.family.work(case) * (_VERIFYING if judged else _TIMING) / _multiply_adds_per_second()
 
 
 def too_large(op: Op, case: Case, device: str, judged: bool = True) -> str | None:

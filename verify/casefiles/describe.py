@@ -94,8 +94,10 @@ def case_from(
 
 def made(description: Description, **extras: Any) -> Case:
     op = OPS[description.op]
-    case = op.make(description.dtype, description.sizes, description.options, description.documents).replace(**extras)
-    if problem := op.malformed(case):
+    case = op.family.make(description.dtype, description.sizes, description.options, description.documents).replace(
+        **extras
+    )
+    if problem := op.family.malformed(case):
         raise BadField(f"it is no case of {op.name}: {problem}")
     return case
 
@@ -109,7 +111,7 @@ def _strides(op: Op, text: str) -> dict[str, str]:
 
 def is_switch(op: Op, option: str) -> bool:
     """A flag, or an option that stands for a tensor."""
-    return op.option_problem(option, True) is None
+    return op.family.option_problem(option, True) is None
 
 
 def _option(op: Op, fields: Fields, name: str) -> Any:
@@ -120,17 +122,17 @@ def _option(op: Op, fields: Fields, name: str) -> Any:
     readings = cells.readings(text)
     if is_switch(op, name):  # a recipe, which only a whole case can vouch for
         example = _example(op.name, name)
-        if problem := op.malformed(example.replace(**{name: readings[-1]})):
+        if problem := op.family.malformed(example.replace(**{name: readings[-1]})):
             recipe = example.options[name]
             hint = "" if recipe is True else f", or a recipe such as {json.dumps(recipe)} ({problem})"
             raise fields.problem(name, f"it must be TRUE or FALSE{hint}")
         return readings[-1]
     for value in readings:
-        if not op.option_problem(name, value):
+        if not op.family.option_problem(name, value):
             return value
     if on is False:
         return None
-    raise fields.problem(name, f"it must be {op.option_problem(name, readings[-1])}")
+    raise fields.problem(name, f"it must be {op.family.option_problem(name, readings[-1])}")
 
 
 def switched_on(op_name: str, option: str) -> Any:
@@ -146,13 +148,13 @@ def _example(op_name: str, option: str) -> Case:
 @functools.cache
 def input_dtype(op_name: str, name: str) -> torch.dtype:
     """That of a small case's input: the record does not say which inputs are integers."""
-    built = (OPS[op_name].build(case, Space()) for case in _directed(op_name))
+    built = (OPS[op_name].family.build(case, Space()) for case in _directed(op_name))
     return next((inputs[name].dtype for inputs in built if name in inputs), torch.int32)
 
 
 @functools.cache
 def _directed(op_name: str) -> list[Case]:
-    return OPS[op_name].directed(Space(), "cpu")
+    return OPS[op_name].family.directed(Space(), "cpu")
 
 
 def texts_of(case: Case) -> Mapping[str, str]:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ...fixtures import Case, Space
+from ...fixtures import Case
 from ...fixtures.sampling import examples
-from ..engine.run import choose_device
+from ..engine.devices import choose_device
 from ..errors import UsageError, unknown
 from ..failures.store import load, replay_plan
 from ..numerics.oracle import Oracle
@@ -90,28 +90,29 @@ def _drawn(source: str, kind: str, settings: Settings) -> tuple[Declaration, Ite
         declaration = resolve_one(source).declaration
     op, space = declaration.op, declaration.space(work=_WORK)
     barred = limits.get(op.name, {}).get("options", ())  # so that few of a kernel's cases are drawn in vain
+    random = op.randomness and op.randomness.option
     drawn_options = {
         name: values
         for name, values in (space.options or {}).items()
-        if values is not None or (name not in barred and Space().offers(name))
+        if values is not None or (name not in barred and name != random)
     }
     space = dataclasses.replace(space, options=drawn_options)
     if kind == "gguf" and op.name not in limits:
         raise UsageError(f"GGUF holds only {' and '.join(limits)}; export {op.name} as .safetensors")
-    models = op.models(space)
+    models = op.family.models(space)
     for name in set(settings.case or ()) - set(models):
         raise unknown(f"case of {op.name}", name, models)
 
     def admitted() -> Iterator[Case]:
-        drawn = examples(op.strategy(space), settings.seed)
-        while case := next((x for x in itertools.islice(drawn, _MOST_REJECTIONS) if op.admits(space, x)), None):
+        drawn = examples(op.family.strategy(space), settings.seed)
+        while case := next((x for x in itertools.islice(drawn, _MOST_REJECTIONS) if op.family.admits(space, x)), None):
             yield case
 
     return declaration, (models[name] for name in settings.case) if settings.case else admitted()
 
 
 def _entries(kind: str, oracle: Oracle, number: int, drawn: bool) -> list[Any]:
-    if reason := known_only_to_kernel(oracle.case):
+    if reason := known_only_to_kernel(oracle.op, oracle.case):
         raise _Unfit(reason)
     if kind == "gguf":
         from .gguf_cases import inexpressible, to_tests
@@ -123,7 +124,7 @@ def _entries(kind: str, oracle: Oracle, number: int, drawn: bool) -> list[Any]:
         from .captured import to_group
 
         entries = [to_group(f"test.{number}", oracle)]
-    if drawn and not oracle.proves_something(NONE):
+    if drawn and not oracle.is_informative(NONE):
         raise _Unfit("a result of all zeros would pass")
     return entries
 

@@ -16,7 +16,7 @@ from ...fixtures.strides import layout
 from ...refs.band import Band
 from ..numerics.oracle import Oracle
 from ..numerics.precision import NONE
-from ..spec.op import GRAD_OUT, Tensors
+from ..spec.slot import GRAD_OUT, Tensors
 from ..worker import conventions
 from .describe import made, switched_on
 from .runner import Form
@@ -91,7 +91,7 @@ def _attention(name: str, test: Test) -> Stored:
         name,
         own.case,
         own.inputs() if own.inputs else inputs,
-        lambda declaration: forms(declaration.causal_align),
+        lambda declaration: forms(declaration.conventions["causal_align"]),
         {"causal_align": "top_left"},
         {ours: batched(test.tensors[x]) for ours, x in _ANSWERS[test.op].items() if x in test.tensors},
         notes=notes,
@@ -172,7 +172,7 @@ def inexpressible(oracle: Oracle) -> str | None:
     case, op, mask = oracle.case, oracle.op, oracle.inputs.get("mask")
     if op.name not in EXPRESSIBLE:
         return f"there is no op for {op.name}"
-    off = op.make(case.dtype, case.sizes).options
+    off = op.family.make(case.dtype, case.sizes).options
     for name in EXPRESSIBLE[op.name]["options"]:
         if case.options[name] != off[name]:
             return "the scale is always head_dim ** -0.5" if name == "scale" else f"there is no {name}"
@@ -197,7 +197,7 @@ def _strides(oracle: Oracle, name: str) -> tuple[int, ...]:
 
 def _attention_tests(oracle: Oracle) -> list[Test]:
     case, inputs, expected = oracle.case, oracle.inputs, oracle.expected(NONE)
-    visible = _band(case, oracle.declaration.causal_align)
+    visible = _band(case, oracle.declaration.conventions["causal_align"])
     visible = visible & inputs["mask"][0, 0] if case.mask else visible
     is_causal = torch.equal(visible, _band(case.replace(causal=True, window=None), "top_left"))
     mask_type = _NO_MASK if visible.all() else _CAUSAL_MASK if is_causal else _FULL_MASK

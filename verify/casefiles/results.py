@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...fixtures.casefiles import cells, sheet
-from ..bench.timing import Timing, spread
+from ..engine.timing import Timing, spread
 from ..errors import UsageError
 from ..report.model import Measurement
 from .rows import Request
@@ -100,7 +100,8 @@ class Results:
         for number, (request, result, timing) in sorted(timed.items(), key=lambda item: item[0] in partners):
             pair = partners.get(number)
             base, overhead = (pair.other, pair.time) if pair else (None, None)
-            kernel = result.report.name.partition("[")[0] + " (deterministic)" * bool(base)
+            name = result.target.name if result.target else result.report.name
+            kernel = f"{name} (deterministic)" if base else name
             figures = timing.forward_ms, timing.backward_ms, timing.peak_bytes, overhead
             rows.append(Measurement(kernel, (base or request).title, *figures, device=result.report.device or ""))
         return rows

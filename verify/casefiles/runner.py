@@ -9,22 +9,25 @@ from dataclasses import dataclass, field
 from rich.text import Text
 
 from ...fixtures import Case
-from ..bench.timing import ROUNDS, Timer, Timing
 from ..checks.catalogue import CHECKS
+from ..checks.runner import Runner as KernelRunner
 from ..checks.trial import Trial
 from ..engine.run import verify_case
+from ..engine.timing import ROUNDS, Timer, Timing
 from ..errors import CallFailed, Unsupported
-from ..numerics.precision import NONE, Precision
-from ..ranks.executor import LARGE
+from ..failures.triage import failure_of
+from ..numerics.precision import NONE
+from ..ranks.executor import Executor
 from ..report.model import Failure, KernelReport, Observer
 from ..report.terminal import console, failure_lines
 from ..settings import Settings
 from ..spec.declaration import Declaration
 from ..spec.discovery import Target
-from ..spec.op import Tensors
+from ..spec.slot import GRAD_OUT, Tensors
+from ..worker.state import Given
 from .choose import device_for, exclusion, for_kernel
 from .cost import too_large
-from .given import Given, GivenExecutor, Strides, check_strides, usable_strides
+from .strides import Strides, check_strides, usable_strides
 
 _ON_LARGE_CASES = ("values", "inputs_intact", "determinism", "memory")
 _NEED_A_SEED = ("history", "nan")  # they build relatives of the case
@@ -67,7 +70,7 @@ class Runner(contextlib.ExitStack):
         self.settings, self.any_size, self.out = settings, any_size, console()
         self.reports: list[KernelReport] = []
         self._faults: list[KernelReport] = []
-        self._executors: dict[int, GivenExecutor] = {}
+        self._executors: dict[int, Executor] = {}
 
     def run(self, task: Task, kernels: Sequence[Target]) -> Result:
         reasons = []
@@ -104,26 +107,25 @@ class Runner(contextlib.ExitStack):
 
     def _verify(self, task: Task, target: Target, device: str, form: Form) -> Result:
         if id(target.function) not in self._executors:
-            self._executors[id(target.function)] = GivenExecutor(target, device, self.settings)
-            self.enter_context(self._executors[id(target.function)])
-        executor, case = self._executors[id(target.function)], form.case
-        large = executor.declaration.op.work(case) > LARGE
-        given = Given(case, form.inputs()) if form.inputs else None
-        checks = [x for x in (_ON_LARGE_CASES if large else CHECKS) if not (given and x in _NEED_A_SEED)]
-        result = Result(self.report(f"{target.name}[{task.name}]", executor.declaration.op.name, device), target, case)
-        report = result.report
-        report.skipped_checks, report.notes = dict(executor.declaration.skip), [form.note] * bool(form.note)
-        with executor.using(given):
-            if given and not executor.declaration.empty_rows and _has_empty_rows(executor, case):
-                report.refused["a row sees no key, and it declares empty_rows=False"] += 1
-                return result
-            verify_case(executor, report, Observer(), case, checks, shrink=given is None)
-            if given and form.strides and report.cases and not report.failures:
-                _try_strides(executor, report, given, form.strides)
-            if task.timed and report.cases and all(x.check == "determinism" for x in report.failures):
-                result.timing = _time(executor, report, case)
-        executor.oracle.cache_clear()
-        if large:
+            self._executors[id(target.function)] = self.enter_context(Executor(target, device, self.settings))
+        executor, case, declaration = self._executors[id(target.function)], form.case, target.declaration
+        policy, inputs = declaration.op.policy(case), form.inputs() if form.inputs else None
+        given = None if inputs is None else Given(case, inputs, GRAD_OUT in inputs)
+        affordable = CHECKS if policy.affords_more_references else _ON_LARGE_CASES
+        checks = [name for name in affordable if not (given and name in _NEED_A_SEED)]
+        result = Result(self.report(f"{target.name}[{task.name}]", declaration.op.name, device), target, case)
+        report, runner = result.report, KernelRunner(executor, given)
+        report.skipped_checks, report.notes = dict(declaration.skip), [form.note] if form.note else []
+        if given and (reason := _excluded_inputs(runner, case)):
+            report.refused[reason] += 1
+            return result
+        verify_case(runner, report, Observer(), case, checks, shrink=given is None)
+        if given and form.strides and report.cases and not report.failures:
+            _try_strides(runner, report, given, form.strides)
+        if task.timed and report.cases and all(x.check == "determinism" for x in report.failures):
+            result.timing = _time(runner, report, case)
+        runner.oracle.clear()
+        if policy.frees_memory:
             executor.restart()  # its workers remember their inputs
         return result
 
@@ -161,30 +163,33 @@ def notes_of(report: KernelReport) -> list[str]:
     return [*(f"Check {name} is skipped: {why}." for name, why in report.skipped_checks.items()), *report.notes]
 
 
-def _has_empty_rows(executor: GivenExecutor, case: Case) -> bool:
-    return any(x.or_infinite is not None and x.or_infinite.any() for x in executor.oracle(case).expected(NONE).values())
+def _excluded_inputs(runner: KernelRunner, case: Case) -> str | None:
+    """Why the declaration excludes a file's tensors, which were not built to suit it."""
+    for convention, permitted in runner.declaration.followed():
+        if (inputs := convention.permits) and not permitted and inputs.occurs_in(runner.oracle(case).expected(NONE)):
+            return f"it has {inputs.name}, and the kernel declares {convention.name}=False"
+    return None
 
 
-def _try_strides(executor: GivenExecutor, report: KernelReport, given: Given, strides: Strides) -> None:
-    usable, notes = usable_strides(executor.declaration, given.inputs, strides)
+def _try_strides(runner: KernelRunner, report: KernelReport, given: Given, strides: Strides) -> None:
+    usable, notes = usable_strides(runner.declaration, given.inputs, strides)
     report.notes += notes
-    if not usable or "strides" in executor.declaration.skip:
+    if not usable or "strides" in runner.declaration.skip:
         return
     try:
-        finding = check_strides(Trial(executor, Precision(), given.case), usable)
+        finding = check_strides(Trial(runner, given.case), usable)
     except Unsupported as refusal:
         report.notes.append(f"The kernel refused the file's strides: {refusal}.")
         return
     report.checks["strides"] += 1
     report.not_run.pop("strides", None)
     if finding:
-        failure = Failure("strides", finding.kind, finding.output, finding.message, given.case, finding.cause)
-        fail(report, dataclasses.replace(failure, declaration=finding.declaration, stack=finding.stack))
+        fail(report, failure_of(finding))
 
 
-def _time(executor: GivenExecutor, report: KernelReport, case: Case) -> Timing | None:
+def _time(runner: KernelRunner, report: KernelReport, case: Case) -> Timing | None:
     try:
-        timer = Timer(executor, case, _TIMING_SECONDS)
+        timer = Timer(runner, case, _TIMING_SECONDS)
         for _ in range(ROUNDS):
             timer.round()
     except Unsupported as refusal:

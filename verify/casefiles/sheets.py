@@ -8,7 +8,7 @@ from pathlib import Path
 from ...fixtures import Case
 from ...fixtures.casefiles import cann, cells, sheet
 from ...fixtures.casefiles.files import BadFile
-from ..bench.timing import spread_in_words
+from ..engine.timing import spread_in_words
 from ..report.model import Failure, Measurement
 from ..spec.declaration import Declaration
 from ..spec.discovery import Target

@@ -9,22 +9,26 @@ from typing import Any
 
 from torch import Tensor
 
-from ...fixtures import Case, Space
+from ...fixtures import Case
 from ...fixtures.casefiles.files import BadFile
 from ...refs import ROUNDING_TERMS, Estimate
-from ..checks.trial import Finding, Trial
+from ..checks.runner import Runner
+from ..checks.trial import Trial
+from ..declare import kernel
 from ..errors import Unsupported
 from ..failures.shrink import Shrinker
 from ..failures.triage import Failures
 from ..numerics.compare import compare_values
 from ..numerics.locations import describe
-from ..numerics.precision import NONE, Precision, bias, standing_out
+from ..numerics.precision import NONE
+from ..ranks.executor import Executor
 from ..report.model import KernelReport
 from ..settings import Settings
-from ..spec.declaration import Declaration, kernel
+from ..spec.declaration import Declaration
 from ..spec.discovery import Target
-from ..spec.op import GRAD_OUT, Op, Tensors
-from .given import Given, GivenExecutor
+from ..spec.op import Op
+from ..spec.slot import GRAD_OUT, Tensors
+from ..worker.state import Given
 from .runner import Form
 
 CAPTURED = "captured"
@@ -45,10 +49,10 @@ class Stored:
     needs_backward: bool = False
 
 
-def known_only_to_kernel(case: Case) -> str | None:
+def known_only_to_kernel(op: Op, case: Case) -> str | None:
     """Why no file can hold the answers."""
-    hidden = [name for name in case.active_options if not Space().offers(name)]
-    return f"with {hidden[0]} the right answers depend on the kernel's own random pattern" if hidden else None
+    option = op.random_option(case)
+    return f"with {option} the right answers depend on the kernel's own random pattern" if option else None
 
 
 def stand_in(op: Op, **conventions: Any) -> Target:
@@ -57,39 +61,24 @@ def stand_in(op: Op, **conventions: Any) -> Target:
     def captured(*tensors: Any, **options: Any) -> None:
         raise Unsupported("only its results are at hand")
 
-    names = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in op.keywords if Space().offers(name)]
+    random = op.randomness and op.randomness.option
+    names = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in op.keywords if name != random]
     tensors = inspect.Parameter("tensors", inspect.Parameter.VAR_POSITIONAL)
     captured.__signature__ = inspect.Signature([tensors, *names])  # type: ignore[attr-defined]
     return Target(CAPTURED, kernel(op.name, **conventions)(captured), None)
-
-
-class _CapturedTrial(Trial):
-    """The harness asks a kernel again before it calls a borderline error a fault. Here it can only voice a doubt."""
-
-    doubt = ""
-
-    def _is_biased(self, results: Tensors) -> bool:
-        if found := bias(self.oracle, results, try_options=True):
-            self.doubt = f"The error looks like {found[0]} times {found[1]:.4g}, not like rounding."
-        return False
-
-    def _stays_in_place(self, results: Tensors, terms: frozenset[str]) -> list[str]:
-        if suspects := standing_out(self.oracle, results, terms):
-            self.doubt = f"The error is in a few rows of {', '.join(suspects)}, while rounding shows all over."
-        return []
 
 
 class Reference:
     """kernvet's answers for a stored case, in the file's conventions. Raises `BadFile` if its inputs have none."""
 
     def __init__(self, op: Op, stored: Stored, device: str, settings: Settings) -> None:
-        if reason := known_only_to_kernel(stored.case):
+        if reason := known_only_to_kernel(op, stored.case):
             raise BadFile(reason)
         self.stored, self.case = stored, stored.case.replace(ranks=1, subgroup=False)
         self.target = stand_in(op, backward=GRAD_OUT in stored.inputs, **stored.conventions)
-        self.executor = GivenExecutor(self.target, device, dataclasses.replace(settings, isolate=False))
-        self.given = Given(self.case, stored.inputs)
-        self.oracle = self.given.oracle(self.target.declaration, device)
+        executor = Executor(self.target, device, dataclasses.replace(settings, isolate=False))
+        self.runner = Runner(executor, Given(self.case, stored.inputs, GRAD_OUT in stored.inputs), has_kernel=False)
+        self.oracle = self.runner.oracle(self.case)
         try:
             self.expected = self.oracle.expected(NONE)
         except (ValueError, IndexError, RuntimeError, TypeError, AttributeError) as error:
@@ -120,27 +109,26 @@ class Reference:
 
     def judge(self, report: KernelReport) -> None:
         """Applies the pass rule to the captured results."""
-        precision, results = Precision(), self.stored.results
-        with self.executor.using(self.given, self.oracle):
-            trial = _CapturedTrial(self.executor, precision, self.case, learns=True)
-            failures = Failures(Shrinker(self.executor, precision, trial.space), report, lambda failure: None)
-            if finding := trial.judge("values", results):
-                failures.add_replayed(finding)
-                report.failed_cases, report.failures[-1].declaration = 1, ""  # there is no kernel to declare
-                report.notes.append(
-                    "If these results were computed with other options or conventions, state them in the metadata or "
-                    "with --set, such as causal=true or layout=bhsd."
-                )
-            elif trial.rough:
-                first = self.oracle.mismatches(results, self.expected)[0]
-                rough = Finding("values", self.case, describe(self.oracle.sharding, first), output=first.output)
-                report.rounds = [term for term in ROUNDING_TERMS if term in precision.needed]
-                cause = "it rounds more than it needs to: " + "; ".join(ROUNDING_TERMS[x] for x in report.rounds)
-                report.imprecision = failures.describe(rough, kind="imprecise", cause=cause)
-                report.notes += [f"{trial.doubt} To settle that, name the kernel as TARGET."] * bool(trial.doubt)
-            elif not self.oracle.proves_something(NONE):
-                report.skipped = "nothing was checked: a result of all zeros would have passed"
-                return
+        trial = Trial(self.runner, self.case, learns=True)
+        failures = Failures(Shrinker(self.runner, trial.space), report, lambda failure: None)
+        if finding := trial.judge("values", self.stored.results):
+            failures.add_replayed(finding)
+            report.failed_cases, report.failures[-1].declaration = 1, ""  # there is no kernel to declare
+            report.notes.append(
+                "If these results were computed with other options or conventions, state them in the metadata or "
+                "with --set, such as causal=true or layout=bhsd."
+            )
+        elif imprecise := trial.pass_rule.imprecise:
+            report.rounds = [term for term in ROUNDING_TERMS if term in self.runner.precision.needed]
+            report.imprecision = failures.describe_imprecision(*imprecise)
+            report.imprecision.cause = "it rounds more than it needs to: " + "; ".join(
+                ROUNDING_TERMS[x] for x in report.rounds
+            )
+            if doubt := trial.pass_rule.doubt:
+                report.notes.append(f"{doubt} To settle that, name the kernel as TARGET.")
+        elif not self.oracle.is_informative(NONE):
+            report.skipped = "nothing was checked: a result of all zeros would have passed"
+            return
         report.count(self.case)
         report.checks["values"] += 1
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ...fixtures.casefiles.fields import BadField
 from ...fixtures.casefiles.files import BadFile
-from ..engine.run import choose_device
+from ..engine.devices import choose_device
 from ..errors import UsageError
 from ..ops.catalogue import OPS
 from ..spec.discovery import Target

@@ -1,21 +1,26 @@
 """Results that are declared deterministic must repeat bit for bit."""
 
+from dataclasses import dataclass
+
 from torch import Tensor
 
 from ...fixtures import Case
 from ...fixtures.strides import bits
 from ..numerics.locations import place
 from ..numerics.precision import NONE
-from ..ranks.executor import LARGE
-from ..worker.call import Call, Packed, Setup, Worker
-from .trial import Check, Finding, Trial
+from ..numerics.sharding import Sharding
+from ..worker.call import Call, Setup
+from ..worker.state import Packed, Worker
+from .check import Check
+from .finding import Finding
+from .trial import Trial
 
 _REPEATS = 3
 _REPEATS_ON_A_FULL_GPU = 20
 
 
 def repeat(worker: Worker, case: Case, setup: Setup, times: int) -> list[Packed]:
-    """Only what differs from the first call travels, and only from the first repeat in which something does."""
+    """Calls the kernel `times` times. Only the first repeat that differs from the first call sends its results."""
     repeats: list[Packed] = []
     for _ in range(times):
         with worker.context():
@@ -27,42 +32,56 @@ def repeat(worker: Worker, case: Case, setup: Setup, times: int) -> list[Packed]
     return repeats
 
 
+@dataclass(frozen=True)
+class Varies:
+    """A result whose bits differ between two calls."""
+
+    sharding: Sharding
+    name: str
+    differs: Tensor
+    largest: float
+    repeat: int
+    repeats: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name} is declared deterministic, but repeat {self.repeat} of {self.repeats} differs from the first "
+            f"call in {int(self.differs.sum())} of {self.differs.numel()} elements, by up to {self.largest:.3g}, on "
+            f"{place(self.sharding, self.name, self.differs)}"
+        )
+
+
 def run(trial: Trial) -> Finding | None:
-    if trial.executor.device == "cpu":
+    if trial.runner.executor.device == "cpu":
         times = _REPEATS if trial.thorough else 1
     else:
-        fills_it = trial.op.work(trial.case) > LARGE and not trial.op.is_vast(trial.case)
-        times = _REPEATS_ON_A_FULL_GPU if fills_it else _REPEATS
+        times = _REPEATS_ON_A_FULL_GPU if trial.op.policy(trial.case).gets_many_repeats else _REPEATS
     first = trial.first.results
-    by_rank = trial.ask(repeat, setup=trial.plain, times=times)
+    by_rank = trial.ask(repeat, setup=trial.memory.plain, times=times)
     trial.repeats = times
     for number, packed in enumerate(zip(*by_rank), 1):
         for name, x in trial.whole(packed).items():
             if (differs := _judged(trial, name, bits(x) != bits(first[name]))).any():
                 largest = (x.double() - first[name].double())[differs].abs().max().item()
-                message = (
-                    f"{name} is declared deterministic, but repeat {number} of {times} differs from the first call in "
-                    f"{int(differs.sum())} of {x.numel()} elements, by up to {largest:.3g}, on "
-                    f"{place(trial.oracle.sharding, name, differs)}"
-                )
+                symptom = Varies(trial.oracle.sharding, name, differs, largest, number, times)
                 rounding_only = not trial.judge("determinism", {name: x})
                 cause = "the terms of a sum are added in an order that varies" if rounding_only else "a race"
                 return Finding(
-                    "determinism", trial.case, message, output=name, cause=f"{name} is not deterministic: {cause}"
+                    "determinism", trial.case, symptom, output=name, cause=f"{name} is not deterministic: {cause}"
                 )
     return None
 
 
 def _judged(trial: Trial, name: str, marked: Tensor) -> Tensor:
-    """Leaves out the elements that may hold anything."""
+    """`marked` without the elements that may hold anything."""
     expected = trial.oracle.expected(NONE).get(name) if marked.any() else None
     if expected is None or expected.sigma.shape != marked.shape:
         return marked
     return marked & ~expected.sigma.isinf().to(marked.device)
 
 
-def idle(trial: Trial) -> str | None:
+def why_not(trial: Trial) -> str | None:
     return None if trial.declaration.deterministic else "deterministic is not declared"
 
 
-CHECK = Check("determinism", "declared results repeat bit for bit", run, idle)
+CHECK = Check("determinism", "declared results repeat bit for bit", run, why_not)

@@ -3,44 +3,51 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from ..errors import BrokenContract, CallFailed, Unsupported
+from ..errors import CallFailed, Unsupported
 from ..spec.declaration import Known
 from .catalogue import CHECKS
-from .trial import Finding, Trial
+from .finding import Finding
+from .runner import Runner
+from .trial import Trial
 
 
 @dataclass
 class Outcome:
+    """What the checks made of one case."""
+
     finding: Finding | None = None  # the first that is not known
     known: list[tuple[Known, Finding]] = field(default_factory=list)
     ran: list[str] = field(default_factory=list)
-    idle: dict[str, str] = field(default_factory=dict)
+    not_run: dict[str, str] = field(default_factory=dict)  # checks, with the reason
     refusal: str | None = None  # of the first call; a later one only ends its own check
+
+
+def runner_for(runner: Runner, check: str) -> Runner:
+    """A runner under which `check` applies, even if it needs unusual inputs."""
+    return runner.with_unusual_inputs() if CHECKS[check].unusual_input else runner
 
 
 def examine(trial: Trial, checks: Collection[str] = CHECKS) -> Outcome:
     """Runs `values` and those of `checks` that apply, up to the first failure."""
     outcome, declaration = Outcome(), trial.declaration
     if "poison" not in checks and "guards" not in checks:
-        trial.opening = trial.zeroed
+        trial.opening = trial.memory.zeroed
     for name, check in CHECKS.items():
         if name != "values" and (name not in checks or name in declaration.skip or trial.case.period):
             continue
-        if reason := check.idle(trial):
-            outcome.idle[name] = reason
+        if reason := check.why_not(trial):
+            outcome.not_run[name] = reason
             continue
         try:
             finding = check.run(trial)
         except Unsupported as refusal:
-            outcome.idle[name] = f"the kernel refused: {refusal}"
+            outcome.not_run[name] = f"the kernel refused: {refusal}"
             if name == "values":
                 outcome.refusal = str(refusal)
                 break
             continue
         except CallFailed as error:
-            finding = Finding.of(name, trial.case, error)
-        except BrokenContract as error:
-            finding = Finding(name, trial.case, str(error), "contract", error.output)
+            finding = Finding.of_failed_call(name, trial.case, error)
         if name in declaration.skip and (finding is None or finding.mismatches):
             trial.comparable = finding is None
             continue

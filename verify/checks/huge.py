@@ -15,29 +15,34 @@ from torch import Tensor
 
 from ...fixtures import Case
 from ...fixtures.space import offsets_of
-from ..errors import CallFailed, Unsupported
-from ..spec.op import GRAD_OUT, Op, Tensors
+from ..errors import CallFailed, TorchError, Unsupported
+from ..spec.op import Op
+from ..spec.slot import GRAD_OUT, Tensors
 from ..worker import conventions
-from ..worker.call import Call, Setup, Worker
+from ..worker.call import Call, Setup
 from ..worker.device import memory_free
-from .trial import Finding, Trial
+from ..worker.state import Worker
+from ..worker.torch_errors import recognise
+from .finding import Finding
+from .trial import Trial
 
 
 def _repeating_axis(op: Op, case: Case, name: str, x: Tensor) -> int | None:
-    """`x` belongs to one period, and is in the reference's layout."""
+    """The axis along which `x`, which is one period in the reference's layout, is repeated; None if it is not."""
     huge, small = op.extents(case), op.extents(case.one_period())
     grown = (axis for axis, size in enumerate(op.slot(name).axes) if huge[size] > small[size] == x.shape[axis])
     return next(grown, None)
 
 
 def extremes(worker: Worker, case: Case) -> tuple[Tensors, Tensors]:
+    """Runs the huge case, and returns the lowest and the highest value of each result over the repeats."""
     declaration, op, small = worker.declaration, worker.declaration.op, case.one_period()
     repeats = max(case.sizes[name] // size for name, size in small.sizes.items())
-    period = op.build(small, declaration.space())
+    period = op.family.build(small, declaration.space())
     axes = {name: _repeating_axis(op, case, name, x) for name, x in period.items()}
     # An input that all repeats share would get the sum of their gradients, so only the last repeat sends one.
     shared = any(axes[name] is None for name in op.gradients.values() if name in period)
-    copies = {name: 1 + bool(declaration.backward and op.slot(name).differentiable) for name in period}
+    copies = {name: 2 if declaration.backward and op.slot(name).differentiable else 1 for name in period}
     needed = sum(x.nbytes * copies[name] * (1 if axes[name] is None else repeats) for name, x in period.items())
 
     with _within_memory(worker.device, needed):
@@ -45,7 +50,7 @@ def extremes(worker: Worker, case: Case) -> tuple[Tensors, Tensors]:
         for name, x in period.items():
             if (size := op.slot(name).offsets_of) is not None:
                 x = torch.tensor(offsets_of(case.documents[size]), dtype=x.dtype)
-            x = conventions.with_sentinel(declaration, name, x, op.extents(case))
+            x = conventions.encoded(declaration, name, x, op.extents(case))
             inputs[name] = _repeated(worker, name, x, axes[name], repeats, last_only=shared and name == GRAD_OUT)
         call = Call(worker, case, Setup(), inputs, copy=False)
         with worker.context():
@@ -69,7 +74,7 @@ def extremes(worker: Worker, case: Case) -> tuple[Tensors, Tensors]:
 
 
 def _repeated(worker: Worker, name: str, x: Tensor, axis: int | None, repeats: int, last_only: bool) -> Tensor:
-    """Contiguous in the kernel's layout."""
+    """`x` repeated along `axis`, contiguous in the kernel's layout. With `last_only` the other repeats are zero."""
     declaration, x = worker.declaration, x.to(worker.device)
     if axis is None:
         return conventions.to_kernel(declaration, name, x).contiguous()
@@ -82,7 +87,7 @@ def _repeated(worker: Worker, name: str, x: Tensor, axis: int | None, repeats: i
 
 @contextlib.contextmanager
 def _within_memory(device: torch.device, needed: int) -> Iterator[None]:
-    """Running out of memory on such a case is a refusal. A limit makes it an exception, not the kernel's OOM killer."""
+    """Turns running out of memory into a refusal. On the CPU a limit is set, or Linux would kill the process."""
     limits = resource.getrlimit(resource.RLIMIT_DATA)
     if device.type == "cuda":
         torch.cuda.empty_cache()
@@ -98,7 +103,7 @@ def _within_memory(device: torch.device, needed: int) -> Iterator[None]:
             )
         yield
     except (RuntimeError, MemoryError) as error:
-        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
+        if recognise(error) is not TorchError.OUT_OF_MEMORY:
             raise
         raise Unsupported("a huge case ran out of memory") from error
     finally:
@@ -109,12 +114,12 @@ def run(trial: Trial) -> Finding | None:
     try:
         ((lowest, highest),) = trial.ask(extremes, may_compile=True)
     except CallFailed as error:
-        finding: Finding | None = Finding.of("values", trial.case, error)
+        finding: Finding | None = Finding.of_failed_call("values", trial.case, error)
     else:
-        when = "counting positions within the small case that it repeats, "
+        when = "counting positions within the small case that it repeats"
         finding = trial.judge("values", lowest, when=when) or trial.judge("values", highest, when=when)
     finally:
-        trial.executor.restart()  # gives the memory back
+        trial.runner.executor.restart()  # gives the memory back
     if finding and finding.kind != "hang" and _right_when_small(trial):
         cause = "the same values are right in a small tensor, so an index or an offset probably overflows 32 bits"
         return dataclasses.replace(finding, cause=cause)
@@ -122,8 +127,8 @@ def run(trial: Trial) -> Finding | None:
 
 
 def _right_when_small(trial: Trial) -> bool:
-    small = Trial(trial.executor, trial.precision, trial.oracle.case)
+    small = trial.on(trial.oracle.case)
     try:
-        return not small.judge("values", small.open(small.zeroed).results)
+        return not small.judge("values", small.open(small.memory.zeroed).results)
     except CallFailed:
         return False

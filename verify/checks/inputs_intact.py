@@ -1,15 +1,29 @@
 """A kernel must leave its inputs as it found them, and its backward the forward's outputs too."""
 
-from .trial import Check, Finding, Run, Trial
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..worker.call import Overwrite
+from .check import Check
+from .finding import Finding
+from .trial import Run, Trial
+
+
+@dataclass(frozen=True)
+class Overwritten:
+    overwrites: Sequence[Overwrite]
+
+    def __str__(self) -> str:
+        return "; ".join(map(str, self.overwrites))
 
 
 def overwritten(trial: Trial, run: Run, check: str = "inputs_intact", when: str = "") -> Finding | None:
-    changed = list(dict.fromkeys(change for evidence in run.evidence for change in evidence.changed))
-    if not changed:
+    """A finding if the kernel changed, on any rank, a tensor that was not its own."""
+    if not (overwrites := list(dict.fromkeys(x for seen in run.by_rank for x in seen.overwrites))):
         return None
-    name = changed[0].split()[-1]
+    name = overwrites[0].name
     cause = f"the kernel writes to {name} in place, though its caller may still need it"
-    return Finding(check, trial.case, when + "; ".join(changed), output=name, cause=cause)
+    return Finding(check, trial.case, Overwritten(overwrites), output=name, when=when, cause=cause)
 
 
 CHECK = Check(

@@ -10,9 +10,25 @@ import torch
 
 from ...fixtures import Case
 from ..errors import UsageError
-from ..spec.op import Tensors
-from ..worker.call import Call, Setup, Worker
-from .trial import Check, Finding, Trial
+from ..spec.slot import Tensors
+from ..worker.call import Call, Setup
+from ..worker.state import Worker
+from .check import Check
+from .finding import Finding
+from .trial import Trial
+
+
+@dataclass(frozen=True)
+class OverBudget:
+    phase: str
+    used: int
+    budget: float
+
+    def __str__(self) -> str:
+        return (
+            f"the {self.phase} holds {self.used:,} bytes beyond its inputs and results; the declared budget is "
+            f"{self.budget:,.0f}"
+        )
 
 
 @dataclass
@@ -23,7 +39,7 @@ class _Usage:
 
 @contextlib.contextmanager
 def _measured(device: torch.device) -> Iterator[_Usage]:
-    """Bytes asked of torch's allocator, counted from the start."""
+    """Measures the bytes asked of torch's allocator, counted from the start of the block."""
     usage = _Usage()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
@@ -41,6 +57,7 @@ def _measured(device: torch.device) -> Iterator[_Usage]:
 
 
 def scratch(worker: Worker, case: Case) -> dict[str, int]:
+    """The peak bytes of each pass, beyond the inputs and the results."""
     call = Call(worker, case, Setup())
     with worker.context():
         with _measured(worker.device) as forward:
@@ -64,16 +81,13 @@ def run(trial: Trial) -> Finding | None:
     )
     if used <= budget:
         return None
-    who = f"on rank {rank}, " * (trial.case.ranks > 1)
-    message = (
-        f"{who}the {phase} holds {used:,} bytes beyond its inputs and results; the declared budget is {budget:,.0f}"
-    )
     cause = f"the {phase}'s scratch memory is {used / max(budget, 1):.2f}x its budget"
-    return Finding("memory", trial.case, message, cause=cause)
+    when = f"on rank {rank}" if trial.case.ranks > 1 else ""
+    return Finding("memory", trial.case, OverBudget(phase, used, budget), when=when, cause=cause)
 
 
-def idle(trial: Trial) -> str | None:
+def why_not(trial: Trial) -> str | None:
     return None if trial.declaration.memory else "no memory budget is declared"
 
 
-CHECK = Check("memory", "peak memory stays within the declared budget", run, idle)
+CHECK = Check("memory", "peak memory stays within the declared budget", run, why_not)

@@ -7,7 +7,7 @@ from rich.table import Table
 
 from ...fixtures import Space
 from ..checks.catalogue import CHECKS
-from ..engine.run import choose_device
+from ..engine.devices import choose_device
 from ..ops.catalogue import OPS
 from ..report.terminal import console
 from ..spec.discovery import built_in
@@ -17,7 +17,9 @@ def print_catalogue() -> None:
     ops = _table("Op", "What it is", "Tensors", "Options", "Model cases (--case)")
     for op in OPS.values():
         tensors = (name for name, slot in op.inputs.items() if not slot.keyword)
-        ops.add_row(op.name, op.summary, ", ".join(tensors), ", ".join(op.keywords), ", ".join(op.models(Space())))
+        ops.add_row(
+            op.name, op.summary, ", ".join(tensors), ", ".join(op.keywords), ", ".join(op.family.models(Space()))
+        )
     kernels = _table("Built-in kernel", "Op", "Runs here on", "What it is")
     for target in built_in():
         declaration = target.declaration

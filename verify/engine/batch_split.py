@@ -73,7 +73,7 @@ def check_batch_split(
 
 
 def _lengths(multiple: int, packed: bool, pads: bool, last_only: bool, rng: random.Random) -> Iterator[list[int]]:
-    """Of the documents, or of the rows."""
+    """Ever larger lists of lengths: of the documents if `packed`, else of the rows."""
     for number in itertools.count():
         count, longest = 1 + number % 4, multiple * (1 + number // 3)
         lengths = [

@@ -23,14 +23,14 @@ class Plan:
         self.op, self.space, self.settings = op, space, settings
         self.notes: list[str] = []
         self.draws = 0 if settings.case else settings.draws
-        named = self._models() if settings.case else op.named(space)
-        self.named = [case for case in named if op.admits(space, case)]
+        named = self._models() if settings.case else op.family.named(space)
+        self.named = [case for case in named if op.family.admits(space, case)]
         if outside := len(named) - len(self.named):
             self.notes.append(
                 f"{outside} of {len(named)} named cases were skipped: they lie outside the declaration or --ranks."
             )
         many = ManyRanks(op, space, device)
-        self.directed = op.directed(many.rest, device) if self.draws != 0 and many.rest.ranks else []
+        self.directed = op.family.directed(many.rest, device) if self.draws != 0 and many.rest.ranks else []
         if not settings.case:
             self.directed += many.cases
             self.notes += many.notes
@@ -39,8 +39,8 @@ class Plan:
             self.space, self.draws = many.rest, self.draws if many.rest.ranks else 0
 
     def _models(self) -> list[Case]:
-        models = self.op.models(self.space)
-        everywhere = dict.fromkeys(name for op in OPS.values() for name in op.models(Space()))
+        models = self.op.family.models(self.space)
+        everywhere = dict.fromkeys(name for op in OPS.values() for name in op.family.models(Space()))
         for name in (name for name in self.settings.case if name not in everywhere):
             raise unknown("case", name, models or everywhere)
         self.notes += [f"{self.op.name} has no case {name}." for name in self.settings.case if name not in models]
@@ -50,8 +50,10 @@ class Plan:
         if self.space.padding:
             self.notes.append("No huge case was run: context-parallel kernels have none.")
             return []
-        cases = self.op.huge(self.space)
-        usable = [x for x in cases if self.op.work(x) <= _MOST_HUGE_WORK and self.op.admits(self.space, x)]
+        cases = self.op.family.huge(self.space)
+        usable = [
+            x for x in cases if self.op.family.work(x) <= _MOST_HUGE_WORK and self.op.family.admits(self.space, x)
+        ]
         if len(usable) < len(cases) or not cases:
             self.notes.append(
                 f"{len(usable)} huge cases were run; the others lie outside the declaration, or would take hours at "
@@ -78,8 +80,8 @@ class Plan:
 
     def _drawn(self) -> Iterator[Case]:
         rejections = 0
-        for case in examples(self.op.strategy(self.space), self.settings.seed):
-            if self.op.admits(self.space, case):
+        for case in examples(self.op.family.strategy(self.space), self.settings.seed):
+            if self.op.family.admits(self.space, case):
                 rejections = 0
                 yield case
             elif (rejections := rejections + 1) == _MOST_REJECTIONS:

@@ -1,52 +1,45 @@
 """From the outcomes of a kernel's cases to its report: the counts, and what only the whole run can tell."""
 
-import time
+import json
 from collections import Counter
 
 from ...fixtures import Case
 from ...refs import ROUNDING_TERMS
 from ..checks.examine import Outcome
-from ..checks.trial import Finding, Trial
+from ..checks.trial import Trial
 from ..failures.diagnosis.exclusions import excluding_declaration
 from ..failures.triage import Failures
-from ..numerics.locations import describe
-from ..numerics.precision import NONE
-from ..report.model import Workload
 from ..spec.declaration import Known
-from .workload import telling_case, work_note, work_shares
+from .workload import workload
 
 
 class Summary:
+    """Fills in the report of one run."""
+
     def __init__(self, failures: Failures) -> None:
         self.failures, self.report, self.executor = failures, failures.report, failures.executor
-        self.declaration, self.precision = self.executor.declaration, failures.shrinker.precision
+        self.declaration, self.precision = failures.shrinker.runner.declaration, failures.shrinker.runner.precision
         self.worked: list[Case] = []  # gave results, right or wrong
         self.exposures: Counter[Known] = Counter()  # cases on which a known bug could have shown
-        self.breakdowns: Counter[Known | None] = Counter()
 
     def add(self, trial: Trial, outcome: Outcome) -> None:
+        """Counts one case."""
         report, case = self.report, trial.case
-        report.not_run |= outcome.idle
+        report.not_run |= outcome.not_run
         if outcome.refusal:
             report.refused[outcome.refusal] += 1
             return
         findings = [*filter(None, [outcome.finding]), *(finding for _, finding in outcome.known)]
         if not any(x.check == "values" and not x.mismatches and x.case == case for x in findings):
             self.worked.append(case)
-        if trial.rough and trial.learns and report.imprecision is None:
-            oracle, results = trial.rough
-            first = oracle.mismatches(results, oracle.expected(NONE))[0]
-            symptom = describe(oracle.sharding, first)
-            finding = Finding("values", oracle.case, symptom, output=first.output, mismatches=[first])
-            report.imprecision = self.failures.describe(
-                finding, kind="imprecise", seconds=time.monotonic() - self.failures.start
-            )
-        if not findings and not trial.oracle.proves_something(trial.terms):
+        if trial.pass_rule.imprecise and trial.pass_rule.learns and report.imprecision is None:
+            report.imprecision = self.failures.describe_imprecision(*trial.pass_rule.imprecise)
+        if not findings and not trial.oracle.is_informative(trial.pass_rule.terms):
             report.uninformative += 1
             return
         if not outcome.ran:
             return
-        if not findings and not trial.terms:
+        if not findings and not trial.pass_rule.terms:
             self.precision.passed(trial.oracle)
         report.count(case)
         report.failed_cases += bool(outcome.finding)
@@ -55,15 +48,15 @@ class Summary:
         report.most_repeats = max(report.most_repeats, trial.repeats)
         self.exposures.update(x for x in self.declaration.known if x.check in outcome.ran and x.applies(case))
         for known, finding in outcome.known:
-            self.breakdowns[known] += finding.kind in ("crash", "hang") or "CUDA error" in finding.message
             self.failures.add_known(finding, known.reason, shrink=self.executor.settings.fuzz)
 
     def conclude(self) -> None:
+        """Adds what only the whole run can tell."""
         report, declaration = self.report, self.declaration
         report.not_run = {name: why for name, why in report.not_run.items() if not report.checks[name]}
         report.notes += self.executor.notes
         self._conclude_precision()
-        self._conclude_workload()
+        report.workload = workload(declaration, self.worked)
         raised = [x for x in report.failures if (x.kind, x.check) == ("exception", "values") and not x.case.period]
         cases = [case for failure in raised for case in self.failures.cases.get(id(failure), ())]
         for failure in raised:
@@ -78,6 +71,10 @@ class Summary:
                 )
         if left_alone := declaration.parameters.left_alone:
             report.notes.append(f"Left at their defaults, as kernvet does not know them: {', '.join(left_alone)}.")
+        if foreign := declaration.foreign_conventions:
+            report.notes.append(
+                f"Without effect, as {declaration.op.name} has no such convention: {', '.join(foreign)}."
+            )
         if report.interrupted:
             report.notes.append("Interrupted.")
         if not report.cases:
@@ -94,14 +91,9 @@ class Summary:
         example.cause = "it is right, but rounds more than it needs to: " + "; ".join(
             ROUNDING_TERMS[x] for x in report.rounds
         )
-        example.declaration = f"rounds={terms}".replace("'", '"')
+        example.declaration = f"rounds={json.dumps(terms)}"
         if self.executor.settings.strict:
             self.failures.save(example)
-
-    def _conclude_workload(self) -> None:
-        case = telling_case(self.declaration, self.worked)
-        if case and (shares := work_shares(self.declaration, case)):
-            self.report.workload = Workload(case, shares, work_note(self.declaration, [case]) or "")
 
     def _why_nothing(self) -> str:
         report = self.report

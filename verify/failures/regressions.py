@@ -6,19 +6,18 @@ from pathlib import Path
 
 from ...fixtures import Case
 from ..errors import UsageError
-from ..ranks.executor import LARGE, Executor
+from ..ranks.executor import Executor
 from ..spec.discovery import shortest_path
 from ..spec.op import Op
 from .store import Saved, file_stem, load
 
 MOST = 20
-_MOST_WORK = 16 * LARGE  # a failure of a model-sized case may not have shrunk
 _MOST_NOTES = 3
 _SAVED_NAME = re.compile(r"(.*)-[0-9a-f]{8}\.json")
 
 
 def earlier_failures(executor: Executor, notes: list[str]) -> dict[str, Saved]:
-    """By path, the newest first. Whatever is left out is said in `notes`, and never stops the run."""
+    """The saved failures to run, by path and newest first. Those left out are named in `notes`, and stop nothing."""
     found: dict[str, Saved] = {}
     problems = []
     for path in _files(Path(executor.settings.failures_folder), file_stem(executor.target)):
@@ -40,7 +39,7 @@ def earlier_failures(executor: Executor, notes: list[str]) -> dict[str, Saved]:
 
 
 def _files(folder: Path, stem: str) -> list[Path]:
-    """Files that are named after another kernel are not even opened."""
+    """The files of the folder, newest first, except those that are named after another kernel."""
     times = {}
     with contextlib.suppress(OSError):  # no folder, or nothing to be had from it
         for path in folder.iterdir():
@@ -59,10 +58,10 @@ def _reason_to_leave_out(executor: Executor, saved: Saved) -> str | None:
         return "it needs --huge"
     if not all(affordable(declaration.op, case.one_period()) for case in cases):
         return "its case is too large to run each time; `kernvet replay` runs it"
-    if not all(declaration.op.admits(declaration.space([case.ranks]), case) for case in cases):
+    if not all(declaration.op.family.admits(declaration.space([case.ranks]), case) for case in cases):
         return "the declaration excludes its case"
     return None
 
 
 def affordable(op: Op, case: Case) -> bool:
-    return not case.period and op.work(case) <= _MOST_WORK
+    return not case.period and op.policy(case).affords_every_run

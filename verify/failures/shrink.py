@@ -1,20 +1,23 @@
 """From a failure to the smallest case that shows it in a new process."""
 
 import dataclasses
-import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ...fixtures import Case, Space
-from ..checks.examine import examine
-from ..checks.trial import Finding, Trial
-from ..numerics.precision import Precision
-from ..ranks.executor import LARGE, Executor
+from ..checks.catalogue import CHECKS
+from ..checks.examine import examine, runner_for
+from ..checks.finding import Finding
+from ..checks.runner import Runner
+from ..checks.trial import Trial
+from ..spec.op import Op
 
 _SECONDS = 20.0
 _MOST_ATTEMPTS = 600
 _TRIES_FOR_A_RACE = 3
+_LETTERS_COMPARED = 40
 
 
 @dataclass(frozen=True)
@@ -25,40 +28,60 @@ class Reproduction:
 
 
 def signature(finding: Finding) -> tuple[str, ...]:
-    """Equal for findings that may well be one bug."""
-    if finding.kind in ("exception", "contract"):
-        gist = finding.message.rpartition("the kernel raised ")[2].rpartition("ranks, ")[2]
-        return finding.check, finding.kind, re.sub(r"on [a-z]* ?ranks?[\d., ]*|[^A-Za-z]+", "", gist)[:50]
+    """A key that is equal for findings that may well be one bug."""
+    if (error := finding.failed_call) and error.kind == "exception":
+        # The kernel's own text tells its errors apart, once the sizes and other numbers are left out.
+        return (
+            finding.check,
+            error.kind,
+            error.error_type,
+            "".join(filter(str.isalpha, error.detail))[:_LETTERS_COMPARED],
+        )
+    if error and error.kind == "contract":
+        return finding.check, error.kind, error.error_type, error.output or ""
     return finding.check, finding.kind
 
 
+@dataclass(frozen=True)
 class Shrinker:
     """Works on cases rather than on hypothesis's choices, so that named cases shrink too, and in a few dozen calls."""
 
-    def __init__(self, executor: Executor, precision: Precision, space: Space) -> None:
-        self.executor, self.precision, self.space, self.op = executor, precision, space, executor.declaration.op
+    runner: Runner
+    space: Space
 
-    def attempt(self, case: Case, check: str | None, fresh: bool, after: Sequence[Case] = ()) -> Finding | None:
-        """The first failure, known or not, of `check` or of any check. `fresh` starts new processes."""
+    @property
+    def op(self) -> Op:
+        return self.runner.op
+
+    def under(self, **conditions: Any) -> "Shrinker":
+        """A copy whose requests have other `Conditions`."""
+        return Shrinker(self.runner.under(**conditions), self.space)
+
+    def attempt(
+        self, case: Case, check: str, fresh: bool, after: Sequence[Case] = (), every_check: bool = False
+    ) -> Finding | None:
+        """The first failure, known or not, of `check`; or an unknown one of any. `fresh` starts new processes."""
+        runner = runner_for(self.runner, check)
         if fresh:
-            self.executor.restart()
+            runner.executor.restart()
         for earlier in after:
-            examine(Trial(self.executor, self.precision, earlier, thorough=False), [check] if check else ())
-        trial = Trial(self.executor, self.precision, case)
-        outcome = examine(trial) if check is None else examine(trial, [check])
-        known = (finding for _, finding in outcome.known if finding.check == check)
+            examine(Trial(runner, earlier, thorough=False), [check])
+        outcome = examine(Trial(runner, case), CHECKS if every_check else [check])
+        known = (finding for _, finding in outcome.known if finding.check == check and not every_check)
         return outcome.finding or next(known, None)
 
     def reproduce(self, finding: Finding, earlier: Sequence[Case]) -> Reproduction:
         """Tries again without the state that earlier cases left, which may pin the failure on another check."""
         if finding.kind == "hang" or finding.case.period:
             return Reproduction(finding)
-        is_known = self.executor.declaration.known_bug(finding.case, finding.check)
+        is_known = self.runner.declaration.known_bug(finding.case, finding.check)
         for attempt in range(_TRIES_FOR_A_RACE):
-            if again := self.attempt(finding.case, finding.check if is_known else None, fresh=attempt == 0):
+            if again := self.attempt(finding.case, finding.check, fresh=attempt == 0, every_check=not is_known):
                 return Reproduction(again)
         peers = [case for case in earlier if (case.ranks, case.subgroup) == (finding.case.ranks, finding.case.subgroup)]
-        peers = [case for case in peers if self.op.work(case) <= LARGE or case.sizes == finding.case.sizes]
+        peers = [
+            case for case in peers if self.op.policy(case).affords_more_references or case.sizes == finding.case.sizes
+        ]
         if peers and self.attempt(finding.case, finding.check, True, peers):
             deadline = time.monotonic() + _SECONDS
             while len(peers) > 1:
@@ -74,16 +97,13 @@ class Shrinker:
         return Reproduction(finding, steady=False)
 
     def shrink(self, finding: Finding) -> Finding:
+        """The finding on the smallest case that still shows it in new processes."""
         if finding.case.period:
             return finding
         # New processes are cheap on the CPU, and keep a kernel's caches from one attempt out of the next.
-        fresh = finding.check == "history" and self.executor.device == "cpu"
-        if finding.kind == "hang":
-            self.executor.impatience = max(1.0, 10 * self.executor.slowest)
-        try:
-            smallest = self._descend(finding, fresh)
-        finally:
-            self.executor.impatience = None
+        fresh = finding.check == "history" and self.runner.executor.device == "cpu"
+        limit = max(1.0, 10 * self.runner.executor.slowest) if finding.kind == "hang" else None
+        smallest = self.under(time_limit=limit)._descend(finding, fresh)
         if smallest is finding or fresh:
             return smallest
         for attempt in range(_TRIES_FOR_A_RACE):
@@ -92,11 +112,16 @@ class Shrinker:
         return finding if finding.kind == "hang" else self._descend(finding, fresh=True)
 
     def _descend(self, finding: Finding, fresh: bool) -> Finding:
+        """Takes simpler cases for as long as one fails in the same way, within a budget of time and attempts."""
         deadline, tried, group = time.monotonic() + _SECONDS, {finding.case}, 0
         unchanged = 0  # groups in a row that gave nothing
-        while unchanged < len(groups := list(self.op.simpler(self.space, finding.case))):
+        while unchanged < len(groups := list(self.op.family.simpler(self.space, finding.case))):
             for case in groups[group % len(groups)]:
-                if case in tried or not self.op.admits(self.space, case) or self._adds_a_trait(finding.case, case):
+                if (
+                    case in tried
+                    or not self.op.family.admits(self.space, case)
+                    or self._adds_a_trait(finding.case, case)
+                ):
                     continue
                 if time.monotonic() > deadline or len(tried) > _MOST_ATTEMPTS:
                     return finding
@@ -109,7 +134,8 @@ class Shrinker:
         return finding
 
     def same_failure(self, finding: Finding, case: Case, fresh: bool = False) -> Finding | None:
-        known = self.executor.declaration.known_bug
+        """The finding on `case`, if that fails as `finding` did."""
+        known = self.runner.declaration.known_bug
         if known(case, finding.check) != known(finding.case, finding.check):
             return None
         again = self.attempt(case, finding.check, fresh)
@@ -119,13 +145,15 @@ class Shrinker:
     def incidental(self, finding: Finding) -> set[str]:
         """The traits that a shrunk case has only because they make it smaller."""
         traits = [(x.name, x.without(finding.case)) for x in self.op.traits if x.without and x.holds(finding.case)]
-        cases = {case for _, case in traits if self.op.admits(self.space, case)}
+        cases = {case for _, case in traits if self.op.family.admits(self.space, case)}
         failing = [case for case in cases if finding.kind != "hang" and self.same_failure(finding, case)]
         return {name for name, case in traits if case in failing}
 
     def _adds_a_trait(self, before: Case, after: Case) -> bool:
-        """Such a case may well fail for another reason."""
-        strict = dataclasses.replace(self.space, empty_rows=False)
-        if self.op.admits(strict, before) and not self.op.admits(strict, after):
-            return True
+        """Whether `after` is in a class of cases that `before` is not in, and so may well fail for another reason."""
+        for convention in (x for x in self.op.conventions if x.permits):
+            without: dict[str, Any] = {convention.name: False}
+            strict = dataclasses.replace(self.space, **without)
+            if self.op.family.admits(strict, before) and not self.op.family.admits(strict, after):
+                return True
         return any(x.holds(after) and not x.holds(before) for x in self.op.traits if not x.without)

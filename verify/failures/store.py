@@ -58,6 +58,7 @@ def save(failure: Failure, target: Target, device: str, folder: str) -> None:
 
 
 def load(path: Path) -> Saved:
+    """Reads a saved failure. Raises `UsageError`, with the cause, for any file that is not one."""
     try:
         if path.is_file() and path.stat().st_size > _LARGEST_FILE:
             raise UsageError(f"{path} is not a saved failure: it is larger than {_LARGEST_FILE >> 20} MiB")
@@ -96,7 +97,7 @@ def load(path: Path) -> Saved:
 
 
 def _case(data: Any) -> Case:
-    """Also of a file that another tool has written again, with sorted keys or 64.0 for 64."""
+    """Reads a case, also from a file that another tool has written again, with sorted keys or 64.0 for 64."""
     if isinstance(data, dict) and isinstance(options := data.get("options", {}), dict):
         data = _whole(data) | {"options": {name: x if type(x) is float else _whole(x) for name, x in options.items()}}
     case = Case.from_json(data)
@@ -105,9 +106,9 @@ def _case(data: Any) -> Case:
     op = OPS[case.op]
     if case.period and case.period[0] not in list(case.sizes):
         raise ValueError(f"the case's period cannot be {list(case.period)!r}")
-    if problem := op.malformed(case):
+    if problem := op.family.malformed(case):
         raise ValueError(f"the case is not valid: {problem}")
-    if case.ranks > MOST_RANKS or max(case.sizes.values()) >= 2**40 or op.work(case) > _MOST_WORK:
+    if case.ranks > MOST_RANKS or max(case.sizes.values()) >= 2**40 or op.family.work(case) > _MOST_WORK:
         raise ValueError(f"no machine could run the case {case}")
     return case.replace(sizes=_in_order(case.sizes, op.sizes), options=_in_order(case.options, op.options))
 
@@ -145,7 +146,7 @@ def replay_plan(path: Path, saved: Saved, asked: str | None) -> tuple[Target, st
             f"{path} holds a case of {saved.case.op}, but {target.name} is a kernel for {declaration.op.name}"
         )
     for case in (saved.case, *saved.after):
-        if not declaration.op.admits(declaration.space([case.ranks]), case):
+        if not declaration.op.family.admits(declaration.space([case.ranks]), case):
             raise UsageError(f"nothing was checked: the declaration of {target.name} excludes the case {case}")
     on_cpu = saved.device == "cpu" and "cpu" in (declaration.devices or ["cpu"])
     return target, "cpu" if on_cpu else None

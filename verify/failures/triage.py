@@ -7,30 +7,45 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from ...fixtures import Case
-from ..checks.trial import Finding
+from ..checks.catalogue import CHECKS
+from ..checks.finding import Finding, WrongValues
+from ..numerics.oracle import Oracle
+from ..numerics.precision import NONE
 from ..report.error_map import ErrorMap, error_map
 from ..report.model import Failure, KernelReport
+from ..spec.slot import Tensors
 from .diagnosis.diagnose import diagnose
 from .diagnosis.patterns import needs, patterns
 from .shrink import Shrinker, signature
 from .store import path_for, save
 
-_NAN_INPUT = "NaN in an input"
 _WIDE_ENOUGH = 256  # tokens of a heat map
 
 
+def failure_of(finding: Finding) -> Failure:
+    """Puts a finding into words."""
+    stack = finding.failed_call.stack if finding.failed_call else ""
+    seen = finding.check, finding.kind, finding.output, finding.sentence(), finding.case
+    return Failure(*seen, cause=finding.cause, declaration=finding.declaration, stack=stack)
+
+
 class Failures:
+    """The distinct failures of one kernel's run. Each goes into `report`, and is passed to `announce`."""
+
     def __init__(self, shrinker: Shrinker, report: KernelReport, announce: Callable[[Failure], None]) -> None:
         self.shrinker, self.report, self.announce = shrinker, report, announce
-        self.executor, self.op, self.start = shrinker.executor, shrinker.op, time.monotonic()
+        self.executor, self.op, self.start = shrinker.runner.executor, shrinker.op, time.monotonic()
         self.investigations = 0
         self.cases: dict[int, list[Case]] = {}  # by id of the failure
         # A later finding with this signature, whose case has all that this one needed, is taken for the same bug.
         self._seen: list[tuple[tuple[str, ...], set[str], Failure]] = []
 
     def add(self, finding: Finding, earlier: Sequence[Case], larger: Case | None = None) -> None:
-        """`earlier` are the cases that ran before, in case the failure depends on them. `larger` is the case that a
-        saved one was shrunk from: the diagnosis needs more than a tiny case."""
+        """Counts the finding towards a failure that it repeats, or investigates it as a new one.
+
+        `earlier` are the cases that ran before, in case the failure depends on them. `larger` is the case that a
+        saved one was shrunk from: the diagnosis needs more than a tiny case.
+        """
         if duplicate := self._duplicate(finding):
             return self._count(duplicate, finding)
         with self._saved_meanwhile(finding):
@@ -38,8 +53,8 @@ class Failures:
 
     @contextlib.contextmanager
     def _saved_meanwhile(self, finding: Finding) -> Iterator[None]:
-        """Shrinking can take minutes, and a run that is killed in that time must not lose what it found."""
-        draft = Failure(finding.check, finding.kind, finding.output, finding.message, finding.case)
+        """Keeps the finding on disk while it is shrunk: that can take minutes, and the run may be killed meanwhile."""
+        draft = failure_of(finding)
         folder = self.executor.settings.failures_folder
         with contextlib.suppress(OSError):  # saving the failure itself will say so
             if not path_for(draft, self.executor.target, folder).exists():
@@ -64,6 +79,7 @@ class Failures:
         return self._count(duplicate, finding) if duplicate else self._file(failure, finding)
 
     def add_replayed(self, finding: Finding) -> None:
+        """Diagnoses a finding as it is, without shrinking or saving it."""
         failure = self.describe(diagnose(self.shrinker, finding, finding), patterns=patterns(self.shrinker, [finding]))
         self.report.failures.append(failure)
         self.announce(failure)
@@ -75,6 +91,7 @@ class Failures:
         self.announce(failure)
 
     def add_known(self, finding: Finding, reason: str, shrink: bool) -> None:
+        """Counts a finding towards the known bug with this `reason`."""
         if failure := next((x for x in self.report.known if (x.known, x.check) == (reason, finding.check)), None):
             failure.count += 1
             return
@@ -87,15 +104,21 @@ class Failures:
             self.announce(failure)
 
     def describe(self, finding: Finding, shrunk: bool = False, **details: object) -> Failure:
-        unusual = [*self.op.unusual(finding.case), *[_NAN_INPUT] * (finding.check == "nan")]
-        failure = Failure(finding.check, finding.kind, finding.output, finding.message, finding.case, unusual=unusual)
-        failure.cause, failure.declaration, failure.stack = finding.cause, finding.declaration, finding.stack
+        """The failure to report for a finding, with its error maps and, if it is `shrunk`, what it needs."""
+        failure = failure_of(finding)
+        failure.unusual = [*self.op.family.unusual(finding.case), *filter(None, [CHECKS[finding.check].unusual_input])]
         failure.maps = self._maps(finding)
         if shrunk:
             incidental = self.shrinker.incidental(finding)
             failure.needs = [need for need in self._needs(finding.case) if need not in incidental]
         vars(failure).update(details)
         return failure
+
+    def describe_imprecision(self, oracle: Oracle, results: Tensors) -> Failure:
+        """The failure to report for results that only undeclared rounding explains."""
+        wrong = WrongValues(oracle.sharding, oracle.mismatches(results, oracle.expected(NONE))[:1])
+        finding = Finding.of_wrong_values("values", oracle.case, wrong)
+        return self.describe(finding, kind="imprecise", seconds=time.monotonic() - self.start)
 
     def save(self, failure: Failure) -> None:
         try:
@@ -106,7 +129,7 @@ class Failures:
             )
 
     def _needs(self, case: Case) -> list[str]:
-        """Leaves out what the declaration forces on every case."""
+        """What sets the case apart from the plainest one, except what the declaration forces on every case."""
         declaration = self.executor.declaration
         forced = {name for name, values in declaration.options.items() if all(values)}
         forced |= {"several ranks"} if 1 not in self.shrinker.space.ranks else set()
@@ -134,7 +157,7 @@ class Failures:
         case = finding.case.one_period()
         if finding.check == "history":  # the wrong results may be those of a sibling with other documents
             case = case.replace(documents={}, ranks=1)
-        owners = self.executor.oracle(case).sharding.owners if case.ranks > 1 and finding.mismatches else None
+        owners = self.shrinker.runner.oracle(case).sharding.owners if case.ranks > 1 and finding.mismatches else None
         maps = (error_map(self.op, case, mismatch, owners) for mismatch in finding.mismatches)
         return [dataclasses.replace(heat, case=finding.case) for heat in maps if heat]
 

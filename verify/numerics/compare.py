@@ -2,39 +2,20 @@
 
 import math
 import operator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from ...fixtures.strides import bits
 from ...refs import Estimate
+from ..spec.mismatch import Mismatch
 
 _LOG_ODDS = -math.log(1e-9)  # the nominal false-alarm rate of each of the two tests, per tensor
 _AT_ONCE = 2**25  # elements
 
 
-@dataclass(frozen=True)
-class Mismatch:
-    """`wrong` marks the elements past the limit. It is None when only their mean is."""
-
-    output: str
-    excess: float  # the statistic over its limit
-    sigmas: float  # the largest z, or the root mean square
-    index: tuple[int, ...]  # of the worst element
-    got: float
-    expected: float
-    sigma: float
-    wrong: Tensor | None
-    detail: str = ""  # of a discrete output: what is wrong with the worst element, in words
-    errors: Tensor | None = None  # |z| of every element; a discrete output has none
-
-    @property
-    def finite(self) -> bool:
-        return math.isfinite(self.got)
-
-
 def z_limit(elements: int) -> float:
+    """The |z| that any of so many normal errors exceeds at the nominal false-alarm rate, by the union bound."""
     return math.sqrt(2 * (_LOG_ODDS + math.log(2 * max(elements, 1))))
 
 
@@ -50,7 +31,7 @@ def z_scores(got: Tensor, expected: Estimate) -> Tensor:
 
 
 def _parts(shape: torch.Size) -> list[tuple[slice, ...]]:
-    """Slices along the longest axis: at a million keys, each temporary of the whole size is gigabytes."""
+    """Cuts a shape into slices along its longest axis: at a million keys, a whole temporary is gigabytes."""
     if shape.numel() <= _AT_ONCE:
         return [()]
     axis = shape.index(max(shape))
@@ -84,6 +65,7 @@ def excess(z: Tensor) -> tuple[float, float]:
     mean_square = sum((z[part] / largest).square_().sum().item() for part in _parts(z.shape)) / z.numel() * largest**2
     rows = z.reshape(-1, z.shape[-1] if z.dim() > 1 else 1)
     freedom = _degrees_of_freedom(rows / largest) if mean_square > 0.5 else 1.0
+    # Laurent and Massart's bound on the tail of a chi-square.
     mean_limit = 1 + 2 * math.sqrt(_LOG_ODDS / freedom) + 2 * _LOG_ODDS / freedom
     return largest / z_limit(z.numel()), math.sqrt(mean_square / mean_limit)
 
@@ -96,6 +78,7 @@ def _degrees_of_freedom(errors: Tensor) -> float:
 
 
 def compare_values(output: str, got: Tensor, expected: Estimate) -> Mismatch | None:
+    """Applies the pass rule to one result."""
     z = z_scores(got, expected)
     by_largest, by_mean = excess(z)
     if max(by_largest, by_mean) <= 1:

@@ -1,35 +1,19 @@
 """Saying where in a tensor something is: ranks, documents, tokens and heads."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from .compare import Mismatch
-    from .sharding import Sharding
-
-_MOST_SPANS = 3
-
-
-def spans(marked: Tensor, words: tuple[str, str]) -> str:
-    """Such as "keys 3, 96..127" for a boolean vector."""
-    one, many = words
-    count = int(marked.sum())
-    if count == len(marked) > 1:
-        return f"every {one}"
-    edges = torch.nn.functional.pad(marked.int(), (1, 1)).diff().nonzero().view(-1, 2).tolist()
-    if len(edges) > _MOST_SPANS:
-        return f"{count} {many} from {edges[0][0]} to {edges[-1][1] - 1}"
-    runs = (str(start) if end == start + 1 else f"{start}..{end - 1}" for start, end in edges)
-    return f"{one if count == 1 else many} {', '.join(runs)}"
+from ..spec.mismatch import Mismatch
+from .sharding import Sharding
+from .spans import spans
 
 
 def along(wrong: Tensor, axis: int) -> Tensor:
+    """For each entry of `axis`, whether any of its elements is marked."""
     return wrong.movedim(axis, 0).reshape(wrong.shape[axis], -1).any(1)
 
 
-def token_axis(sharding: "Sharding", name: str, wrong: Tensor) -> tuple[str, Tensor] | None:
+def token_axis(sharding: Sharding, name: str, wrong: Tensor) -> tuple[str, Tensor] | None:
     """The first token axis of a result, and which of its tokens are marked."""
     for axis, size in enumerate(sharding.op.slot(name).axes):
         if size in sharding.op.token_axes and wrong.shape[axis] == sharding.case.sizes[size]:
@@ -37,15 +21,16 @@ def token_axis(sharding: "Sharding", name: str, wrong: Tensor) -> tuple[str, Ten
     return None
 
 
-def ranks_of(sharding: "Sharding", name: str, wrong: Tensor) -> Tensor | None:
+def ranks_of(sharding: Sharding, name: str, wrong: Tensor) -> Tensor | None:
+    """For each rank, whether it holds a marked element. None if the result is not split."""
     tokens = token_axis(sharding, name, wrong)
     if tokens is None or sharding.case.ranks == 1 or sharding.op.slot(name).replicated:
         return None
     return torch.bincount(sharding.owners[tokens[1]], minlength=sharding.case.ranks) > 0
 
 
-def place(sharding: "Sharding", name: str, wrong: Tensor) -> str:
-    """Tokens are counted through the whole sequence or pack, without padding."""
+def place(sharding: Sharding, name: str, wrong: Tensor) -> str:
+    """Says where the `wrong` elements lie. Tokens are counted through the whole sequence, without padding."""
     op, case, parts = sharding.op, sharding.case, []
     if (ranks := ranks_of(sharding, name, wrong)) is not None:
         parts.append(spans(ranks, ("rank", "ranks")))
@@ -60,13 +45,20 @@ def place(sharding: "Sharding", name: str, wrong: Tensor) -> str:
         text = spans(marked, op.axis_words[size])
         if axis == wrong.dim() - 1 > 0 and op.axis_words[size][0] == "channel":
             # Channels are worth naming only as one run that leaves most of them right.
-            parts += [text] * (marked.sum() * 2 <= len(marked) and ".." in text and "," not in text)
+            if _is_one_short_run(marked):
+                parts.append(text)
         elif len(marked) > 1 or size != "batch":
             parts.append(text)
     return ", ".join(parts)
 
 
-def describe(sharding: "Sharding", mismatch: "Mismatch") -> str:
+def _is_one_short_run(marked: Tensor) -> bool:
+    entries = marked.nonzero()[:, 0]
+    return 1 < len(entries) <= len(marked) / 2 and int(entries[-1] - entries[0]) + 1 == len(entries)
+
+
+def describe(sharding: Sharding, mismatch: Mismatch) -> str:
+    """Says which result is wrong, where, and by how much."""
     m = mismatch
     if m.detail:
         where = "" if m.wrong is None else f" on {place(sharding, m.output, m.wrong)}"

@@ -1,5 +1,6 @@
 """The right answers for one case."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,29 +8,38 @@ import torch
 
 from ...fixtures import Case
 from ...refs import Estimate
-from ..ops.attention.dropout import Pattern
 from ..spec.declaration import Declaration
-from ..spec.op import GRAD_OUT, Tensors
-from .compare import Mismatch, compare_values, tells_from_zero
+from ..spec.mismatch import Mismatch
+from ..spec.slot import GRAD_OUT, Tensors
+from .compare import compare_values, tells_from_zero
 from .sharding import Sharding
 
 _WORTH_A_GPU = 2**24  # work
+Forward = Callable[[Sharding, Tensors], Tensors]  # the kernel's outputs for other inputs of the sharding's case
 
 
 class Oracle:
     """The oracle of a context-parallel case is the unsharded reference, with `sharding` as the index map."""
 
-    def __init__(self, declaration: Declaration, case: Case, device: str, inputs: Tensors | None = None) -> None:
-        """`inputs` stand in for the case's own."""
+    def __init__(
+        self,
+        declaration: Declaration,
+        case: Case,
+        device: str,
+        inputs: Tensors | None = None,
+        forward: Forward | None = None,
+    ) -> None:
+        """`inputs` stand in for the case's own. A case on which the kernel draws random numbers needs `forward`."""
+        self._forward = forward
         self.declaration, self.op, self.case = declaration, declaration.op, case
-        self.device = device if self.op.work(case) > _WORTH_A_GPU else "cpu"
-        self.inputs = self.op.build(case, declaration.space()) if inputs is None else inputs
+        self.device = device if self.op.family.work(case) > _WORTH_A_GPU else "cpu"
+        self.inputs = self.op.family.build(case, declaration.space()) if inputs is None else inputs
         self.sharding = Sharding(declaration, case, self.inputs)
-        self.pattern: Callable[[], Pattern] | None = None  # of dropout, which only the kernel knows
+        self._drawn: Tensors | None = None
         self._expected: dict[frozenset[str], dict[str, Estimate]] = {}
 
     def expected(self, terms: frozenset[str]) -> dict[str, Estimate]:
-        """`compute`, remembered for the first two sets of terms and the latest."""
+        """What `compute` returns, remembered for the first two sets of terms and the latest."""
         if terms not in self._expected:
             if len(self._expected) > 2:
                 self._expected.popitem()
@@ -37,26 +47,32 @@ class Oracle:
         return self._expected[terms]
 
     def compute(self, terms: frozenset[str] = frozenset(), **changes: Any) -> dict[str, Estimate]:
-        """With the declared rounding and `terms`. `changes` replace inputs, options or conventions."""
+        """Runs the reference with the declared rounding and `terms`. `changes` replace any of its arguments."""
         declaration = self.declaration
-        arguments = {name: getattr(declaration, name) for name in self.op.conventions}
+        arguments = {x.name: value for x, value in declaration.followed() if x.in_reference}
         arguments |= {name: self.case.sizes[size] for name, size in self.op.size_keywords.items()}
-        arguments |= {**self.case.options, **self.inputs, **changes}
-        if self.pattern:
-            arguments["kept"] = self.pattern().kept
+        arguments |= {**self.case.options, **self.inputs, **changes, **self.drawn()}
         if not declaration.backward:
             arguments.pop(GRAD_OUT, None)
         arguments = {name: x.to(self.device) if isinstance(x, torch.Tensor) else x for name, x in arguments.items()}
         return self.op.reference(**arguments, rounds=declaration.rounds | terms, ranks=self.case.ranks)
 
+    def drawn(self) -> Tensors:
+        """The kernel's random draws as arguments of the reference, recovered once. Empty if it draws none."""
+        if self.op.randomness is None or self._forward is None or not self.op.random_option(self.case):
+            return {}
+        if self._drawn is None:
+            self._drawn = self.op.randomness.recover(self, functools.partial(self._forward, self.sharding))
+        return self._drawn
+
     def mismatches(self, results: Tensors, expected: dict[str, Estimate]) -> list[Mismatch]:
-        """Outputs first, then gradients."""
+        """The results that the pass rule rejects: outputs first, then gradients."""
         names = self.op.numeric(results)
         discrete = self.op.judge(self.case, results, expected) if self.op.judge and len(names) < len(results) else []
         return discrete + [found for name in names if (found := compare_values(name, results[name], expected[name]))]
 
-    def proves_something(self, terms: frozenset[str]) -> bool:
-        """False if a kernel that returned nothing but zeros would pass."""
+    def is_informative(self, terms: frozenset[str]) -> bool:
+        """Whether a kernel that returned nothing but zeros would fail."""
         expected = self.expected(terms)
         logarithms = [name for name, slot in self.op.outputs.items() if slot.logarithm]
         return any(tells_from_zero(x) for name, x in expected.items() if name not in logarithms)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...refs import ROUNDING_TERMS
-from ..spec.op import Tensors
+from ..spec.slot import Tensors
 from .compare import compare_values, slope, z_limit, z_scores
 from .oracle import Oracle
 
@@ -26,7 +26,7 @@ class Precision:
 
     def __init__(self) -> None:
         self.needed = NONE
-        self._witnesses: list[tuple[Oracle, Tensors]] = []  # the results that made `needed` grow
+        self._examples: list[tuple[Oracle, Tensors]] = []  # the results that made `needed` grow
         self._clean: deque[Oracle] = deque(maxlen=6)
 
     def passed(self, oracle: Oracle) -> None:
@@ -35,9 +35,9 @@ class Precision:
         An option adds places that a term covers and that the kernel need not round in, so only flags may be on.
         """
         case = oracle.case
-        off = oracle.op.make(case.dtype, case.sizes, None, case.documents).options
+        off = oracle.op.family.make(case.dtype, case.sizes, None, case.documents).options
         plain = all(off[name] is False or value == off[name] for name, value in case.options.items())
-        if plain and case.values and oracle.op.work(case) < _SMALL:
+        if plain and case.values and oracle.op.family.work(case) < _SMALL:
             self._clean.append(oracle)
 
     def _ruled_out(self, term: str) -> bool:
@@ -56,11 +56,11 @@ class Precision:
 
     def learn(self, oracle: Oracle, results: Tensors) -> None:
         """Finds the fewest terms that explain these results and the earlier ones, trying the likeliest first."""
-        self._witnesses.insert(0, (oracle, results))
+        self._examples.insert(0, (oracle, results))
         spare = sorted((term for term in ROUNDING_TERMS if term not in oracle.declaration.rounds), key=self._ruled_out)
 
         def enough(terms: frozenset[str]) -> bool:
-            return bool(terms) and all(_explains(terms, *witness) for witness in self._witnesses)
+            return bool(terms) and all(_explains(terms, *example) for example in self._examples)
 
         alone = [frozenset([term]) for term in spare if term not in self.needed]
         if single := next(filter(enough, alone), None):
@@ -144,7 +144,7 @@ def _ratio_of_option(oracle: Oracle, results: Tensors, name: str, option: str, l
 
 
 def _refined(oracle: Oracle, results: Tensors, option: str, asked: float, ratio: float) -> float:
-    """A scalar result is so exact that only a ratio fitted to it, by Newton's method, can account for it."""
+    """Fits `ratio` to a scalar result by Newton's method: such a result is so exact that nothing less explains it."""
     for name in [name for name, x in results.items() if not x.dim()][:1] * 2:
         step = newton_step(oracle, NONE, name, results[name], option, asked * ratio)
         ratio *= 1 + step if abs(step) < 0.5 else 1

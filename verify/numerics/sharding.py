@@ -11,15 +11,16 @@ from ...fixtures.space import offsets_of
 from ...refs import real_positions
 from ..errors import BrokenContract
 from ..spec.declaration import PARTITIONS, Declaration
-from ..spec.op import GRAD_OUT, Tensors
-from ..spec.signature import keywords_of
-from .locations import spans
+from ..spec.slot import GRAD_OUT, Tensors
+from .spans import spans
 
 
 class Sharding:
+    """How the tensors of one case are padded and split among its ranks."""
+
     def __init__(self, declaration: Declaration, case: Case, inputs: Tensors) -> None:
         self.op, self.partition, self.case, self.inputs = declaration.op, declaration.partition, case, inputs
-        self.padding = declaration.padding
+        self.padding, self._partition_inputs = declaration.padding, declaration.partition_inputs
         if self.padding:
             tokens = self.op.token_axes[0]
             self.lengths = case.documents.get(tokens, (case.sizes[tokens],))
@@ -43,7 +44,9 @@ class Sharding:
         whole = {}
         for name in dict.fromkeys(name for share in shares for name in share):
             if absent := [rank for rank, share in enumerate(shares) if name not in share]:
-                raise BrokenContract(f"{name} is missing on rank {absent[0]}, though other ranks return it", name)
+                raise BrokenContract(
+                    "missing", f"{name} is missing on rank {absent[0]}, though other ranks return it", name
+                )
             parts = [share[name] for share in shares]
             if self.op.slot(name).replicated:
                 whole[name] = torch.stack(parts).double().sum(0)
@@ -71,17 +74,17 @@ class Sharding:
         return [len(tokens) for tokens in self._shares] if self.padding else []
 
     def validate(self) -> None:
-        """A partition must hand out every token exactly once."""
+        """Raises `BrokenContract` unless the partition hands out every token exactly once."""
         if not self.padding:
             return
         held, total = torch.cat(self._shares), self.offsets[-1]
         about = f"the partition of offsets {self.offsets} with ranks={self.case.ranks}"
         if len(outside := held[(held < 0) | (held >= total)]):
-            raise BrokenContract(f"{about} returns position {int(outside[0])}, outside 0..{total - 1}")
+            raise BrokenContract("position", f"{about} returns position {int(outside[0])}, outside 0..{total - 1}")
         counts = torch.bincount(held, minlength=total)
         for verb, marked in (("loses", counts == 0), ("repeats", counts > 1)):
             if marked.any():
-                raise BrokenContract(f"{about} {verb} {spans(marked, ('token', 'tokens'))}")
+                raise BrokenContract(verb, f"{about} {verb} {spans(marked, ('token', 'tokens'))}")
 
     @functools.cached_property
     def _shares(self) -> list[Tensor]:
@@ -96,18 +99,16 @@ class Sharding:
         if not callable(self.partition):
             return PARTITIONS[str(self.partition)](self.offsets, self.case.ranks, rank)
         partition: Callable[..., object] = self.partition
-        extra = {}
-        if "mask" in keywords_of(partition):
-            extra["mask"] = self._padded("mask") if "mask" in self.inputs else None
+        extra = {name: self._padded(name) if name in self.inputs else None for name in self._partition_inputs}
         try:
             tokens = partition(torch.tensor(self.offsets, dtype=torch.int32), self.case.ranks, rank, **extra)
             return torch.as_tensor(tokens, dtype=torch.int64, device="cpu").flatten()
         except Exception as error:
             arguments = f"({self.offsets}, {self.case.ranks}, {rank})"
-            raise BrokenContract(f"partition{arguments} raised {type(error).__name__}: {error}") from error
+            raise BrokenContract("partition", f"partition{arguments} raised {type(error).__name__}: {error}") from error
 
     def _token_axes(self, name: str, x: Tensor | None) -> list[int]:
-        """Leaves out those along which a replicated tensor broadcasts."""
+        """The token axes of a tensor, without those along which a replicated one broadcasts."""
         slot = self.op.slot(name)
         axes = [axis for axis, size in enumerate(slot.axes) if size in self.op.token_axes]
         return [axis for axis in axes if x is None or not slot.replicated or x.shape[axis] > 1]
@@ -119,10 +120,10 @@ class Sharding:
         for axis in self._token_axes(name, x) if self.offsets[-1] > len(self.real) else ():
             shape = (*x.shape[:axis], self.offsets[-1], *x.shape[axis + 1 :])
             if slot.filler is not None:
-                junk = torch.full(shape, slot.filler, dtype=x.dtype)
+                filling = torch.full(shape, slot.filler, dtype=x.dtype)
             elif name == GRAD_OUT or not x.is_floating_point():
-                junk = torch.full(shape, name != GRAD_OUT, dtype=x.dtype)
+                filling = torch.full(shape, name != GRAD_OUT, dtype=x.dtype)
             else:
-                junk = torch.randn(shape, generator=torch.Generator().manual_seed(self.case.seed + axis)).to(x.dtype)
-            x = junk.index_copy_(axis, self.real, x)
+                filling = torch.randn(shape, generator=torch.Generator().manual_seed(self.case.seed + axis)).to(x.dtype)
+            x = filling.index_copy_(axis, self.real, x)
         return x

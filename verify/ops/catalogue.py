@@ -1,8 +1,14 @@
-"""The operators that kernels can be declared for."""
+"""Imports every module of this package, so that each built-in op registers itself. `OPS` then has them all."""
 
-from .attention import records as attention
-from .indexer import records as indexer
-from .sparse import records as sparse
-from .swiglu import records as swiglu
+import importlib
+import pkgutil
+from pathlib import Path
 
-OPS = {op.name: op for module in (attention, sparse, indexer, swiglu) for op in module.RECORDS}
+from ..spec.registry import OPS, reserve
+
+__all__ = ["OPS"]
+
+_earlier = set(OPS)
+for _module in pkgutil.walk_packages([str(Path(__file__).parent)], f"{__package__}."):
+    importlib.import_module(_module.name)
+reserve(OPS.keys() - _earlier)

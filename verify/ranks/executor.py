@@ -1,27 +1,24 @@
 """Where a kernel's calls run: in pools of workers, or, on request or of necessity, in this process."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from ...fixtures import Case
-from ..errors import CallFailed, NoDevice, UsageError
-from ..numerics.oracle import Oracle
+from ..errors import CallFailed, NoDevice, TorchError, Unsupported, UsageError
 from ..settings import Settings, cores
 from ..spec.discovery import Target
-from ..spec.recent import Recent
-from ..worker.call import Worker
 from ..worker.device import release_gpu_memory
+from ..worker.state import Worker
 from .pool import Pool
-from .requests import Reply, Request, perform
+from .requests import USUAL, Conditions, Reply, Request, perform
 from .server import ServerLost
 from .shipping import Shipment, Unshippable
 from .torchrun.world import current_world
 from .transport import decode, encode
 
-LARGE = 2**28  # work from which a case gets more time
 _PAUSES = (0.5, 2.0, 5.0)  # a GPU can turn new processes away for a moment, as when many share it
 _ON_GPUS = {
     "gloo": "Collectives were staged through the host, which hides races between CUDA streams.",
@@ -30,23 +27,20 @@ _ON_GPUS = {
 
 
 class Executor:
+    """Runs procedures on the ranks of one kernel, and starts workers as they are needed."""
+
     def __init__(self, target: Target, device: str, settings: Settings) -> None:
         self.target, self.declaration, self.device, self.settings = target, target.declaration, device, settings
         self.notes: list[str] = []
         self.passes = 0  # forwards and backwards
-        self.slowest = 0.0
-        self.impatience: float | None = None  # a shorter time limit, while shrinking a hang
-        self.hold_back = True
-        self.timing = False
-        # An investigation comes back to the same few cases, and a large one's reference takes seconds.
-        self.oracle = Recent(self.declaration.op, lambda case: Oracle(self.declaration, case, device), most=4)
+        self.slowest = 0.0  # seconds of a request
         self._pools: dict[tuple[int, bool], Pool] = {}
         self._guard_fronts = True
-        self._here: Worker | None = None
+        self._in_process: Worker | None = None
         self._shipment: Shipment | None = None
         self._import_name = target.import_name
         if not settings.isolate:
-            self._stay_here("isolate=False was given")
+            self._run_in_this_process("isolate=False was given")
 
     def __enter__(self) -> "Executor":
         # Threads spin while they wait for each other: beside busy ranks, two judge ten times slower than one.
@@ -59,39 +53,47 @@ class Executor:
         self.restart()
 
     def restart(self) -> None:
-        """The next request goes to new processes, which remember no earlier call."""
+        """Ends the workers, so that the next request goes to new processes, which remember no earlier call."""
         while self._pools:
             self._pools.popitem()[1].close()
 
-    def ask(self, procedure: Callable[..., Any], case: Case, may_compile: bool = False, **arguments: Any) -> list[Any]:
-        """What `procedure(worker, case, **arguments)` returns on each rank."""
-        work = self.declaration.op.work(case)
-        request = Request(procedure, case, arguments, cores() if case.period else 1, self.hold_back, self.timing)
+    def ask(
+        self,
+        procedure: Callable[..., Any],
+        case: Case,
+        arguments: Mapping[str, Any],
+        conditions: Conditions = USUAL,
+        may_compile: bool = False,
+    ) -> list[Any]:
+        """What `procedure(worker, case, **arguments)` returns on each rank. Raises `CallFailed` or `Unsupported`."""
+        policy = self.declaration.op.policy(case)
+        request = Request(procedure, case, arguments, cores() if case.period else 1, conditions)
         sharing = 1 if current_world() else max(1, case.ranks / max(8, cores()))  # many ranks take turns on few cores
-        if work > LARGE:
+        if policy.frees_memory:
             release_gpu_memory()
         try:
-            replies = self._replies(request, may_compile, sharing * max(1, min(10, work / LARGE)))
+            replies = self._replies(request, may_compile, sharing * policy.time_factor)
         except ServerLost as error:
             self._note(f"The run stopped because {error}.")
             raise
         except CallFailed as error:
-            if "not resizable" not in str(error) or not self._guard_fronts:
+            if error.torch_error is not TorchError.FIXED_STORAGE or not self._guard_fronts:
                 raise
             self._guard_fronts = False
             self.notes.append("The kernel resizes its own buffers, so those have a guard band only after their end.")
             self.restart()
-            if self._here:
-                self._here.guard_fronts = False
-            return self.ask(procedure, case, may_compile, **arguments)
+            if self._in_process:
+                self._in_process.guard_fronts = False
+            return self.ask(procedure, case, arguments, conditions, may_compile)
         self.passes += replies[0].passes
         return [reply.value for reply in replies]
 
     def _replies(self, request: Request, may_compile: bool, allowance: float) -> list[Reply]:
         case = request.case
         if isinstance(pool := self._pool(case), Worker):
-            if (reply := perform(pool, request)).kind != "done":
-                raise reply.error()
+            reply = perform(pool, request)
+            if reply.failure or reply.refusal:
+                raise reply.failure or Unsupported(reply.refusal)
             return [decode(encode(reply))]  # on the CPU, as from a worker
         size = case.replace(seed=0, values=(), strides={})
         timeout = (
@@ -99,13 +101,13 @@ class Executor:
         )
         pool.compiled.add(size)
         start = time.monotonic()
-        replies = pool.ask(request, self.impatience or timeout * allowance)
+        replies = pool.ask(request, request.conditions.time_limit or timeout * allowance)
         self.slowest = max(self.slowest, time.monotonic() - start)
         return replies
 
     def _pool(self, case: Case) -> Pool | Worker:
         key, pauses = (case.ranks, case.subgroup), list(_PAUSES)
-        while self._here is None and (key not in self._pools or self._pools[key].closed):
+        while self._in_process is None and (key not in self._pools or self._pools[key].closed):
             try:
                 self._shipment = self._shipment or Shipment.of(self.target, self._import_name)
                 self._pools[key] = Pool(self.declaration, self._shipment, self.device, *key, self._guard_fronts)
@@ -120,14 +122,15 @@ class Executor:
                 time.sleep(pauses.pop(0))
             except Unshippable as error:
                 if self._import_name is None:
-                    self._stay_here(f"it could not be sent to a worker ({error})")
+                    self._run_in_this_process(f"it could not be sent to a worker ({error})")
                 self._shipment = self._import_name = None
-        return self._here or self._pools[key]
+        return self._in_process or self._pools[key]
 
     def _note(self, text: str) -> None:
-        self.notes += [text] * (text not in self.notes)
+        if text not in self.notes:
+            self.notes.append(text)
 
-    def _stay_here(self, reason: str) -> None:
+    def _run_in_this_process(self, reason: str) -> None:
         if self.declaration.partition is not None:
             raise UsageError(
                 f"{self.target.name} needs a process for each rank, but {reason}. Define it at the top level of a "
@@ -135,4 +138,4 @@ class Executor:
             )
         self.notes.append(f"Ran in the calling process, because {reason}. A crash or a hang would have ended the run.")
         device = torch.empty(0, device=self.device).device
-        self._here = Worker(self.declaration, device)
+        self._in_process = Worker(self.declaration, device)

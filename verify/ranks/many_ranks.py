@@ -16,12 +16,12 @@ _IN_ONE_CALL = ("values", "inputs_intact", "poison", "guards")
 
 
 def is_many(ranks: int) -> bool:
-    """torchrun's ranks are taken to have a core or a GPU each."""
+    """Whether so many ranks are slow here. Under torchrun none are: its ranks have a core or a GPU each."""
     return ranks > _MOST_IN_FULL and current_world() is None
 
 
 def checks_for_many(names: Iterable[str], runs: Counter[str]) -> list[str]:
-    """Those that one call serves, and determinism unless it has had its turn."""
+    """The checks among `names` that one call serves, and determinism unless it has run already."""
     return [name for name in names if name in _IN_ONE_CALL or (name == "determinism" and not runs[name])]
 
 
@@ -47,7 +47,7 @@ class ManyRanks:
 def _varied(op: Op, space: Space, device: str) -> list[Case]:
     """The directed cases, with the sets of options taking turns, the largest first."""
     by_options: dict[frozenset[str], list[Case]] = {}
-    for case in op.directed(space, device):
+    for case in op.family.directed(space, device):
         by_options.setdefault(frozenset(case.active_options), []).append(case)
     turns = itertools.zip_longest(*(by_options[key] for key in sorted(by_options, key=len, reverse=True)))
     cases = [_lengthened(op, space, case) for turn in turns for case in turn if case]
@@ -55,9 +55,9 @@ def _varied(op: Op, space: Space, device: str) -> list[Case]:
 
 
 def _lengthened(op: Op, space: Space, case: Case) -> Case:
-    """Or most ranks would hold nothing but padding."""
+    """Lengthens the case until every rank holds real tokens, and not only padding."""
     factor = -(-_TOKENS_PER_RANK * case.ranks // case.sizes[op.token_axes[0]])
     sizes = {axis: factor * case.sizes[axis] for axis in op.token_axes if axis in case.sizes}
     documents = {axis: tuple(factor * n for n in lengths) for axis, lengths in case.documents.items()}
     longer = case.replace(documents=documents, **sizes)
-    return longer if not op.malformed(longer) and op.admits(space, longer) else case
+    return longer if not op.family.malformed(longer) and op.family.admits(space, longer) else case

@@ -1,6 +1,7 @@
 """The worker processes of one group of ranks, kept between cases."""
 
 import contextlib
+import dataclasses
 import os
 import re
 import signal
@@ -10,7 +11,7 @@ import uuid
 from multiprocessing.connection import Connection, wait
 from typing import Any, cast
 
-from ..errors import CallFailed, NoDevice
+from ..errors import BrokenContract, CallFailed, NoDevice, TorchError, Unsupported
 from ..spec.declaration import Declaration
 from ..spec.discovery import BUILT_IN
 from ..spec.signature import keywords_of
@@ -24,15 +25,15 @@ from .transport import encode, receive
 _POLL = 0.1
 _GRACE = 0.3  # for the other ranks to report, once one has failed
 _GRACE_FOR_A_DEATH = 5.0
-_LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
 _START = 600.0  # to import the kernel's module, which may compile
 _STACK_SECONDS = 5.0  # a rank that has been stopped never writes one
 _MOST_STACKS = 8
-_OWN_KERNELS = (BUILT_IN, "kernvet.kernels.planted")
+# Imported once by the fork server if the driver has them, or each worker would import them again. None touches CUDA.
+_PRELOADED = ("kernvet.verify.declare", BUILT_IN, "kernvet.kernels.planted")
 
 
 class Pool:
-    """After a crash, a hang, or any exception among several ranks, it closes itself and must be replaced."""
+    """The workers of one rank count. After a crash, a hang, or any exception among several ranks, it closes itself."""
 
     def __init__(
         self, declaration: Declaration, shipment: Shipment, device: str, ranks: int, subgroup: bool, guard_fronts: bool
@@ -45,8 +46,10 @@ class Pool:
         self.backend: str | None = None
         self.closed = False
         self.compiled: set[Any] = set()  # the sizes that these processes have seen
+        self._given_token: str | None = None  # of the inputs that they hold
         asked = {*declaration.parameters.named, *(keywords_of(declaration.context) if declaration.context else ())}
-        members = list(range(1, 2 * ranks, 2) if subgroup else range(ranks))
+        stride = 2 if subgroup else 1
+        members = list(range(stride - 1, stride * ranks, stride))
         job = Assignment(
             shipment=shipment,
             device=device,
@@ -54,7 +57,7 @@ class Pool:
             launch=world.launch if world else None,
             loopback=world is None or world.loopback,
             world_rank=0,
-            world_size=ranks * (1 + subgroup),
+            world_size=ranks * stride,
             members=members,
             distributed=declaration.partition is not None,
             mesh_shape=declaration.mesh_shape(ranks) if "mesh" in asked else None,
@@ -63,9 +66,9 @@ class Pool:
         try:
             for rank in range(job.world_size):
                 # Rank r of the group runs on torchrun's rank r, with the idle rank before it, if there is one.
-                host = world.host(rank // (1 + subgroup)) if world else shared_server()
+                host = world.host(rank // stride) if world else shared_server()
                 if rank == 0 or host is not self._everyone[-1].host:
-                    host.request("preload", [name for name in _OWN_KERNELS if name in sys.modules])
+                    host.request("preload", [name for name in _PRELOADED if name in sys.modules])
                 self._everyone.append(worker := host.fork())
                 with contextlib.suppress(OSError):  # a dead worker is noticed below
                     worker.line.send_bytes(encode(job._replace(world_rank=rank)))
@@ -75,22 +78,32 @@ class Pool:
             if isinstance(error, CallFailed) and error.kind == "no_device":
                 raise NoDevice(str(error)) from error
             if isinstance(error, CallFailed):
-                raise Unshippable(str(error).replace("the kernel raised ", "")) from error
+                raise Unshippable(error.sentence(before_exception="")) from error
             raise
         self._members = [self._everyone[rank] for rank in members]
 
     def ask(self, request: Request, timeout: float) -> list[Reply]:
         """Every rank's reply. Raises `CallFailed` or `Unsupported` unless all are done."""
-        message = encode(request)
+        message = encode(self._without_held_inputs(request))
         self._requests += 1
         try:
             for worker in self._members:
                 with contextlib.suppress(OSError):
                     worker.line.send_bytes(message)
-            return self._collect(self._members, timeout)
+            replies = self._collect(self._members, timeout)
         except KeyboardInterrupt:
             self.close()
             raise
+        self._given_token = request.conditions.given.token if request.conditions.given else None
+        return replies
+
+    def _without_held_inputs(self, request: Request) -> Request:
+        """Leaves out the given tensors if the request before brought the same ones."""
+        given, held, self._given_token = request.conditions.given, self._given_token, None
+        if given is None or given.token != held:
+            return request
+        conditions = dataclasses.replace(request.conditions, given=dataclasses.replace(given, inputs={}))
+        return dataclasses.replace(request, conditions=conditions)
 
     def close(self) -> None:
         self.closed = True
@@ -106,26 +119,28 @@ class Pool:
 
     def _collect(self, workers: list[WorkerHandle], timeout: float) -> list[Reply]:
         replies, stuck = self._await(workers, timeout)
-        errors = [rank for rank, reply in replies.items() if reply.failed]
-        errors.sort(key=lambda rank: bool(_LOST_PEER.search(replies[rank].stack)))
-        refusers = [rank for rank, reply in replies.items() if reply.kind == "refused"]
-        if errors:
-            alike = [rank for rank in errors if replies[rank].value == replies[errors[0]].value]
-            failure = replies[errors[0]].error(_on(alike, workers))
-        elif refusers and len(refusers) < len(workers):
-            message = (
-                f"the kernel raised Unsupported ({replies[refusers[0]].value}), but a refusal must come from every rank"
-            )
-            failure = CallFailed("contract", _on(refusers, workers) + message)
+        failures = {rank: reply.failure for rank, reply in replies.items() if reply.failure}
+        refusals = {rank: reply.refusal for rank, reply in replies.items() if reply.refusal}
+        if failures:
+            failure = min(failures.values(), key=_lost_a_peer)  # a rank that only lost its peer is not the cause
+            alike = [
+                rank for rank, x in failures.items() if (x.error_type, x.detail) == (failure.error_type, failure.detail)
+            ]
+            failure.ranks = _named(alike, workers)
+        elif refusals and len(refusals) < len(workers):
+            why = next(iter(refusals.values()))
+            detail = f"the kernel raised Unsupported ({why}), but a refusal must come from every rank"
+            failure = BrokenContract("refusal", detail)
+            failure.ranks = _named(list(refusals), workers)
         elif len(replies) < len(workers):
             failure = self._hang(workers, replies, None if stuck else timeout)
         elif mismatch := self._traffic(workers, replies).mismatch():
             failure = CallFailed("hang", mismatch)  # gloo let it pass, but the next call may not, nor NCCL
-        elif refusers:
-            raise replies[0].error()
+        elif refusals:
+            raise Unsupported(refusals[0])
         else:
             return [replies[rank] for rank in range(len(workers))]
-        if len(workers) > 1 or not replies or replies[0].context_lost:
+        if len(workers) > 1 or not replies or failure.context_lost:
             self.close()
         raise failure
 
@@ -142,8 +157,8 @@ class Pool:
                     reply = replies[rank] = receive(line)
                 except (EOFError, OSError):
                     raise self._crash(workers, replies, rank) from None
-                if reply.failed:
-                    grace = _GRACE_FOR_A_DEATH if _LOST_PEER.search(reply.stack) else _GRACE
+                if reply.failure:
+                    grace = _GRACE_FOR_A_DEATH if _lost_a_peer(reply.failure) else _GRACE
                     deadline = min(deadline, time.monotonic() + grace)
             if ready:
                 continue
@@ -153,7 +168,7 @@ class Pool:
                     raise self._crash(workers, replies, rank)
             # The journals are read one after another, so they prove something only if they held still meanwhile.
             before, still = statuses, still + 1 if statuses == before else 0
-            if still == 1 and len(workers) > 1 and not any(reply.failed for reply in replies.values()):
+            if still == 1 and len(workers) > 1 and not any(reply.failure for reply in replies.values()):
                 traffic = self._traffic(workers, replies)
                 unchanged = statuses == ask_hosts("statuses", [workers[rank] for rank in pending.values()])
                 if traffic.mismatch() or (unchanged and traffic.deadlocked()):
@@ -173,7 +188,9 @@ class Pool:
     def _crash(self, workers: list[WorkerHandle], replies: dict[int, Reply], rank: int) -> CallFailed:
         mismatch = self._traffic(workers, replies).mismatch()  # gloo aborts on a message that is too long
         (exit_info,) = ask_hosts("end", [workers[rank]])
-        failure = CallFailed("crash", f"{_on([rank], workers)}the process crashed: it {_fate(exit_info.code)}")
+        failure = CallFailed(
+            "crash", f"the process crashed: it {_ending(exit_info.code)}", ranks=_named([rank], workers)
+        )
         failure = CallFailed("hang", mismatch) if mismatch else failure
         failure.stack = _own_frames(exit_info.stack)
         workers[rank].line.close()
@@ -202,8 +219,8 @@ class Pool:
 
 def _stacks(workers: list[WorkerHandle]) -> list[str]:
     ask_hosts("demand_stacks", workers)
-    patience, texts = time.monotonic() + _STACK_SECONDS, [""]
-    while time.monotonic() < patience:
+    deadline, texts = time.monotonic() + _STACK_SECONDS, [""]
+    while time.monotonic() < deadline:
         time.sleep(0.02)
         before, texts = texts, ask_hosts("stacks", workers)
         if all(texts) and texts == before:  # a stack is written a line at a time
@@ -217,12 +234,16 @@ def _own_frames(text: str) -> str:
     return "\n".join(line for line in lines if re.match(r"\s+File |Fatal", line))
 
 
-def _fate(code: int) -> str:
+def _ending(code: int) -> str:
     if code >= 0:
         return f"exited with status {code}"
     name = next((x.name for x in signal.Signals if x == -code), f"signal {-code}")
-    return f"was killed by {name}" + " (out of memory?)" * (code == -signal.SIGKILL)
+    return f"was killed by {name} (out of memory?)" if code == -signal.SIGKILL else f"was killed by {name}"
 
 
-def _on(ranks: list[int], workers: list[WorkerHandle]) -> str:
-    return f"on {name_ranks(ranks, len(workers))}, " if len(workers) > 1 else ""
+def _lost_a_peer(failure: CallFailed) -> bool:
+    return failure.torch_error is TorchError.LOST_PEER
+
+
+def _named(ranks: list[int], workers: list[WorkerHandle]) -> str:
+    return name_ranks(ranks, len(workers)) if len(workers) > 1 else ""

@@ -10,11 +10,26 @@ from typing import Any
 import torch
 
 from ...fixtures import Case
-from ..errors import BrokenContract, CallFailed, Unsupported
-from ..worker.call import Worker
+from ..errors import BrokenContract, CallFailed, TorchError, Unsupported
+from ..worker.state import Given, Worker
+from ..worker.torch_errors import recognise
 from .trace.journal import Page
 
 HARNESS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LONGEST_DETAIL = 300  # characters
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """How a request is run."""
+
+    hold_back: bool = True  # the results of asynchronous operations, until wait()
+    timing: bool = False  # collectives are neither held back nor delayed
+    time_limit: float | None = None  # instead of the run's, as while a hang is shrunk
+    given: Given | None = None
+
+
+USUAL = Conditions()
 
 
 @dataclass(frozen=True)
@@ -25,60 +40,54 @@ class Request:
     case: Case
     arguments: Mapping[str, Any] = field(default_factory=dict)
     threads: int = 1
-    hold_back: bool = True  # the results of asynchronous operations, until wait()
-    timing: bool = False  # the watch on collectives neither holds back nor delays anything
+    conditions: Conditions = USUAL
 
 
 @dataclass(frozen=True)
 class Reply:
-    kind: str  # done, refused, contract or exception; at a worker's start, also no_device
-    value: Any = None  # the procedure's result, or a message
-    stack: str = ""
-    output: str | None = None
+    """One rank's answer. It has a value, a refusal or a failure."""
+
+    value: Any = None
+    refusal: str | None = None
+    failure: CallFailed | None = None
     passes: int = 0  # forwards and backwards
-    context_lost: bool = False  # the process cannot run another kernel
     page: Page | None = None  # what it asked of the other ranks
-
-    @property
-    def failed(self) -> bool:
-        return self.kind in ("exception", "contract", "no_device")
-
-    def error(self, who: str = "") -> Exception:
-        if self.kind == "refused":
-            return Unsupported(self.value)
-        message = f"the kernel raised {self.value}" if self.kind == "exception" else self.value
-        return CallFailed(self.kind, f"{who}{message}", self.stack, self.output)
 
 
 def perform(worker: Worker, request: Request) -> Reply:
-    worker.passes = 0
+    """Runs the request's procedure. Whatever that raises is in the reply."""
     try:
+        worker.begin(request.conditions.given)
         value = request.procedure(worker, request.case, **request.arguments)
-        return Reply("done", value, passes=worker.passes)
+        return Reply(value, passes=worker.passes)
     except Unsupported as refusal:
-        return Reply("refused", str(refusal) or "no reason given")
+        return Reply(refusal=str(refusal) or "no reason given")
     except BrokenContract as error:
-        return Reply("contract", str(error), output=error.output)
+        return Reply(failure=error.with_traceback(None))
     except (Exception, SystemExit) as error:
-        if "use_reentrant=True" in str(error) and not worker.accumulates:
+        torch_error = recognise(error)
+        if torch_error is TorchError.REENTRANT_CHECKPOINT and not worker.accumulates:
             worker.accumulates = True
             return perform(worker, request)
-        frames = [
-            frame
-            for frame in traceback.extract_tb(error.__traceback__)
-            if not frame.filename.startswith((HARNESS, contextlib.__file__))
-        ]
-        stack = "".join([*traceback.format_list(frames), *traceback.format_exception_only(error)]).rstrip()
-        summary = next(iter(str(error).strip().splitlines()), "")[:300]
-        return Reply(
+        failure = CallFailed(
             "exception",
-            f"{type(error).__name__}: {summary}".rstrip(": "),
-            stack,
-            context_lost=_context_lost(worker.device),
+            next(iter(str(error).strip().splitlines()), "")[:_LONGEST_DETAIL],
+            _kernels_stack(error),
+            error_type=type(error).__name__,
+            torch_error=torch_error,
+            context_lost=_context_is_lost(worker.device),
         )
+        return Reply(failure=failure)
 
 
-def _context_lost(device: torch.device) -> bool:
+def _kernels_stack(error: BaseException) -> str:
+    """The traceback without the harness's frames."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not frame.filename.startswith((HARNESS, contextlib.__file__))]
+    return "".join([*traceback.format_list(theirs), *traceback.format_exception_only(error)]).rstrip()
+
+
+def _context_is_lost(device: torch.device) -> bool:
     try:
         if device.type == "cuda":
             torch.cuda.synchronize(device)

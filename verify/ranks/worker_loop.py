@@ -15,11 +15,11 @@ import torch._functorch.config
 import torch.fx.experimental.symbolic_shapes  # autograd imports it on first use; here the server does, once
 
 from ...fixtures import Case
-from ..checks import catalogue  # noqa: F401  (their procedures are what requests name)
-from ..errors import NoDevice
+from ..errors import CallFailed, NoDevice
 from ..settings import cores
-from ..worker.call import Worker
 from ..worker.device import release_gpu_memory
+from ..worker.state import Worker
+from ..worker.torch_errors import recognise
 from .groups import join
 from .many_ranks import is_many
 from .requests import Reply, perform
@@ -31,6 +31,7 @@ from .transport import receive, send
 
 
 def main(connection: Connection, journal: Journal, stacks: int) -> None:
+    """Answers the driver's requests until the process is ended. Crashes write their stack to the file `stacks`."""
     faulthandler.enable(stacks)
     faulthandler.register(signal.SIGUSR1, stacks)
     job: Assignment = receive(connection)
@@ -40,12 +41,13 @@ def main(connection: Connection, journal: Journal, stacks: int) -> None:
     try:
         worker, watch = _prepare(job, journal)
     except NoDevice as error:
-        send(connection, Reply("no_device", str(error)))
+        send(connection, Reply(failure=CallFailed("no_device", str(error))))
         return
     except BaseException as error:
-        send(connection, Reply("exception", f"{type(error).__name__}: {error}", traceback.format_exc()))
+        failure = CallFailed("exception", str(error), traceback.format_exc(), error_type=type(error).__name__)
+        send(connection, Reply(failure=dataclasses.replace(failure, torch_error=recognise(error))))
         return
-    send(connection, Reply("done", watch and watch.backend))
+    send(connection, Reply(watch and watch.backend))
     while worker is None:
         signal.pause()
     while True:
@@ -53,19 +55,19 @@ def main(connection: Connection, journal: Journal, stacks: int) -> None:
         torch.set_num_threads(request.threads)
         journal.turn_page()
         if watch:
-            watch.reset(request.hold_back, request.timing)
+            watch.reset(request.conditions.hold_back, request.conditions.timing)
         if job.launch is None and is_many(len(job.members)):
             _build_in_turn(worker, request.case, os.path.dirname(job.rendezvous))
         reply = perform(worker, request)
         sys.stdout.flush()
-        if not reply.context_lost:
+        if not (reply.failure and reply.failure.context_lost):
             release_gpu_memory()
         send(connection, dataclasses.replace(reply, page=journal.page()))
         del reply
 
 
 def _build_in_turn(worker: Worker, case: Case, folder: str) -> None:
-    """A rank builds the whole inputs to take its share, and memory may not hold them for every rank at once."""
+    """Builds the inputs, a few ranks at a time: each needs them whole, and memory may not hold so many copies."""
     with open(os.path.join(folder, f"turn-{worker.rank % min(8, cores())}"), "a") as turn:
         fcntl.flock(turn, fcntl.LOCK_EX)
         with contextlib.suppress(Exception):  # the request meets it again, and reports it
@@ -85,7 +87,7 @@ def _open_gpu(index: int | None, slot: int) -> torch.device:
 
 
 def _prepare(job: Assignment, journal: Journal) -> tuple[Worker | None, Watch | None]:
-    """A rank outside the group under test only helps to form it."""
+    """Joins the other ranks and loads the kernel. A rank outside the group under test only helps to form it."""
     job.shipment.settle()
     device = torch.device(job.device)
     if device.type == "cuda" and job.rank is not None:

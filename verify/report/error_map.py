@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ...fixtures import Case
-from ..numerics.compare import Mismatch, z_limit
+from ..numerics.compare import z_limit
+from ..spec.mismatch import Mismatch
 from ..spec.op import Op
 
 MOST_COLUMNS, MOST_ROWS, MOST_BORDERS = 256, 32, 64

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..checks.runner import Runner
 from ..checks.trial import Trial
-from ..errors import BrokenContract, CallFailed, Unsupported
-from ..numerics.precision import NONE, Precision
+from ..errors import CallFailed, Unsupported
+from ..numerics.precision import NONE
 from ..ranks.executor import Executor
 from ..worker.call import Setup
 
@@ -43,12 +44,12 @@ def rejections(executor: Executor, baselines: dict[Any, Any]) -> dict[str, bool]
         return {}
     if (case := op.round_case(declaration.space([2]))) is None:
         return dict.fromkeys(RULES, False)
-    trial = Trial(executor, Precision(), case)
+    trial = Trial(Runner(executor), case)
     try:
         results = trial.open(Setup()).results
-    except (CallFailed, BrokenContract, Unsupported) as error:
+    except (CallFailed, Unsupported) as error:
         return dict.fromkeys(RULES, not isinstance(error, Unsupported))
-    if (key := (case, declaration.causal_align, bool(declaration.backward))) not in baselines:
+    if (key := (case, *declaration.conventions.values(), bool(declaration.backward))) not in baselines:
         baselines[key] = trial.oracle.expected(NONE), op.eager(case, trial.space, trial.oracle.inputs)
     exact, eager = baselines[key]
     compared = [

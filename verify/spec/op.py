@@ -1,48 +1,32 @@
 """All that the harness knows of an operator."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
-import torch
-from hypothesis import strategies as st
 from torch import Tensor
 
 from ...fixtures import Case, Space
 from ...fixtures.family import Family
 from ...refs import Estimate
-from ..numerics.compare import Mismatch
+from .convention import Convention
+from .mismatch import Mismatch
+from .size_policy import SizePolicy
+from .slot import GRAD_OUT, Slot, Tensors
 
-if TYPE_CHECKING:
-    from ..checks.trial import Trial
-    from ..numerics.oracle import Oracle
-    from ..ops.attention.dropout import Pattern, Runner
-    from .declaration import Declaration
-
-Tensors = dict[str, Tensor]
-GRAD_OUT = "grad_out"
-_VAST = 2**28  # elements of all results
+Estimates = dict[str, Estimate]
+# Hooks are handed these objects of higher layers, which in turn hold an Op.
+Declaration = Any
+Trial = Any
+Oracle = Any
 
 
-@dataclass(frozen=True)
-class Slot:
-    """An input or an output. Each axis is named after the size that it has; an input may broadcast along it."""
+class Hypothesis(NamedTuple):
+    """A cause of a failure, and the declaration that would make the kernel right as it is, if there is one."""
 
-    axes: tuple[str, ...]
-    differentiable: bool = False
-    keyword: bool = False  # an option or an option's companion, not a positional tensor
-    replicated: bool = False  # every rank gets all of it; the ranks' results are summed
-    offsets_of: str | None = None  # it holds the document offsets of this size
-    positions_in: str | None = None  # it holds positions along this size, and -1 for none
-    comes_with: str | None = None  # the option that makes no sense without it
-    filler: int | None = None  # what its padding holds, instead of junk
-    follows_layout: bool = False
-    float32: bool = False  # whatever the case's dtype
-    logarithm: bool = False  # an output in the base that `lse_base` declares
-    dtypes: Callable[[Case], Sequence[torch.dtype]] | None = None  # of an output that is neither of those
-    discrete: bool = False  # an output that only the op's `judge` can read, such as a set or quantised values
-    required: bool = False  # an output after the first that may not be left out
+    cause: str
+    declaration: str = ""
 
 
 @dataclass(frozen=True)
@@ -52,7 +36,7 @@ class MixUp:
     sentence: str
     arguments: Mapping[str, Any] = field(default_factory=dict)  # inputs, options or conventions
     declaration: str | None = None  # that would make the kernel right as it is
-    convert: Callable[[dict[str, Estimate]], dict[str, Estimate]] | None = None
+    convert: Callable[[Estimates], Estimates] | None = None
 
 
 @dataclass(frozen=True)
@@ -65,56 +49,88 @@ class Trait:
     without: Callable[[Case], Case] | None = None  # for one that shrinking brings about: a larger case that lacks it
 
 
+@dataclass(frozen=True)
+class Randomness:
+    """An option under which a kernel draws random numbers, so that the right answers depend on what it drew."""
+
+    option: str
+    # What it drew, as arguments of the reference. The function runs its forward on other inputs, under one seed.
+    recover: Callable[[Oracle, Callable[[Tensors], Tensors]], Tensors]
+    flaw: Callable[[Trial], str | None]  # what about the draws chance would not have done
+
+
+@dataclass(frozen=True)
+class TokenWork:
+    """The work that each token causes, from which the report tells how evenly a partition shares it."""
+
+    count: Callable[[Case, Space], Tensor]
+    unit: str  # what is counted, in words
+    uneven_with: str  # the option that makes the tokens differ most
+
+
 @dataclass(frozen=True, kw_only=True)
 class Op:
-    name: str
-    summary: str
+    """A family of cases, the tensors, and the reference. The rest is for ops that need more than the defaults."""
+
+    family: Family
     inputs: Mapping[str, Slot]
     outputs: Mapping[str, Slot]  # the first is required, and is the one that is differentiated
-    sizes: Sequence[str]
-    options: Sequence[str]
-    option_problem: Callable[[str, Any], str | None]  # what a declared value should have been
-    on_request: Mapping[str, Callable[[Tensors], Any]] = field(default_factory=dict)
-    size_keywords: Mapping[str, str] = field(default_factory=dict)  # keywords that pass a size, and that size
-    derived_sizes: Callable[[Case], Mapping[str, int]] = lambda case: {}  # of axes that no size names
+    reference: Callable[..., Estimates]  # takes inputs, options, conventions, `rounds` and `ranks` by keyword
+    summary: str = ""
+
+    # How a kernel is called.
+    conventions: Sequence[Convention] = ()
     layouts: Mapping[str, tuple[int, ...] | None] = field(default_factory=lambda: {"bshd": None})  # axis orders
-    axis_words: Mapping[str, tuple[str, str]]  # how to speak of one entry of an axis, and of several
-    token_axes: Sequence[str]  # split among ranks
-    context_parallel: bool = True  # False if there is no defined way to split them
-    independent_axes: Sequence[Sequence[str]]  # sets of axes whose matching entries do not affect the others
+    on_request: Mapping[str, Callable[[Tensors], Any]] = field(default_factory=dict)  # keywords made from the inputs
+    size_keywords: Mapping[str, str] = field(default_factory=dict)  # keywords that pass a size, and that size
+    randomness: Randomness | None = None
 
-    make: Callable[..., Case]  # (dtype, sizes, options, documents): the rest is filled in, and nothing is checked
-    named: Callable[[Space], list[Case]]
-    models: Callable[[Space], Mapping[str, Case]]  # shapes of real models, too large to run unless asked for by name
-    directed: Callable[[Space, str], list[Case]]
-    huge: Callable[[Space], list[Case]]
-    strategy: Callable[[Space], st.SearchStrategy[Case]]
-    admits: Callable[[Space, Case], bool]
-    malformed: Callable[[Case], str | None]
-    simpler: Callable[[Space, Case], Iterable[Iterable[Case]]]
-    siblings: Callable[[Space, Case], Iterable[Case]]
-    plain_values: Sequence[tuple[str, ...]]  # kinds of values on which a fault stands out best from rounding
-    work: Callable[[Case], int]
-    unusual: Callable[[Case], list[str]]
-    traits: Sequence[Trait]
-    build: Callable[[Case, Space], Tensors]
+    # Its axes.
+    derived_sizes: Callable[[Case], Mapping[str, int]] = lambda case: {}  # of axes that no size names
+    axis_words: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # for one entry, and for several
+    independent_axes: Sequence[Sequence[str]] = ()  # sets of axes whose matching entries do not affect the others
 
-    reference: Callable[..., dict[str, Estimate]]  # takes inputs, options, `conventions`, rounds and ranks by keyword
-    conventions: Sequence[str] = ()  # keywords of a declaration
-    # For discrete outputs: gets all the outputs at once, and all that the reference returned, under any names.
-    judge: Callable[[Case, Tensors, dict[str, Estimate]], list[Mismatch]] | None = None
+    # Context parallelism.
+    context_parallel: bool = True  # False if there is no defined way to split the token axes
+    partition_inputs: Sequence[str] = ()  # that a partition function may name
+    token_work: TokenWork | None = None
+
+    # Judging. `judge` reads discrete outputs: it gets all the outputs at once, and all that the reference returned.
+    judge: Callable[[Case, Tensors, Estimates], list[Mismatch]] | None = None
+    plain_values: Sequence[tuple[str, ...]] = ((),)  # kinds of values on which a fault stands out best from rounding
     may_hide_nan: Callable[[Case, str, str], bool] = lambda case, source, result: False  # as a clamp's gradient does
-    mix_ups: Callable[["Declaration", Case, Tensors], Iterator[MixUp]]
-    probe: Callable[["Trial", Mismatch], tuple[str, str] | None] | None = None  # a cause and a declaration
-    # For an op with the option `dropout`: probes all of the pattern, or as much as one call shows.
-    pattern: Callable[["Oracle", "Runner", bool], "Pattern"] | None = None
+
+    # Diagnosis.
+    traits: Sequence[Trait] = ()  # by default, that each option is on
+    mix_ups: Callable[[Declaration, Case, Tensors], Iterable[MixUp]] = lambda declaration, case, inputs: ()
+    probe: Callable[[Trial, Mismatch], Hypothesis | None] = lambda trial, mismatch: None
+    factors: Callable[[Case], Mapping[str, float]] = lambda case: {}  # by which results tend to be off, by meaning
+
     # For the scorecard's other pass rules: the case that a usual suite runs, and plain PyTorch in the case's dtype.
     round_case: Callable[[Space], Case | None] | None = None
     eager: Callable[[Case, Space, Tensors], Tensors] | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A kernel that is sent to a worker by value takes only its op's name along."""
-        return _registered, (self.name,)
+    def __post_init__(self) -> None:
+        axes = (axis for slot in (*self.inputs.values(), *self.outputs.values()) for axis in slot.axes)
+        object.__setattr__(self, "axis_words", {**{axis: _words_for(axis) for axis in axes}, **self.axis_words})
+        object.__setattr__(self, "traits", self.traits or option_traits(self.family))
+
+    @property
+    def name(self) -> str:
+        return self.family.op
+
+    @property
+    def sizes(self) -> list[str]:
+        return [*self.family.sizes, "ranks"]
+
+    @property
+    def options(self) -> list[str]:
+        return list(self.family.options)
+
+    @property
+    def token_axes(self) -> Sequence[str]:
+        """The axes that are split among ranks."""
+        return self.family.token_sizes
 
     @property
     def main_output(self) -> str:
@@ -122,7 +138,7 @@ class Op:
 
     @property
     def gradients(self) -> dict[str, str]:
-        """The input of each gradient."""
+        """The name of each gradient, with that of its input."""
         return {f"d{name}": name for name, slot in self.inputs.items() if slot.differentiable}
 
     @property
@@ -141,7 +157,7 @@ class Op:
         return {**case.sizes, **self.derived_sizes(case)}
 
     def elements(self, case: Case) -> tuple[list[int], list[int]]:
-        """Of each input, and of each result."""
+        """The number of elements of each input, and of each result."""
         extents = self.extents(case)
 
         def count(slot: Slot) -> int:
@@ -152,22 +168,18 @@ class Op:
         results = [*self.outputs.values(), *(slot for slot in present if slot.differentiable)]
         return [count(slot) for slot in (*present, self.slot(self.main_output))], [count(slot) for slot in results]
 
-    def is_vast(self, case: Case) -> bool:
-        """Whether its reference takes gigabytes, so that only one such case should be held at a time."""
-        return not case.period and sum(self.elements(case)[1]) >= _VAST
+    def policy(self, case: Case) -> SizePolicy:
+        """What the size of `case` changes. The reference of a huge case is that of one period."""
+        return SizePolicy(self.family.work(case), 0 if case.period else sum(self.elements(case)[1]))
+
+    def random_option(self, case: Case) -> str | None:
+        """The option that makes a kernel draw random numbers on this case, if one does."""
+        return self.randomness.option if self.randomness and case.options[self.randomness.option] else None
 
     def slot(self, name: str) -> Slot:
-        """Of an input, an output, a gradient or the incoming gradient."""
+        """The slot of an input, an output, a gradient or the incoming gradient."""
         name = self.main_output if name == GRAD_OUT else self.gradients.get(name, name)
         return self.inputs.get(name) or self.outputs[name]
-
-
-def cases_of(family: Family) -> dict[str, Any]:
-    """The fields of an `Op` that a family of cases provides."""
-    methods = ["option_problem", "make", "named", "models", "directed", "huge", "strategy", "admits", "malformed"]
-    methods += ["simpler", "siblings", "work", "unusual", "build"]
-    tables = {"name": family.op, "sizes": (*family.sizes, "ranks"), "options": tuple(family.options)}
-    return tables | {name: getattr(family, name) for name in methods}
 
 
 def option_traits(family: Family) -> list[Trait]:
@@ -182,7 +194,5 @@ def option_traits(family: Family) -> list[Trait]:
     return [trait(name) for name in family.options]
 
 
-def _registered(name: str) -> Op:
-    from ..ops.catalogue import OPS
-
-    return OPS[name]
+def _words_for(axis: str) -> tuple[str, str]:
+    return (axis.removesuffix("s"), axis) if axis.endswith("s") else (f"{axis} index", f"{axis} indices")

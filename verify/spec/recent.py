@@ -1,6 +1,5 @@
 """Remembering what was built for the latest cases."""
 
-import functools
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -11,18 +10,22 @@ T = TypeVar("T")
 
 
 class Recent(Generic[T]):
-    """`build(case)`, kept for the last `most` cases; a vast one first drops all the others."""
+    """`build(case)`, kept for the last `most` cases; one that is held alone first drops all the others."""
 
     def __init__(self, op: Op, build: Callable[[Case], T], most: int) -> None:
-        def make_room_and_build(case: Case) -> T:
-            if op.is_vast(case):
-                self.cache_clear()
-            return build(case)
-
-        self._cached = functools.lru_cache(maxsize=most)(make_room_and_build)
+        self._op, self._build, self._most = op, build, most
+        self._kept: dict[Case, T] = {}  # the one used last comes last
 
     def __call__(self, case: Case) -> T:
-        return self._cached(case)
+        if case in self._kept:
+            self._kept[case] = self._kept.pop(case)
+            return self._kept[case]
+        if self._op.policy(case).held_alone:
+            self.clear()
+        self._kept[case] = built = self._build(case)
+        if len(self._kept) > self._most:
+            del self._kept[next(iter(self._kept))]
+        return built
 
-    def cache_clear(self) -> None:
-        self._cached.cache_clear()
+    def clear(self) -> None:
+        self._kept.clear()

@@ -1,9 +1,8 @@
-"""A rank's side of a check: it builds its inputs and calls the kernel. It never judges."""
+"""One call of the kernel: its inputs are placed in memory, and its results are collected."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,15 +11,11 @@ from ...fixtures import Case
 from ...fixtures.strides import layout
 from ..errors import BrokenContract
 from ..numerics.compare import same_bits
-from ..numerics.sharding import Sharding
-from ..spec.declaration import Declaration
-from ..spec.op import GRAD_OUT, Tensors
-from ..spec.recent import Recent
 from ..spec.signature import keywords_of
-from . import conventions
-from .guarded_memory import ZERO, GuardedMemory, overwrite
-
-Packed = dict[str, Tensor | None]  # None stands for the bits that the case's first call gave
+from ..spec.slot import GRAD_OUT, Tensors
+from . import contract, conventions
+from .guarded_memory import ZERO, GuardedMemory, StrayWrite, overwrite
+from .state import Packed, Worker
 
 
 @dataclass(frozen=True)
@@ -33,67 +28,25 @@ class Setup:
     needs_grad: tuple[str, ...] | None = None  # by default, every differentiable input
 
 
+@dataclass(frozen=True)
+class Overwrite:
+    """A tensor that a pass of the kernel changed, though it was not its to change."""
+
+    phase: str  # forward or backward
+    name: str
+
+    def __str__(self) -> str:
+        return f"the {self.phase} overwrote {self.name}"
+
+
 @dataclass
-class Evidence:
+class Observation:
+    """What one rank saw of a call."""
+
     results: Packed
-    changed: list[str] = field(default_factory=list)  # such as "the backward overwrote q"
-    stray_writes: list[str] = field(default_factory=list)
+    overwrites: list[Overwrite] = field(default_factory=list)
+    stray_writes: list[StrayWrite] = field(default_factory=list)
     unconnected: list[str] = field(default_factory=list)  # gradients that autograd gave as None
-
-
-class Worker:
-    """Lives as long as its process. `distributed` holds the `group` and the `mesh`, if there are ranks."""
-
-    def __init__(
-        self,
-        declaration: Declaration,
-        device: torch.device,
-        rank: int = 0,
-        distributed: Mapping[str, Any] | None = None,
-        guard_fronts: bool = True,
-    ) -> None:
-        self.declaration, self.device, self.rank, self.guard_fronts = declaration, device, rank, guard_fronts
-        self.distributed = distributed or {}
-        self.passes = 0
-        self.accumulates = False  # gradients go through .grad, as reentrant checkpoints demand
-        self.first_results: tuple[Case, Tensors] | None = None
-        self.inputs = Recent(declaration.op, self._inputs, most=3)
-
-    def _inputs(self, case: Case) -> Tensors:
-        return self.share(case, self.declaration.op.build(case, self.declaration.space()))
-
-    def share(self, case: Case, whole: Tensors) -> Tensors:
-        """This rank's part of `whole`, on its device and in the kernel's layout."""
-        sharding = Sharding(self.declaration, case, whole)
-        local = {
-            name: conventions.with_sentinel(self.declaration, name, x, sharding.padded_extents)
-            for name, x in sharding.local(self.rank).items()
-        }
-        return {
-            name: conventions.to_kernel(self.declaration, name, x.to(self.device)).contiguous()
-            for name, x in local.items()
-        }
-
-    def context(self) -> contextlib.AbstractContextManager[Any]:
-        if (context := self.declaration.context) is None:
-            return contextlib.nullcontext()
-        manager = context(**{name: x for name, x in self.distributed.items() if name in keywords_of(context)})
-        if not isinstance(manager, contextlib.AbstractContextManager):
-            raise BrokenContract(f"the declaration's context returned {manager!r}, not a context manager")
-        return manager
-
-    def pack(self, case: Case, results: Tensors) -> Packed:
-        """Most calls repeat the first one's bits, which need not travel or be judged again."""
-        first = self.first_results[1] if self.first_results and self.first_results[0] == case else {}
-        return {name: None if name in first and same_bits(x, first[name]) else x for name, x in results.items()}
-
-    @contextlib.contextmanager
-    def calling(self) -> Iterator[None]:
-        """Round a forward or a backward."""
-        self.passes += 1
-        yield
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)  # an asynchronous error belongs to this call
 
 
 class Call:
@@ -112,7 +65,7 @@ class Call:
             self.tensors[name] = self.memory.place(name, x, *layout(x, kind, dense_last_axis))
         offered = [name for name in self.declaration.op.gradients.values() if name in self.tensors]
         self.wanted = [name for name in offered if setup.needs_grad is None or name in setup.needs_grad]
-        self.wanted = self.wanted if self.declaration.backward else []
+        self.wanted = self.wanted if worker.runs_backward else []
         self.uses_autograd = self.declaration.backward is True and bool(self.wanted)
         for name in self.wanted if self.uses_autograd else ():
             self.tensors[name].requires_grad_()
@@ -138,13 +91,13 @@ class Call:
             self.worker.calling(),
         ):
             self.returned = self.declaration.function(*self.positional, **keywords)
-        self.outputs = conventions.outputs_of(self.declaration, self.case, self.returned, self.tensors)
+        self.outputs = contract.outputs_of(self.declaration, self.case, self.returned, self.tensors)
         return self
 
     @contextlib.contextmanager
     def _seeded(self) -> Iterator[None]:
-        """With dropout, every forward of a case finds torch's generators in one state."""
-        device, random = self.worker.device, bool(self.case.options.get("dropout"))
+        """Gives every forward of a case the same state of torch's generators, if the kernel draws from them."""
+        device, random = self.worker.device, bool(self.declaration.op.random_option(self.case))
         with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=random):
             if random:
                 torch.manual_seed(self.case.seed * self.case.ranks + self.worker.rank)
@@ -160,12 +113,13 @@ class Call:
             keywords = {name: x for name, x in self.keywords.items() if name in takes}
             with torch.no_grad(), self.memory.watching("backward"), self.worker.calling():
                 returned = backward(self.tensors[GRAD_OUT], self.returned, *self.positional, **keywords)
-            self.gradients = conventions.gradients_of(self.declaration, returned, wanted)
+            self.gradients = contract.gradients_of(self.declaration, returned, wanted)
             return self
 
         main = self.declaration.op.main_output
         if not self.outputs[main].requires_grad:
             raise BrokenContract(
+                "autograd",
                 f"{main} has no autograd history, though {', '.join(wanted)} require gradients. For a forward-only "
                 "kernel declare backward=False, or pass its backward function as backward=",
                 f"d{self.wanted[0]}",
@@ -187,7 +141,7 @@ class Call:
         return [x.grad for x in inputs]
 
     def results(self, copy: bool = True) -> Tensors:
-        """As they stand now, in the reference's conventions."""
+        """The outputs and gradients as they stand now, in the reference's conventions."""
         results = {
             name: conventions.from_kernel(self.declaration, name, x)
             for name, x in (self.outputs | self.gradients).items()
@@ -201,9 +155,8 @@ class Call:
 
 
 def forget(worker: Worker, case: Case) -> None:
-    """Frees the tensors of earlier cases."""
-    worker.first_results = None
-    worker.inputs.cache_clear()
+    """The procedure that frees the tensors of earlier cases."""
+    worker.forget()
 
 
 def run_once(
@@ -214,8 +167,11 @@ def run_once(
     first: bool = False,
     inspect: bool = False,
     backward: bool = True,
-) -> Evidence:
-    """Forward and backward. `inputs` stand in for the case's own; `inspect` also looks for overwritten ones."""
+) -> Observation:
+    """Runs the forward and the backward. `inputs` stand in for the case's own; `inspect` looks for overwritten ones.
+
+    The results of a `first` call are those that later calls are compared with.
+    """
     if first:
         worker.first_results = None
     call = Call(worker, case, setup, None if inputs is None else worker.share(case, inputs))
@@ -223,16 +179,16 @@ def run_once(
         outputs = call.forward().results()
         in_forward = call.changed_inputs() if inspect else []
         results = call.backward().results() if backward else outputs
-    evidence = Evidence({}, unconnected=call.unconnected)
+    seen = Observation({}, unconnected=call.unconnected)
     if inspect:
         in_backward = [name for name in call.changed_inputs() if name not in in_forward]
         in_backward += [name for name, x in outputs.items() if not same_bits(x, results[name])]
-        evidence.changed = [f"the forward overwrote {name}" for name in in_forward]
-        evidence.changed += [f"the backward overwrote {name}" for name in in_backward]
+        seen.overwrites = [Overwrite("forward", name) for name in in_forward]
+        seen.overwrites += [Overwrite("backward", name) for name in in_backward]
     if setup.bands != ZERO:
-        evidence.stray_writes = call.memory.stray_writes(call.outputs | call.gradients)
+        seen.stray_writes = call.memory.stray_writes(call.outputs | call.gradients)
     results |= outputs
-    evidence.results = worker.pack(case, results) if inputs is None else dict(results)
+    seen.results = worker.pack(case, results) if inputs is None else dict(results)
     if first:
         worker.first_results = case, results
-    return evidence
+    return seen

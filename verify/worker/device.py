@@ -17,6 +17,7 @@ def release_gpu_memory() -> None:
 
 
 def memory_free(device: str) -> int:
+    """The bytes that this process could still allocate on the device."""
     if device != "cpu":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     free = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]

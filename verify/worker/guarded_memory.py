@@ -14,6 +14,8 @@ import numpy
 import torch
 from torch import Tensor
 
+from ...fixtures.case import dtype_name
+
 # 32-bit words that mean the same in float32, bfloat16 and float16.
 ZERO = 0
 NAN = -1
@@ -31,12 +33,29 @@ _GUARDED_BYTES = 2**30
 
 @dataclass(frozen=True)
 class _Guarded:
-    label: str
+    name: str | None  # of an input
+    origin: str  # of an allocation, such as "from empty()"
     tensor: Tensor
     raw: Tensor  # bytes: band, data, band
     start: int
     stop: int
     word: int  # that fills the bands
+
+
+@dataclass(frozen=True)
+class StrayWrite:
+    """A change in a guard band."""
+
+    reach: int  # bytes from the tensor to the farthest change
+    past_end: bool  # or else before the start
+    name: str | None  # of the tensor, if it is an input or a result
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    origin: str
+
+    def __str__(self) -> str:
+        tensor = self.name or f"a {dtype_name(self.dtype)} {list(self.shape)} tensor {self.origin}"
+        return f"up to {self.reach} bytes {'past the end' if self.past_end else 'before the start'} of {tensor}"
 
 
 class GuardedMemory:
@@ -50,42 +69,41 @@ class GuardedMemory:
         self._busy = False
         self._result_sizes: set[int] = set()
 
-    def place(self, label: str, source: Tensor, strides: Sequence[int], offset: int = 0) -> Tensor:
+    def place(self, name: str, source: Tensor, strides: Sequence[int], offset: int = 0) -> Tensor:
         """A copy of `source` with these strides, between guard bands."""
-        placed = self._strided(label, source.shape, source.dtype, strides, offset)
+        placed = self._strided(name, source.shape, source.dtype, strides, offset)
         overwrite(placed, source)
         self._result_sizes |= {source.numel(), math.prod(source.shape[:-1])}
         return placed
 
     def empty(self, shape: Sequence[int] | int, dtype: torch.dtype) -> Tensor:
-        """What a kernel that names `empty` gets."""
+        """A poisoned, guarded tensor. A kernel that names `empty` gets this function."""
         like = torch.empty(shape, dtype=dtype, device="meta")
         self._busy = True
         try:
-            label = f"a {_title(like)} tensor from empty()"
             raw, start, _ = self._raw(
                 like.nbytes, _band(like.nbytes), self._allocation_bands, NAN if self.fresh is None else self.fresh
             )
             tensor = torch.empty(0, dtype=dtype, device=self.device).set_(
                 raw.untyped_storage()[start:], 0, like.shape, like.stride()
             )
-            self._guarded.append(_Guarded(label, tensor, raw, start, start + like.nbytes, self._allocation_bands))
+            self._guarded.append(
+                _Guarded(None, "from empty()", tensor, raw, start, start + like.nbytes, self._allocation_bands)
+            )
             return tensor
         finally:
             self._busy = False
 
-    def _strided(
-        self, label: str, shape: torch.Size, dtype: torch.dtype, strides: Sequence[int], offset: int
-    ) -> Tensor:
+    def _strided(self, name: str, shape: torch.Size, dtype: torch.dtype, strides: Sequence[int], offset: int) -> Tensor:
         span = offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides)) if math.prod(shape) else 0
         raw, start, stop = self._raw(span * dtype.itemsize, _band(2 * span * dtype.itemsize), self.bands, None)
         tensor = torch.empty(0, dtype=dtype, device=self.device)
         tensor.set_(raw.untyped_storage(), start // dtype.itemsize + offset, shape, strides)
-        self._guarded.append(_Guarded(label, tensor, raw, start, stop, self.bands))
+        self._guarded.append(_Guarded(name, "", tensor, raw, start, stop, self.bands))
         return tensor
 
     def _raw(self, nbytes: int, band: int, word: int, fill: int | None, front: bool = True) -> tuple[Tensor, int, int]:
-        start = band * front
+        start = band if front else 0
         words = torch.empty((start + nbytes + band + 3) // 4, dtype=torch.int32, device=self.device).fill_(word)
         raw = words.view(torch.uint8)
         if fill is not None and fill != word:
@@ -99,7 +117,7 @@ class GuardedMemory:
             yield
             return
         if self.device.type == "cuda":
-            _soak_cuda_cache(self.device, self.fresh)
+            _poison_cuda_cache(self.device, self.fresh)
         self._phase, self._count, self._room = phase, 0, _GUARDED_BYTES
         library, key = torch.library.Library("aten", "IMPL"), self.device.type.upper()
         try:
@@ -127,7 +145,7 @@ class GuardedMemory:
                 if not kwargs.get("pin_memory") and tensor.device == self.device:
                     self._busy = True
                     try:
-                        self._adopt(tensor)
+                        self._poison_and_guard(tensor)
                     finally:
                         self._busy = False
                 return tensor
@@ -142,7 +160,7 @@ class GuardedMemory:
 
         return resize
 
-    def _adopt(self, tensor: Tensor) -> None:
+    def _poison_and_guard(self, tensor: Tensor) -> None:
         storage: Any = tensor.untyped_storage()
         nbytes, fresh = storage.nbytes(), self.fresh or ZERO
         # Operators make an empty or one-element result and resize it, which guarded storage cannot do.
@@ -155,26 +173,27 @@ class GuardedMemory:
         raw, start, stop = self._raw(nbytes, _band(nbytes), self._allocation_bands, fresh, self.guard_fronts)
         # The data must start its storage: autograd's formulas take a new tensor's offset to be zero.
         tensor.set_(raw.untyped_storage()[start:] if start else raw.untyped_storage(), 0, tensor.shape, tensor.stride())
-        label = f"a {_title(tensor)} tensor allocated in the {self._phase}"
-        self._guarded.append(_Guarded(label, tensor, raw, start, stop, self._allocation_bands))
+        origin = f"allocated in the {self._phase}"
+        self._guarded.append(_Guarded(None, origin, tensor, raw, start, stop, self._allocation_bands))
 
-    def stray_writes(self, results: dict[str, Tensor]) -> list[str]:
-        """Where the bands have changed, such as "512 bytes past the end of dq"."""
+    def stray_writes(self, results: dict[str, Tensor]) -> list[StrayWrite]:
+        """Where the bands have changed. `results` lend their names to the allocations that they are."""
         names = {x.data_ptr(): name for name, x in results.items() if x.numel()}
         found = []
         for g in self._suspects():
-            for side, first, last in (("before the start", 0, g.start), ("past the end", g.stop, None)):
+            for past_end, first, last in ((False, 0, g.start), (True, g.stop, None)):
                 got = (g.raw[first:last].cpu().numpy() if g.raw.is_cuda else g.raw.numpy()[first:last]).tobytes()
                 if not _pattern(g.word).startswith(got, first % 4):
                     intact = _pattern(g.word)[first % 4 :][: len(got)]
                     changed = numpy.flatnonzero(numpy.frombuffer(got, "u1") != numpy.frombuffer(intact, "u1"))
                     reach = int(changed[-1]) + 1 if first else len(got) - int(changed[0])
                     reach += -reach % g.tensor.element_size()
-                    label = g.label if " " not in g.label else names.get(g.tensor.data_ptr(), g.label)
-                    found.append(f"up to {reach} bytes {side} of {label}")
+                    name = g.name or names.get(g.tensor.data_ptr())
+                    found.append(StrayWrite(reach, past_end, name, g.tensor.dtype, tuple(g.tensor.shape), g.origin))
         return found
 
     def _suspects(self) -> list[_Guarded]:
+        """The tensors whose bands are worth reading: on a GPU, only those that have changed."""
         kept = [g for g in self._guarded if g.raw.untyped_storage().nbytes() == g.raw.shape[0]]  # not regrown
         if self.device.type == "cpu" or not kept:
             return kept
@@ -193,12 +212,12 @@ _overrides = itertools.count()
 
 
 def _first_override() -> contextlib.AbstractContextManager[Any]:
-    """torch warns of the first. Touching the filters on every call would make the kernel's own warnings repeat."""
+    """Hides torch's warning about the first override. Doing so each time would make the kernel's warnings repeat."""
     return contextlib.nullcontext() if next(_overrides) else warnings.catch_warnings(action="ignore")
 
 
 def overwrite(target: Tensor, source: Tensor) -> None:
-    """`copy_`, for a target that may be expanded."""
+    """Copies `source` into a `target` that may be expanded."""
     distinct = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in target.stride())
     with torch.no_grad():
         target[distinct].copy_(source[distinct])
@@ -213,11 +232,7 @@ def _band(nbytes: int) -> int:
     return min(_WIDEST_BAND, max(2 * _PAGE, nbytes + -nbytes % _PAGE))
 
 
-def _title(x: Tensor) -> str:
-    return f"{str(x.dtype).removeprefix('torch.')} {list(x.shape)}"
-
-
-def _soak_cuda_cache(device: torch.device, word: int) -> None:
+def _poison_cuda_cache(device: torch.device, word: int) -> None:
     """Fills the caching allocator's free blocks, for compiled code that allocates without the dispatcher."""
     for segment in torch.cuda.memory_snapshot():
         address = segment["address"]

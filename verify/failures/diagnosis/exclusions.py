@@ -11,7 +11,7 @@ _MULTIPLES = (2, 4, 8, 16, 32, 64, 128, 256)
 
 
 def excluding_declaration(declaration: Declaration, raised: Sequence[Case], worked: Sequence[Case]) -> str:
-    """Empty unless classes in which no case worked account for every case that raised."""
+    """Keywords that exclude every case that raised and none that worked; empty if no classes of cases do that."""
     if not worked:
         return ""
     classes = [x for x in _classes(declaration, worked) if x.excluded_by and not any(map(x.holds, worked))]

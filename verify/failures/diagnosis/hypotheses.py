@@ -1,7 +1,4 @@
-"""Stories that would make a wrong result right: a usual mix-up, a constant factor, an option a little off.
-
-Each returns a sentence and the declaration that would fix it, if there is one.
-"""
+"""Hypotheses under which a wrong result would be right: a usual mix-up, a constant factor, an option a little off."""
 
 import contextlib
 import dataclasses
@@ -9,18 +6,18 @@ import math
 from collections.abc import Sequence
 
 from ....refs import Estimate
-from ...checks.trial import Finding, Trial
+from ...checks.finding import Finding
+from ...checks.trial import Trial
 from ...numerics.compare import compare_values, slope, tells_from_zero
 from ...numerics.precision import ALL, NONE, newton_step
-from ...spec.op import MixUp
+from ...spec.op import Hypothesis, MixUp
 
 Evidence = Sequence[tuple[Trial, Finding]]
-Story = tuple[str, str]
 
 
 def _terms(trial: Trial, finding: Finding) -> frozenset[str]:
-    """As loose as can be while the true reference still rejects every wrong result."""
-    for terms in (ALL, trial.precision.needed):
+    """The loosest rounding under which the true reference still rejects every wrong result."""
+    for terms in (ALL, trial.runner.precision.needed):
         if len(trial.oracle.mismatches(finding.results, trial.oracle.expected(terms))) >= len(finding.mismatches):
             return terms
     return NONE
@@ -30,8 +27,8 @@ def _mended(trial: Trial, finding: Finding, expected: dict[str, Estimate]) -> tu
     """The wrong results that `expected` accounts for, and whether it accounts for all results."""
     rejected = {found.output for found in trial.oracle.mismatches(finding.results, expected)}
     wrong = {found.output for found in finding.mismatches}
-    telling = {name for name in wrong if name not in expected or tells_from_zero(expected[name])}
-    return (wrong - rejected) & telling if rejected else wrong, not rejected
+    informative = {name for name in wrong if name not in expected or tells_from_zero(expected[name])}
+    return (wrong - rejected) & informative if rejected else wrong, not rejected
 
 
 def _try(trial: Trial, finding: Finding, candidate: MixUp) -> tuple[set[str], bool]:
@@ -39,8 +36,8 @@ def _try(trial: Trial, finding: Finding, candidate: MixUp) -> tuple[set[str], bo
     return _mended(trial, finding, candidate.convert(expected) if candidate.convert else expected)
 
 
-def mix_up(evidence: Evidence, whole: bool = True) -> Story | None:
-    """With `whole`, one that explains every result; otherwise one that explains some."""
+def mix_up(evidence: Evidence, whole: bool = True) -> Hypothesis | None:
+    """The first of the op's mix-ups that explains, on every case, all results if `whole`, and otherwise some."""
     tables = [
         {x.sentence: x for x in trial.op.mix_ups(trial.declaration, trial.case, trial.oracle.inputs)}
         for trial, _ in evidence
@@ -55,13 +52,15 @@ def mix_up(evidence: Evidence, whole: bool = True) -> Story | None:
                 break
         else:
             if whole:
-                return sentence, candidate.declaration or ""
+                return Hypothesis(sentence, candidate.declaration or "")
             in_backward = all(found.output in evidence[0][0].op.gradients for found in evidence[0][1].mismatches)
-            return f"{'in the backward, ' * in_backward}{sentence} (that explains {', '.join(sorted(explained))})", ""
+            partial = f"{sentence} (that explains {', '.join(sorted(explained))})"
+            return Hypothesis(f"in the backward, {partial}" if in_backward else partial)
     return None
 
 
-def constant_factor(evidence: Evidence) -> Story | None:
+def constant_factor(evidence: Evidence) -> Hypothesis | None:
+    """Finds one factor by which the first wrong result is off on every case, and what that factor may mean."""
     name = evidence[0][1].output or ""
     descriptions = []
     for trial, finding in evidence:
@@ -97,13 +96,15 @@ def constant_factor(evidence: Evidence) -> Story | None:
     if not result.dim() and not meaning:
         return None
     if factor == -1:
-        return f"{name} has the wrong sign", ""
+        return Hypothesis(f"{name} has the wrong sign")
     size = f"{factor:.4g}x too large" if abs(factor) > 1 else f"{1 / factor:.4g}x too small"
-    return f"{name} is {'about' if meaning is None else 'exactly'} {size}{f': {meaning}' if meaning else ''}", ""
+    return Hypothesis(
+        f"{name} is {'about' if meaning is None else 'exactly'} {size}{f': {meaning}' if meaning else ''}"
+    )
 
 
 def _widened(expected: Estimate, factor: float) -> Estimate:
-    """A result that is too small was rounded more coarsely in proportion, if it came near underflow."""
+    """Widens the sigma for a result that is too small: near underflow it was rounded more coarsely in proportion."""
     return dataclasses.replace(expected, sigma=expected.sigma * max(1, min(2, 1 / abs(factor))))
 
 
@@ -113,16 +114,17 @@ def _factors(trial: Trial) -> list[tuple[float, str]]:
     for axes in (axes for axes in trial.op.independent_axes if len(axes) == 2):
         factors.append((sizes[axes[0]] / sizes[axes[1]], f"{axes[0]} / {axes[1]}"))
     factors += [(value, f"the value of {name}") for name, value in options.items() if type(value) is float and value]
-    factors += [(1 - rate, "1 - dropout")] if (rate := options.get("dropout")) else []
+    factors += [(value, meaning) for meaning, value in trial.op.factors(trial.case).items()]
     return [*factors, (math.log(2), "a mix-up of base 2 and base e")]
 
 
-def fitted_option(evidence: Evidence) -> Story | None:
+def fitted_option(evidence: Evidence) -> Hypothesis | None:
+    """Finds a numeric option that, times one ratio, explains every result on every case."""
     for option, asked in evidence[-1][0].case.options.items():
         if type(asked) is float and asked and evidence[0][0].case.options[option]:
             with contextlib.suppress(ValueError):  # the reference refuses an option that is moved out of its range
                 if ratio := _fitted_ratio(evidence, option):
-                    return f"the kernel uses a {option} that is {ratio:.4g}x the one it was given", ""
+                    return Hypothesis(f"the kernel uses a {option} that is {ratio:.4g}x the one it was given")
     return None
 
 

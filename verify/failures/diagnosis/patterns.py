@@ -1,4 +1,4 @@
-"""What a failure's shape gives away: where it is, when it shows and what it needs."""
+"""What can be told from a failure as it is: where it is, when it shows and what it needs."""
 
 import contextlib
 import dataclasses
@@ -6,20 +6,22 @@ from collections.abc import Sequence
 
 from ....fixtures import Case
 from ....fixtures.sizes import TILES
-from ...checks.trial import Finding, Trial
+from ...checks.finding import Finding
+from ...checks.trial import Trial
 from ...errors import CallFailed, Unsupported
-from ...numerics.locations import along, ranks_of, spans, token_axis
+from ...numerics.locations import along, ranks_of, token_axis
 from ...numerics.oracle import Oracle
+from ...numerics.spans import spans
 from ...spec.op import Op
 from ..shrink import Shrinker
 
 
 def call_order(shrinker: Shrinker, finding: Finding) -> Finding:
-    """A strided call comes after a contiguous one. See whether it needs to."""
+    """Gives a failure of `strides` another cause if it needs the contiguous call that comes before it."""
     if finding.check != "strides" or finding.setup is None or not finding.mismatches:
         return finding
-    shrinker.executor.restart()
-    trial = Trial(shrinker.executor, shrinker.precision, finding.case)
+    shrinker.runner.executor.restart()
+    trial = Trial(shrinker.runner, finding.case)
     with contextlib.suppress(CallFailed, Unsupported):
         if not trial.judge("strides", trial.open(finding.setup).results):
             cause = (
@@ -31,7 +33,7 @@ def call_order(shrinker: Shrinker, finding: Finding) -> Finding:
 
 
 def among_ranks(shrinker: Shrinker, finding: Finding) -> Finding:
-    """Causes that only context parallelism has."""
+    """Gives the finding a cause that only context parallelism has, if one fits."""
     if finding.cause or finding.case.ranks == 1:
         return finding
     if finding.case.subgroup and not shrinker.same_failure(finding, finding.case.replace(subgroup=False)):
@@ -40,19 +42,14 @@ def among_ranks(shrinker: Shrinker, finding: Finding) -> Finding:
             "not those of the group that it was given"
         )
         return dataclasses.replace(finding, cause=cause)
-    shrinker.executor.hold_back = False
-    try:
-        if finding.mismatches and not shrinker.attempt(finding.case, finding.check, fresh=False):
-            cause = (
-                "it is right if messages arrive at once: a buffer of an asynchronous operation is used before wait()"
-            )
-            return dataclasses.replace(finding, cause=cause)
-    finally:
-        shrinker.executor.hold_back = True
+    if finding.mismatches and not shrinker.under(hold_back=False).attempt(finding.case, finding.check, fresh=False):
+        cause = "it is right if messages arrive at once: a buffer of an asynchronous operation is used before wait()"
+        return dataclasses.replace(finding, cause=cause)
     return finding
 
 
 def all_zero(finding: Finding) -> str:
+    """The cause if every wrong element is zero; else empty."""
     first = finding.mismatches[0]
     if first.wrong is None or first.detail or finding.results[first.output][first.wrong].any():
         return ""
@@ -60,12 +57,12 @@ def all_zero(finding: Finding) -> str:
 
 
 def patterns(shrinker: Shrinker, findings: Sequence[Finding]) -> list[str]:
-    """Such as "only the last tile of 32 keys". Shrinking erases some, so the later findings fill in."""
+    """Where errors lie, such as "only the last tile of 32 keys". Shrinking erases some, so later findings fill in."""
     found: dict[str, str] = {}
     for finding in findings:
         if not finding.mismatches or finding.mismatches[0].wrong is None or finding.check == "history":
             continue
-        oracle = shrinker.executor.oracle(finding.case.one_period())
+        oracle = shrinker.runner.oracle(finding.case.one_period())
         suffix = "" if finding is findings[0] else " (before shrinking)"
         for kind, pattern in _patterns(oracle, finding).items():
             found.setdefault(kind, pattern + suffix)
@@ -105,7 +102,7 @@ def needs(op: Op, case: Case) -> list[str]:
         *(trait.name for trait in op.traits if trait.holds(case)),
         *(f"{kind} values" for kind in case.values),
         *(f"{kind} strides" for kind in dict.fromkeys(case.strides.values())),
-        *["several ranks"] * (case.ranks > 1),
-        *["a subgroup that leaves out rank 0"] * case.subgroup,
-        *op.unusual(case),
+        *(["several ranks"] if case.ranks > 1 else []),
+        *(["a subgroup that leaves out rank 0"] if case.subgroup else []),
+        *op.family.unusual(case),
     ]

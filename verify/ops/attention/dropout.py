@@ -3,6 +3,7 @@
 The reference is then given that pattern, so a backward that uses another one fails the `values` check.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,9 +12,14 @@ import torch
 from torch import Tensor
 
 from ....fixtures.sizes import TILES
-from ...spec.op import Tensors
+from ...checks.trial import Trial
+from ...errors import Unsupported
+from ...numerics.oracle import Oracle
+from ...spec.op import Randomness
+from ...spec.slot import Tensors
+from .visibility import all_visible, zero_scores
 
-Runner = Callable[[Tensors], Tensors]  # the forward's results for these inputs, always under one seed
+Forward = Callable[[Tensors], Tensors]  # the forward's results for these inputs, always under one seed
 
 _LOG_ODDS = -math.log(1e-11)  # each pattern meets about twenty tests
 _COARSEST_RATE = 1 / 256  # kernels compare a random byte with a threshold
@@ -26,8 +32,48 @@ class Pattern:
     axes: tuple[str, ...]  # how to speak of two entries of each
 
 
+def _pattern(oracle: Oracle, kept: Tensor, keys: int) -> Pattern:
+    """The pattern of `kept [B,H,Sq,Sk]`, of which only the first `keys` were probed."""
+    visible, axes = all_visible(oracle).clone(), ("batch entries", "heads", "queries", "keys")
+    visible[..., keys:] = False
+    return Pattern(kept[0], visible[0], axes[1:]) if oracle.case.documents else Pattern(kept, visible, axes)
+
+
+def _probe(oracle: Oracle, forward: Forward, keys: int) -> Pattern:
+    """Finds which weights of the first `keys` are kept, for all heads at once: one-hot values put them in `out`."""
+    case, width = oracle.case, oracle.case.value_dim
+    kept = torch.zeros(all_visible(oracle).shape, dtype=torch.bool)
+    for start in range(0, min(keys, case.kv_len), width):
+        count, inputs = min(width, case.kv_len - start), zero_scores(oracle.inputs)
+        inputs["v"][..., start : start + count, :, :count] = torch.eye(count)[:, None]
+        kept[..., start : start + count] = forward(inputs)["out"][..., :count].transpose(-2, -3) != 0
+    return _pattern(oracle, kept, keys)
+
+
+def _recover(oracle: Oracle, forward: Forward) -> Tensors:
+    return {"kept": _probe(oracle, forward, oracle.case.kv_len).kept}
+
+
+def pattern_of(oracle: Oracle) -> Pattern:
+    """The whole pattern that the kernel gave the oracle's case."""
+    kept = oracle.drawn()["kept"]
+    return _pattern(oracle, kept[None] if oracle.case.documents else kept, oracle.case.kv_len)
+
+
+def _flaw_of_kernel(trial: Trial) -> str | None:
+    case, pattern = trial.case, pattern_of(trial.oracle)
+    forwards = (functools.partial(trial.run_on, backward=False, case=case.replace(seed=case.seed + n)) for n in (0, 1))
+    again, reseeded = (_probe(trial.oracle, forward, keys=case.value_dim) for forward in forwards)  # one call each
+    if (again.kept != pattern.kept)[again.visible].any():
+        raise Unsupported("its dropout does not repeat under torch.manual_seed, so the pattern cannot be recovered")
+    return flaw(pattern, case.dropout, reseeded)
+
+
+DROPOUT = Randomness("dropout", _recover, _flaw_of_kernel)
+
+
 def flaw(pattern: Pattern, rate: float, reseeded: Pattern) -> str | None:
-    """What chance would not have done. `reseeded` is the pattern, or a part of it, under another seed."""
+    """Says what chance would not have done. `reseeded` is the pattern, or a part of it, under another seed."""
     dropped = ~pattern.kept[pattern.visible]
     if _far_from(dropped, rate):
         return f"{dropped.double().mean():.1%} of {len(dropped):,} weights are dropped, but dropout={rate:g}"
@@ -54,7 +100,7 @@ def _pairs(pattern: Pattern, reseeded: Pattern) -> Iterator[tuple[str, Tensor]]:
 
 
 def _far_from(events: Tensor, probability: float) -> bool:
-    """By Bernstein's inequality."""
+    """Whether the share of `events` that are True is too far from `probability`, by Bernstein's inequality."""
     count = len(events)
     variance = count * (probability * (1 - probability) + 2 * _COARSEST_RATE)
     limit = _LOG_ODDS / 3 + math.sqrt(_LOG_ODDS**2 / 9 + 2 * variance * _LOG_ODDS) + 2 * count * _COARSEST_RATE

@@ -7,7 +7,7 @@ import torch
 from ....fixtures import Case, Space
 from ....fixtures.attention.inputs import bands
 from ....fixtures.attention.named import fit
-from ...spec.op import GRAD_OUT, Tensors
+from ...spec.slot import GRAD_OUT, Tensors
 
 
 def round_case(op: str, space: Space) -> Case | None:

@@ -3,21 +3,16 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 
 from ....fixtures import Case
-from ....refs import Estimate
-from ...spec.op import GRAD_OUT, MixUp, Tensors
-
-if TYPE_CHECKING:
-    from ...spec.declaration import Declaration
-
-Results = dict[str, Estimate]
+from ...spec.declaration import Declaration
+from ...spec.op import Estimates, MixUp
+from ...spec.slot import GRAD_OUT, Tensors
 
 
-def mix_ups(declaration: "Declaration", case: Case, inputs: Tensors) -> Iterator[MixUp]:
+def mix_ups(declaration: Declaration, case: Case, inputs: Tensors) -> Iterator[MixUp]:
     yield from conventions(declaration, case)
     yield from dropped_options(case, inputs)
     if case.window:
@@ -29,22 +24,23 @@ def mix_ups(declaration: "Declaration", case: Case, inputs: Tensors) -> Iterator
         yield MixUp("document borders are ignored: queries see keys of other documents", whole)
 
 
-def conventions(declaration: "Declaration", case: Case) -> Iterator[MixUp]:
-    if "causal_align" in declaration.op.conventions and (case.causal or case.options.get("window")):
-        other = "top_left" if declaration.causal_align == "bottom_right" else "bottom_right"
-        sentence = f"the causal mask or window is aligned {other}, but {declaration.causal_align} is declared"
+def conventions(declaration: Declaration, case: Case) -> Iterator[MixUp]:
+    declared = declaration.conventions
+    if (align := declared.get("causal_align")) and (case.causal or case.options.get("window")):
+        other = "top_left" if align == "bottom_right" else "bottom_right"
+        sentence = f"the causal mask or window is aligned {other}, but {align} is declared"
         yield MixUp(sentence, {"causal_align": other}, f'causal_align="{other}"')
-    base, factor = ("2", 1 / math.log(2)) if declaration.lse_base == "e" else ("e", math.log(2))
+    base, factor = ("2", 1 / math.log(2)) if declared["lse_base"] == "e" else ("e", math.log(2))
 
-    def rebased(results: Results) -> Results:
+    def rebased(results: Estimates) -> Estimates:
         lse = results["lse"]
         return results | {"lse": dataclasses.replace(lse, value=lse.value * factor, sigma=2 * lse.sigma)}
 
     yield MixUp(
-        f"lse is in base {base}, but base {declaration.lse_base} is declared", {}, f'lse_base="{base}"', rebased
+        f"lse is in base {base}, but base {declared['lse_base']} is declared", {}, f'lse_base="{base}"', rebased
     )
     if case.sinks:
-        includes = not declaration.lse_includes_sink
+        includes = not declared["lse_includes_sink"]
         sentence = "lse includes the sink" if includes else "the sink is left out of lse"
         yield MixUp(sentence, {"lse_includes_sink": includes}, f"lse_includes_sink={includes}")
 
@@ -87,7 +83,7 @@ def windows(left: int, right: int) -> Iterator[MixUp]:
 def _grouped_heads(case: Case, inputs: Tensors) -> Iterator[MixUp]:
     group = case.heads // case.kv_heads
 
-    def summed(results: Results) -> Results:
+    def summed(results: Estimates) -> Estimates:
         gradients = {name: results[name] for name in ("dk", "dv") if name in results}
         return results | {name: x.map(lambda y: y.unflatten(-2, (group, -1)).sum(-3)) for name, x in gradients.items()}
 

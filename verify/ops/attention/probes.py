@@ -5,20 +5,17 @@ kernel leaves out is exactly zero there, so the answer does not depend on any ro
 """
 
 import time
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from ....fixtures.attention.inputs import bands
-from ...numerics.compare import Mismatch
-from ...numerics.locations import spans
-from ...spec.op import GRAD_OUT, Tensors
-from .dropout import Pattern, Runner
-
-if TYPE_CHECKING:
-    from ...checks.trial import Trial
-    from ...numerics.oracle import Oracle
+from ...checks.trial import Trial
+from ...numerics.spans import spans
+from ...spec.mismatch import Mismatch
+from ...spec.op import Hypothesis
+from ...spec.slot import GRAD_OUT, Tensors
+from . import dropout
+from .visibility import all_visible, zero_scores
 
 SECONDS = 12.0
 MOST_SCORES = 2**27
@@ -26,7 +23,7 @@ MOST_SCORES = 2**27
 _CODED = {"out": ("v", "keys"), "dq": ("k", "keys"), "dk": ("q", "queries"), "dv": (GRAD_OUT, "queries")}
 
 
-def probe(trial: "Trial", mismatch: Mismatch) -> tuple[str, str] | None:
+def probe(trial: Trial, mismatch: Mismatch) -> Hypothesis | None:
     case, name = trial.case, "out" if mismatch.output == "lse" else mismatch.output
     if name not in _CODED or case.q_len * case.kv_len > MOST_SCORES or (name in ("dq", "dk") and not case.scale):
         return None
@@ -40,63 +37,46 @@ def probe(trial: "Trial", mismatch: Mismatch) -> tuple[str, str] | None:
     if mismatch.output == "out" and mismatch.wrong is not None:
         rows = (mismatch.wrong if packed else mismatch.wrong[batch])[:, head].any(-1)
         if not _visible(trial, batch, head)[rows].any():
-            return empty_row_story(mismatch)
+            return empty_row_hypothesis(mismatch)
     token = mismatch.index[-1 if mismatch.output == "lse" else -3]
     for result in dict.fromkeys(("out", name)):
         deadline = time.monotonic() + SECONDS
         for query_head in heads:
             if sentence := _compare(trial, result, batch, query_head, token, deadline):
-                return ("" if result == "out" else f"in the backward ({result}), ") + sentence, ""
+                return Hypothesis(("" if result == "out" else f"in the backward ({result}), ") + sentence)
     return None
 
 
-def empty_row_story(mismatch: Mismatch) -> tuple[str, str]:
+def empty_row_hypothesis(mismatch: Mismatch) -> Hypothesis:
     result = "is not 0" if mismatch.finite else "is NaN (0 / 0)"
-    return f"a row that sees no key must give 0, but its output {result}", "empty_rows=False"
+    return Hypothesis(f"a row that sees no key must give 0, but its output {result}", "empty_rows=False")
 
 
-def _all_visible(oracle: "Oracle") -> Tensor:
-    """`[B,H,Sq,Sk]`, with one batch entry where documents are packed."""
-    case, space = oracle.case, oracle.declaration.space()
-    blocks = [band.visible(slice(0, band.q_len), slice(0, band.kv_len)) for band in bands(case, space)]
-    visible = torch.block_diag(*(block.view(torch.uint8) for block in blocks)).bool()
-    visible = torch.nn.functional.pad(visible, (0, case.kv_len - visible.shape[1], 0, case.q_len - visible.shape[0]))
-    return (visible & oracle.inputs.get("mask", True)).expand(1 if case.documents else case.batch, case.heads, -1, -1)
+def _visible(trial: Trial, batch: int, head: int) -> Tensor:
+    return all_visible(trial.oracle)[batch, head]
 
 
-def _visible(trial: "Trial", batch: int, head: int) -> Tensor:
-    return _all_visible(trial.oracle)[batch, head]
-
-
-def pattern(oracle: "Oracle", run: Runner, whole: bool) -> Pattern:
-    """Which weights dropout keeps, for all heads at once: those that are not zero."""
-    case, visible = oracle.case, _all_visible(oracle).clone()
-    kept, width = torch.zeros_like(visible), case.value_dim
-    visible[..., case.kv_len if whole else width :] = False
-    for start in range(0, case.kv_len if whole else 1, width):
-        count, inputs = min(width, case.kv_len - start), blank(oracle.inputs)
-        inputs["v"][..., start : start + count, :, :count] = torch.eye(count)[:, None]
-        kept[..., start : start + count] = run(inputs)["out"][..., :count].transpose(-2, -3) != 0
-    axes = ("batch entries", "heads", "queries", "keys")
-    return Pattern(kept[0], visible[0], axes[1:]) if case.documents else Pattern(kept, visible, axes)
-
-
-def _backward_pattern(trial: "Trial", name: str) -> tuple[str, str] | None:
-    """dV shows what the backward keeps of the first queries."""
-    if trial.oracle.pattern is None:
-        return None
-    case, inputs, forward = trial.case, blank(trial.oracle.inputs), trial.oracle.pattern()
+def _backward_pattern(trial: Trial, name: str) -> Hypothesis | None:
+    """Compares the weights that the forward keeps with those of the backward, which dV shows for the first queries."""
+    case, inputs, forward = trial.case, zero_scores(trial.oracle.inputs), dropout.pattern_of(trial.oracle)
     count = min(case.q_len, case.value_dim)
     _one_head(trial, inputs, GRAD_OUT, 0, 0)[:count, :count] = torch.eye(count)
     kept = _one_head(trial, trial.run_on(inputs), "dv", 0, 0)[:, :count].T != 0
     first = (0,) * (forward.kept.dim() - 2) + (slice(count),)
     if not (differs := (kept != forward.kept[first])[forward.visible[first]]).any():
-        return f"out follows the dropout pattern and {name} does not: perhaps the backward drops other weights", ""
-    return f"the backward drops other weights than the forward: {int(differs.sum())} of {len(differs)} differ", ""
+        return Hypothesis(
+            f"out follows the dropout pattern and {name} does not: perhaps the backward drops other weights"
+        )
+    return Hypothesis(
+        f"the backward drops other weights than the forward: {int(differs.sum())} of {len(differs)} differ"
+    )
 
 
-def _compare(trial: "Trial", name: str, batch: int, head: int, token: int, deadline: float) -> str | None:
-    """Time may run out, so it starts with the blocks at the edges and round the `token` that was wrong."""
+def _compare(trial: Trial, name: str, batch: int, head: int, token: int, deadline: float) -> str | None:
+    """Reads one head's weights off the result `name`, and says how they differ from the right ones.
+
+    Time may run out, so it starts with the blocks at the edges and round the `token` that was wrong.
+    """
     case, visible = trial.case, _visible(trial, batch, head)
     carrier, coded = _CODED[name]
     signs = 1.0 - 2 * (torch.arange(case.kv_len) % 2)
@@ -109,7 +89,7 @@ def _compare(trial: "Trial", name: str, batch: int, head: int, token: int, deadl
     for start in sorted(range(0, length, width), key=lambda n: min(n, length - n, abs(n + width // 2 - token))):
         if time.monotonic() > deadline:
             break
-        count, inputs = min(width, length - start), blank(trial.oracle.inputs)
+        count, inputs = min(width, length - start), zero_scores(trial.oracle.inputs)
         _one_head(trial, inputs, carrier, batch, head)[start : start + count, :count] = torch.eye(count)
         if name in ("dq", "dk"):
             _one_head(trial, inputs, "v", batch, head)[:, 0] = signs
@@ -122,7 +102,7 @@ def _compare(trial: "Trial", name: str, batch: int, head: int, token: int, deadl
 
 
 def difference(observed: Tensor, expected: Tensor, visible: Tensor, forward: bool) -> str | None:
-    """What a `[queries, keys]` matrix of weights gives away."""
+    """Says which pairs a `[queries, keys]` matrix of weights lacks, adds or counts twice."""
     faint = expected.abs() < 1e-6  # might round to zero
     ratio = (observed / expected).masked_fill(faint, torch.nan)
     typical = ratio.nanmedian(1, keepdim=True).values
@@ -140,13 +120,7 @@ def difference(observed: Tensor, expected: Tensor, visible: Tensor, forward: boo
     return None
 
 
-def blank(inputs: Tensors) -> Tensors:
-    """All scores are zero, and the sink takes no weight."""
-    zeros = {name: torch.zeros_like(x) if x.is_floating_point() else x for name, x in inputs.items()}
-    return zeros | ({"sinks": zeros["sinks"] - 50} if "sinks" in zeros else {})
-
-
-def _one_head(trial: "Trial", tensors: Tensors, name: str, batch: int, head: int) -> Tensor:
+def _one_head(trial: Trial, tensors: Tensors, name: str, batch: int, head: int) -> Tensor:
     """A `[tokens, channels]` view, of the KV head that serves `head` where that is what the tensor has."""
     x = tensors[name] if trial.case.documents else tensors[name][batch]
     return x[:, head * x.shape[1] // trial.case.heads]

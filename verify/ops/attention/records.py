@@ -5,33 +5,32 @@ from collections.abc import Callable
 from typing import Any
 
 from .... import refs
-from ....fixtures import attention_inputs
-from ....fixtures.attention import cases, named, variants
+from ....fixtures.attention.family import ATTENTION, VARLEN_ATTENTION
 from ....fixtures.attention.variants import squared
-from ....refs import Estimate
-from ...spec.op import Op, Slot, Tensors, Trait
+from ....fixtures.family import Family
+from ...spec.op import Estimates, Op, Trait, option_traits
+from ...spec.registry import register
+from ...spec.slot import Slot, Tensors
+from .conventions import CAUSAL_ALIGN, EMPTY_ROWS, LSE_BASE, LSE_INCLUDES_SINK
+from .dropout import DROPOUT
 from .eager import eager, round_case
 from .lse import with_lse_tolerance
 from .mix_ups import mix_ups
-from .probes import pattern, probe
-
-
-def _option_on(name: str) -> Trait:
-    off = False if name == "causal" else None
-    return Trait(name, lambda case: case.options.get(name), ("options", f'"{name}": [{off}]'))
+from .probes import probe
+from .work import VISIBLE_KEYS
 
 
 def _longest(offsets: str) -> Callable[[Tensors], int]:
     return lambda tensors: int(tensors[offsets].diff().max())
 
 
-_TRAITS = (
+_SHAPE_TRAITS = (
     Trait("GQA", lambda c: c.heads != c.kv_heads, ("where", "c.heads == c.kv_heads")),
     Trait("head_dim != value_dim", lambda c: c.head_dim != c.value_dim, ("where", "c.head_dim == c.value_dim")),
     Trait("q_len != kv_len", lambda c: c.q_len != c.kv_len, ("where", "c.q_len == c.kv_len"), squared),
     Trait("more queries than keys", lambda c: c.q_len > c.kv_len, ("where", "c.q_len <= c.kv_len"), squared),
-    *map(_option_on, ("causal", "window", "mask", "bias", "sinks", "softcap", "dropout")),
-    Trait("another scale", lambda c: c.scale != c.head_dim**-0.5, ("options", '"scale": [None]')),
+)
+_BATCH_TRAITS = (
     Trait("batch > 1", lambda c: c.batch > 1, ("sizes", '"batch": [1]')),
     Trait("a document with no queries", lambda c: 0 in c.documents.get("q_len", ()), ("where", "0 not in c.q_lens")),
     Trait("a document with no keys", lambda c: 0 in c.documents.get("kv_len", ()), ("where", "0 not in c.kv_lens")),
@@ -44,12 +43,9 @@ _TRAITS = (
 )
 
 
-def _record(name: str, reference: Callable[..., dict[str, Estimate]], **fields: Any) -> Op:
-    return Op(
-        name=name,
-        sizes=cases.SIZES,
-        options=cases.OPTIONS[name],
-        option_problem=cases.option_problem,
+def _register(family: Family, reference: Callable[..., Estimates], **fields: Any) -> None:
+    op = Op(
+        family=family,
         axis_words={
             "batch": ("batch entry", "batch entries"),
             "q_len": ("query", "queries"),
@@ -59,31 +55,20 @@ def _record(name: str, reference: Callable[..., dict[str, Estimate]], **fields: 
             "head_dim": ("channel", "channels"),
             "value_dim": ("channel", "channels"),
         },
-        token_axes=("q_len", "kv_len"),
-        make=functools.partial(cases.complete, name),
-        models=functools.partial(named.model_cases, name),
-        named=functools.partial(named.named_cases, name),
-        directed=functools.partial(named.directed_cases, name),
-        huge=functools.partial(named.huge_cases, name),
-        strategy=functools.partial(cases.candidates, name),
-        admits=cases.admits,
-        malformed=cases.malformed,
-        simpler=variants.simpler,
-        siblings=variants.siblings,
-        plain_values=(("coded",), ()),
-        work=cases.work,
-        unusual=cases.unusual_inputs,
-        traits=_TRAITS,
-        build=attention_inputs,
         reference=with_lse_tolerance(reference, heads_last=False),
-        conventions=("causal_align", "lse_includes_sink"),
+        conventions=(CAUSAL_ALIGN, LSE_BASE, LSE_INCLUDES_SINK, EMPTY_ROWS),
+        randomness=DROPOUT,
+        token_work=VISIBLE_KEYS,
+        plain_values=(("coded",), ()),
+        traits=(*_SHAPE_TRAITS, *option_traits(family), *_BATCH_TRAITS),
         mix_ups=mix_ups,
         probe=probe,
-        pattern=pattern,
-        round_case=functools.partial(round_case, name),
+        factors=lambda case: {"1 - dropout": 1 - case.dropout} if case.dropout else {},
+        round_case=functools.partial(round_case, family.op),
         eager=eager,
         **fields,
     )
+    register(op)
 
 
 def _data(*axes: str) -> Slot:
@@ -93,8 +78,8 @@ def _data(*axes: str) -> Slot:
 _SCORES = ("batch", "heads", "q_len", "kv_len")
 _SINKS = Slot(("heads",), differentiable=True, keyword=True, replicated=True, float32=True)
 
-ATTENTION = _record(
-    "attention",
+_register(
+    ATTENTION,
     refs.attention,
     summary="softmax attention over a batch: MHA, GQA, MQA and MLA head sizes",
     inputs={
@@ -111,10 +96,11 @@ ATTENTION = _record(
     },
     layouts={"bshd": None, "bhsd": (0, 2, 1, 3), "sbhd": (1, 0, 2, 3)},
     independent_axes=(("batch",), ("heads", "kv_heads")),
+    partition_inputs=("mask",),
 )
 
-VARLEN_ATTENTION = _record(
-    "varlen_attention",
+_register(
+    VARLEN_ATTENTION,
     refs.varlen_attention,
     summary="the same within each of many packed documents",
     inputs={
@@ -132,5 +118,3 @@ VARLEN_ATTENTION = _record(
     on_request={"max_seqlen_q": _longest("cu_seqlens_q"), "max_seqlen_k": _longest("cu_seqlens_k")},
     independent_axes=(("heads", "kv_heads"),),
 )
-
-RECORDS = [ATTENTION, VARLEN_ATTENTION]

@@ -3,22 +3,19 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from ....fixtures import Case
 from ....refs import Estimate
-from ...spec.op import GRAD_OUT, MixUp, Tensors
-
-if TYPE_CHECKING:
-    from ...spec.declaration import Declaration
-
-Results = dict[str, Estimate]
+from ...numerics.sharding import Sharding
+from ...spec.declaration import Declaration
+from ...spec.op import Estimates, MixUp
+from ...spec.slot import GRAD_OUT, Tensors
 
 
-def of_topk(declaration: "Declaration", case: Case, inputs: Tensors) -> Iterator[MixUp]:
+def of_topk(declaration: Declaration, case: Case, inputs: Tensors) -> Iterator[MixUp]:
     scores, starts, ends = inputs["scores"].nan_to_num(0, math.inf, -math.inf), inputs["starts"], inputs["ends"]
     yield _other_sentinel(declaration)
     yield from _ranges(case, starts, ends)
@@ -36,7 +33,7 @@ def of_topk(declaration: "Declaration", case: Case, inputs: Tensors) -> Iterator
     yield from (MixUp(sentence, {"scores": ranked}) for sentence, ranked in orders.items())
 
 
-def of_indexer(declaration: "Declaration", case: Case, inputs: Tensors) -> Iterator[MixUp]:
+def of_indexer(declaration: Declaration, case: Case, inputs: Tensors) -> Iterator[MixUp]:
     yield _other_sentinel(declaration)
     if case.causal or case.window or case.ratio:
         yield from _causal(declaration, case, inputs)
@@ -47,8 +44,8 @@ def of_indexer(declaration: "Declaration", case: Case, inputs: Tensors) -> Itera
     yield MixUp("the lowest scores are chosen, not the highest", {"w": -inputs["w"]})
 
 
-def _other_sentinel(declaration: "Declaration") -> MixUp:
-    if declaration.empty_index == -1:
+def _other_sentinel(declaration: Declaration) -> MixUp:
+    if declaration.conventions["empty_index"] == -1:
         return MixUp("spare slots hold the number of keys, not -1", {"empty_index": "kv_len"}, 'empty_index="kv_len"')
     return MixUp("spare slots hold -1, not the number of keys", {"empty_index": -1}, "empty_index=-1")
 
@@ -66,8 +63,8 @@ def _ranges(case: Case, starts: Tensor | None, ends: Tensor | None) -> Iterator[
         yield MixUp("starts is ignored", {"starts": torch.zeros_like(starts)})
 
 
-def _causal(declaration: "Declaration", case: Case, inputs: Tensors) -> Iterator[MixUp]:
-    align, window = declaration.causal_align, case.window or 0
+def _causal(declaration: Declaration, case: Case, inputs: Tensors) -> Iterator[MixUp]:
+    align, window = declaration.conventions["causal_align"], case.window or 0
     other = "top_left" if align == "bottom_right" else "bottom_right"
     yield MixUp(
         f"queries are aligned {other}, but {align} is declared", {"causal_align": other}, f'causal_align="{other}"'
@@ -81,7 +78,7 @@ def _causal(declaration: "Declaration", case: Case, inputs: Tensors) -> Iterator
         return MixUp(sentence, {**off, "ends": ends.minimum(inputs.get("ends", ends))})
 
     token, ratio = torch.arange(case.q_len), case.ratio or 1
-    earlier = (case.kv_len - case.q_len // ratio) * (align == "bottom_right") - window
+    earlier = (case.kv_len - case.q_len // ratio if align == "bottom_right" else 0) - window
     if case.ratio:
         yield ending("a compressed key is seen before all of its tokens have come", earlier + token // ratio + 1)
         yield ending("a compressed key is seen one token too late", earlier + token // ratio)
@@ -92,7 +89,7 @@ def _causal(declaration: "Declaration", case: Case, inputs: Tensors) -> Iterator
         )
 
 
-def of_loss(declaration: "Declaration", case: Case, inputs: Tensors) -> Iterator[MixUp]:
+def of_loss(declaration: Declaration, case: Case, inputs: Tensors) -> Iterator[MixUp]:
     indices, mask = inputs["indices"], inputs.get("loss_mask")
     kept = torch.ones(indices.shape[:2], dtype=torch.bool) if mask is None else mask
     count = max(int(kept.sum()), 1)
@@ -118,9 +115,7 @@ def of_loss(declaration: "Declaration", case: Case, inputs: Tensors) -> Iterator
     yield from _of_scores(case, inputs)
 
 
-def _counts_among_ranks(declaration: "Declaration", case: Case, inputs: Tensors, count: int) -> Iterator[MixUp]:
-    from ...numerics.sharding import Sharding  # it is written against the records
-
+def _counts_among_ranks(declaration: Declaration, case: Case, inputs: Tensors, count: int) -> Iterator[MixUp]:
     sharding, whole = Sharding(declaration, case, inputs), case.coeff * count
     own = case.batch * torch.tensor(sharding.share_sizes)
     if case.loss_mask:
@@ -132,7 +127,7 @@ def _counts_among_ranks(declaration: "Declaration", case: Case, inputs: Tensors,
     yield MixUp("the loss is divided by the number of ranks once too often", {"coeff": case.coeff / case.ranks})
     yield MixUp("the partition's padding is counted in N", {"coeff": whole / (case.batch * sum(sharding.share_sizes))})
 
-    def on_every_rank(results: Results) -> Results:
+    def on_every_rank(results: Estimates) -> Estimates:
         return results | {"loss": results["loss"].map(lambda x: x * case.ranks)}
 
     yield MixUp("every rank returns the whole loss, but must return only its own rows' part", convert=on_every_rank)
@@ -141,8 +136,8 @@ def _counts_among_ranks(declaration: "Declaration", case: Case, inputs: Tensors,
 def _of_scores(case: Case, inputs: Tensors) -> Iterator[MixUp]:
     q, w = inputs["q"], inputs["w"]
 
-    def folded(results: Results) -> Results:
-        """From the heads and their negatives back to the heads."""
+    def folded(results: Estimates) -> Estimates:
+        """Sums the gradients of the heads and of their negatives into those of the heads."""
         halves = {name: results[name].map(lambda x: x.unflatten(2, (2, -1))) for name in results.keys() & {"dq", "dw"}}
         return results | {
             name: Estimate(x.value[:, :, 0] - x.value[:, :, 1], x.sigma.sum(2)) for name, x in halves.items()
@@ -151,7 +146,7 @@ def _of_scores(case: Case, inputs: Tensors) -> Iterator[MixUp]:
     # x = relu(x) - relu(-x)
     yield MixUp("relu is left out", {"q": torch.cat([q, -q], 2), "w": torch.cat([w, -w], 2)}, convert=folded)
 
-    def signed(results: Results) -> Results:
+    def signed(results: Estimates) -> Estimates:
         signs = {"dq": w.sign()[..., None], "dw": w.sign()}
         return results | {
             name: dataclasses.replace(x, value=x.value * signs[name].to(x.value))

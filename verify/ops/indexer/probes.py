@@ -1,21 +1,17 @@
 """Causes that no mix-up explains, found by running the kernel on inputs that lack one difficulty."""
 
-from typing import TYPE_CHECKING
-
 import torch
 
-from ...numerics.compare import Mismatch
-from ...spec.op import Tensors
+from ...checks.trial import Trial
+from ...spec.mismatch import Mismatch
+from ...spec.op import Hypothesis
+from ...spec.slot import Tensors
 
-if TYPE_CHECKING:
-    from ...checks.trial import Trial
-
-Story = tuple[str, str] | None
-_CROWD = 32  # candidates in one bucket
+_FULL_BUCKET = 32  # candidates in one bucket
 _FEW_ROWS = 12
 
 
-def of_topk(trial: "Trial", mismatch: Mismatch) -> Story:
+def of_topk(trial: Trial, mismatch: Mismatch) -> Hypothesis | None:
     inputs, (row, _) = trial.oracle.inputs, mismatch.index
     place = (inputs["scores"].argsort(stable=True).argsort().double() + 0.75) / trial.case.kv_len
     # The same order, evenly over float16's exponents: of both signs, and of one.
@@ -27,51 +23,55 @@ def of_topk(trial: "Trial", mismatch: Mismatch) -> Story:
     last = scores.topk(min(trial.case.topk, len(scores))).values[-1]
     tied, near = int((scores == last).sum()), int(((scores - last).abs() <= last.abs() / 4).sum())
     same_order = "it is right when the same order is spread over distinct scores"
-    if near > max(_CROWD, 2 * tied):
-        crowd = f"{near:,} candidates lie within 25% of the k-th score"
-        return f"a bucket of the selection overflows, or is not refined: {crowd}, and {same_order}", ""
+    if near > max(_FULL_BUCKET, 2 * tied):
+        bucket = f"{near:,} candidates lie within 25% of the k-th score"
+        return Hypothesis(f"a bucket of the selection overflows, or is not refined: {bucket}, and {same_order}")
     if tied > 1:
-        return f"ties are mishandled: {tied:,} candidates have the k-th score, and {same_order}", ""
+        return Hypothesis(f"ties are mishandled: {tied:,} candidates have the k-th score, and {same_order}")
     return _of_empty_slots(trial, mismatch, positive)
 
 
-def of_indexer(trial: "Trial", mismatch: Mismatch) -> Story:
+def of_indexer(trial: Trial, mismatch: Mismatch) -> Hypothesis | None:
     if mismatch.output != "indices":
         return None
     q, k, w = (trial.oracle.inputs[name].abs() + 0.1 for name in "qkw")
     return _of_empty_slots(trial, mismatch, [{"q": q, "k": keys, "w": w} for keys in (k, k.flip(1), 1 / k)])
 
 
-def of_loss(trial: "Trial", mismatch: Mismatch) -> Story:
+def of_loss(trial: Trial, mismatch: Mismatch) -> Hypothesis | None:
     inputs = trial.oracle.inputs
     indices, target = inputs["indices"], inputs["target"]
     first_slot = (indices < 0).all(-1, keepdim=True) & (torch.arange(trial.case.topk) == 0)
     filled = {"indices": indices.masked_fill(first_slot, 0), "target": target.masked_fill(first_slot, 1)}
     if first_slot.any() and _right_with(trial, filled):
-        return "rows with no key are mishandled: it is right once each has one", ""
+        return Hypothesis("rows with no key are mishandled: it is right once each has one")
     if mismatch.output not in ("dq", "dk"):
         return None
     if _right_with(trial, {name: inputs[name].abs() for name in "qk"}):
-        return "the backward mishandles relu: it is right when every product q . k is positive", ""
+        return Hypothesis("the backward mishandles relu: it is right when every product q . k is positive")
     if mismatch.output == "dk" and 1 < trial.case.q_len <= _FEW_ROWS:
         others = ~torch.eye(trial.case.q_len, dtype=torch.bool)[:, :, None]
         alone = ({"indices": indices.masked_fill(x, -1), "target": target.masked_fill(x, 0)} for x in others)
         if all(_right_with(trial, changes) for changes in alone):
-            return "queries overwrite each other's dk instead of adding: each query's part is right on its own", ""
+            return Hypothesis(
+                "queries overwrite each other's dk instead of adding: each query's part is right on its own"
+            )
     return None
 
 
-def _of_empty_slots(trial: "Trial", mismatch: Mismatch, positive: list[Tensors]) -> Story:
-    """`positive` are inputs that make every score so."""
+def _of_empty_slots(trial: Trial, mismatch: Mismatch, positive: list[Tensors]) -> Hypothesis | None:
+    """Explains wrong spare slots. `positive` are changes to the inputs that make every score positive."""
     expected, row = trial.oracle.expected(frozenset()), mismatch.index[:-1]
     best, chosen = expected["indices"].value.cpu()[row], trial.run_on(trial.oracle.inputs)["indices"].cpu()[row]
     if (best < 0).any() and torch.isin(best[best >= 0], chosen).all():
-        return "a row with fewer candidates than slots has them all, but its spare slots are not marked as empty", ""
+        return Hypothesis(
+            "a row with fewer candidates than slots has them all, but its spare slots are not marked as empty"
+        )
     if mismatch.got == expected["empty_index"].value and all(_right_with(trial, x) for x in positive):
-        return "candidates are lost unless all scores are positive: 0 may stand where minus infinity should", ""
+        return Hypothesis("candidates are lost unless all scores are positive: 0 may stand where minus infinity should")
     return None
 
 
-def _right_with(trial: "Trial", changes: Tensors) -> bool:
+def _right_with(trial: Trial, changes: Tensors) -> bool:
     results = trial.run_on({**trial.oracle.inputs, **changes})
-    return not trial.oracle.mismatches(results, trial.oracle.compute(trial.precision.needed, **changes))
+    return not trial.oracle.mismatches(results, trial.oracle.compute(trial.runner.precision.needed, **changes))

@@ -1,5 +1,6 @@
 """The records of `topk`, `indexer` and `indexer_loss`."""
 
+import dataclasses
 import math
 
 import torch
@@ -10,10 +11,16 @@ from ....fixtures.indexer.indexer import INDEXER
 from ....fixtures.indexer.loss import INDEXER_LOSS
 from ....fixtures.indexer.topk import TOPK
 from ....fixtures.indexer.values import GLM5
-from ....refs.chunked.indexer import indexer
+from ....refs.chunked.indexer import causal_ends, indexer
 from ....refs.chunked.indexer_loss import indexer_loss
 from ....refs.chunked.topk import topk
-from ...spec.op import GRAD_OUT, Op, Slot, Tensors, Trait, cases_of, option_traits
+from ...spec.op import Op, TokenWork, Trait, option_traits
+from ...spec.registry import register
+from ...spec.slot import GRAD_OUT, Slot, Tensors
+from ..attention.conventions import CAUSAL_ALIGN, EMPTY_ROWS
+from ..attention.work import PAIRS
+from ..sparse.conventions import EMPTY_INDEX
+from ..sparse.work import LISTED_KEYS
 from . import mix_ups, probes, sets
 
 _WORDS = {
@@ -25,6 +32,7 @@ _WORDS = {
     "head_dim": ("channel", "channels"),
     "topk": ("slot", "slots"),
 }
+_EMPTY_INDEX_OF_OUTPUT = dataclasses.replace(EMPTY_INDEX, in_reference=True)
 _ROWS = ("batch", "q_len")
 _WIDER_THAN_KEYS = Trait("topk > kv_len", lambda c: c.topk > c.kv_len, ("where", "c.topk <= c.kv_len"))
 
@@ -64,12 +72,17 @@ def _eager_loss(case: Case, space: Space, inputs: Tensors) -> Tensors:
     return dict(zip(("loss", "dq", "dk", "dw"), (loss.detach(), *torch.autograd.grad(loss, leaves, inputs[GRAD_OUT]))))
 
 
+def _candidates(case: Case, space: Space) -> torch.Tensor:
+    """How many keys each query scores."""
+    return causal_ends(case.q_len, case.kv_len, case.causal, case.window, case.ratio, space.causal_align).long()
+
+
 def _indices(*rows: str) -> Slot:
     return Slot((*rows, "topk"), discrete=True, dtypes=lambda case: (torch.int32, torch.int64))
 
 
 _TOPK = Op(
-    **cases_of(TOPK),
+    family=TOPK,
     summary="the best keys of each row's range, judged as a set",
     inputs={
         "scores": Slot(("tokens", "kv_len")),
@@ -79,19 +92,16 @@ _TOPK = Op(
     outputs={"indices": _indices("tokens")},
     size_keywords={"k": "topk"},
     axis_words=_WORDS,
-    token_axes=("tokens",),
-    independent_axes=(),
-    plain_values=((),),
     traits=(_WIDER_THAN_KEYS,),
     reference=sets.with_sentinel(topk),
-    conventions=("empty_index",),
+    conventions=(_EMPTY_INDEX_OF_OUTPUT, EMPTY_ROWS),
     judge=sets.judge,
     mix_ups=mix_ups.of_topk,
     probe=probes.of_topk,
 )
 
 _INDEXER = Op(
-    **cases_of(INDEXER),
+    family=INDEXER,
     summary="the lightning indexer: it scores keys and chooses the best",
     inputs={
         **_operands(differentiable=False),
@@ -101,19 +111,19 @@ _INDEXER = Op(
     outputs={"indices": _indices(*_ROWS), "scores": Slot((*_ROWS, "kv_len"), float32=True)},
     size_keywords={"topk": "topk"},
     axis_words=_WORDS,
-    token_axes=("q_len", "kv_len"),
     independent_axes=(("batch",),),
     plain_values=((), ("offset",)),
     traits=(*option_traits(INDEXER), *_SHAPE_TRAITS),
     reference=sets.with_sentinel(indexer),
-    conventions=("causal_align", "empty_index"),
+    conventions=(CAUSAL_ALIGN, _EMPTY_INDEX_OF_OUTPUT, EMPTY_ROWS),
+    token_work=TokenWork(_candidates, PAIRS, uneven_with="causal"),
     judge=sets.judge,
     mix_ups=mix_ups.of_indexer,
     probe=probes.of_indexer,
 )
 
 _LOSS = Op(
-    **cases_of(INDEXER_LOSS),
+    family=INDEXER_LOSS,
     summary="the KL loss that trains the indexer on its chosen keys",
     inputs={
         **_operands(differentiable=True),
@@ -123,11 +133,12 @@ _LOSS = Op(
     },
     outputs={"loss": Slot((), replicated=True, float32=True)},
     axis_words=_WORDS,
-    token_axes=("q_len", "kv_len"),
     independent_axes=(("batch",),),
     plain_values=((), ("offset",)),
     traits=(*option_traits(INDEXER_LOSS), *_SHAPE_TRAITS),
     reference=indexer_loss,
+    conventions=(EMPTY_INDEX, EMPTY_ROWS),
+    token_work=LISTED_KEYS,
     mix_ups=mix_ups.of_loss,
     probe=probes.of_loss,
     # A comparison with NaN is false, so relu's slope may be 0 there. The loss must still show it.
@@ -136,4 +147,6 @@ _LOSS = Op(
     eager=_eager_loss,
 )
 
-RECORDS = [_TOPK, _INDEXER, _LOSS]
+register(_TOPK)
+register(_INDEXER)
+register(_LOSS)

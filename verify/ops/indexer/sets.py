@@ -9,14 +9,15 @@ from torch import Tensor
 
 from ....fixtures import Case
 from ....refs import Estimate
-from ...numerics.compare import Mismatch, z_limit
-from ...spec.op import Tensors
+from ...numerics.compare import z_limit
+from ...spec.mismatch import Mismatch
+from ...spec.slot import Tensors
 
 _BLOCK = 2**22  # scores looked at together
 
 
 def with_sentinel(reference: Callable[..., dict[str, Estimate]]) -> Callable[..., dict[str, Estimate]]:
-    """The reference, telling the judge what the kernel puts in an empty slot."""
+    """Wraps a reference so that its results also tell the judge what the kernel puts in an empty slot."""
 
     def judged(empty_index: int | str, **arguments: Any) -> dict[str, Estimate]:
         results = reference(**arguments)
@@ -39,7 +40,7 @@ def judge(case: Case, results: Tensors, expected: dict[str, Estimate]) -> list[M
     if not wrong.any():
         return []
     row = int(wrong.any(1).nonzero()[0])
-    slot, sentence = choice(slice(row, row + 1)).complaint()
+    slot, sentence = choice(slice(row, row + 1)).first_error()
     index = (*map(int, torch.unravel_index(torch.tensor(row), shape[:-1])), slot)
     detail = f"indices{list(index[:-1])} {sentence}"
     return [Mismatch("indices", math.inf, math.inf, index, int(got[row, slot]), math.nan, 0, wrong.view(shape), detail)]
@@ -65,13 +66,13 @@ class _Choice:
         self.extra = proper & (self.ceiling < floor)
         self.wrong = self.outside | self.repeated | self.unfilled | self.extra
 
-    def complaint(self) -> tuple[int, str]:
+    def first_error(self) -> tuple[int, str]:
         """A wrong slot of the first row, and what is wrong with it."""
         keys, missing = self.candidate[0].nonzero()[:, 0], int(self.missing[0])
         if self.outside[0].any():
             slot = int(self.outside[0].nonzero()[0])
             span = f"its candidates are keys {int(keys[0])}..{int(keys[-1])}" if len(keys) else "it has no candidate"
-            short = f", and a spare slot must hold {self.empty}" * (len(keys) < self.got.shape[1])
+            short = f", and a spare slot must hold {self.empty}" if len(keys) < self.got.shape[1] else ""
             return slot, f"holds {int(self.got[0, slot])}, but {span}{short}"
         if self.repeated[0].any():
             slot = int(self.repeated[0].nonzero()[0])
@@ -79,7 +80,7 @@ class _Choice:
             return slot, f"holds {self._name(key)} {int((self.got[0] == key).sum())} times"
         if self.unfilled[0].any():
             spare = int(self.unfilled[0].sum())
-            slots = f"{spare} of its {self.got.shape[1]} slots hold{'s' * (spare == 1)} {self.empty}"
+            slots = f"{spare} of its {self.got.shape[1]} slots {'holds' if spare == 1 else 'hold'} {self.empty}"
             return int(self.unfilled[0].nonzero()[0]), f"lacks {self._name(missing)}, though {slots}"
         slot = int(self.ceiling[0].masked_fill(~self.extra[0], math.inf).argmin())
         extra = int(self.got[0, slot])

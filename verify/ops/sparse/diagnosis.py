@@ -2,24 +2,23 @@
 
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from ....fixtures import Case
 from ....refs.chunked.sparse import slots_in_use
-from ...numerics.compare import Mismatch
-from ...spec.op import GRAD_OUT, MixUp, Tensors
+from ...checks.trial import Trial
+from ...spec.declaration import Declaration
+from ...spec.mismatch import Mismatch
+from ...spec.op import Hypothesis, MixUp
+from ...spec.slot import GRAD_OUT, Tensors
 from ..attention.mix_ups import conventions, dropped_options, windows
-from ..attention.probes import MOST_SCORES, SECONDS, blank, difference, empty_row_story
-
-if TYPE_CHECKING:
-    from ...checks.trial import Trial
-    from ...spec.declaration import Declaration
+from ..attention.probes import MOST_SCORES, SECONDS, difference, empty_row_hypothesis
+from ..attention.visibility import zero_scores
 
 
-def sparse_mix_ups(declaration: "Declaration", case: Case, inputs: Tensors) -> Iterator[MixUp]:
+def sparse_mix_ups(declaration: Declaration, case: Case, inputs: Tensors) -> Iterator[MixUp]:
     yield from conventions(declaration, case)
     yield from dropped_options(case, inputs)
     yield from _of_indices(inputs, "")
@@ -34,7 +33,7 @@ def sparse_mix_ups(declaration: "Declaration", case: Case, inputs: Tensors) -> I
         yield MixUp("every batch entry reads the first one's keys", {"kv": inputs["kv"][:1].expand_as(inputs["kv"])})
 
 
-def compressed_mix_ups(declaration: "Declaration", case: Case, inputs: Tensors) -> Iterator[MixUp]:
+def compressed_mix_ups(declaration: Declaration, case: Case, inputs: Tensors) -> Iterator[MixUp]:
     yield from conventions(declaration, case)
     yield from dropped_options(case, inputs)
     yield from windows(*case.window) if case.window else ()
@@ -69,7 +68,7 @@ def _of_indices(inputs: Tensors, prefix: str) -> Iterator[MixUp]:
             yield MixUp(sentence, {name: indices.masked_fill(gone, -1)})
 
 
-def probe(trial: "Trial", mismatch: Mismatch) -> tuple[str, str] | None:
+def probe(trial: Trial, mismatch: Mismatch) -> Hypothesis | None:
     """With zero scores, one-hot keys make `out` the attention matrix; a one-hot gradient makes `dkv` its transpose."""
     case, inputs = trial.case, trial.oracle.inputs
     if mismatch.output == "dsinks" or case.q_len * case.kv_len > MOST_SCORES:
@@ -86,23 +85,23 @@ def probe(trial: "Trial", mismatch: Mismatch) -> tuple[str, str] | None:
         and mismatch.wrong is not None
         and not counts[mismatch.wrong[batch].any(-1).any(-1)].any()
     ):
-        return empty_row_story(mismatch)
+        return empty_row_hypothesis(mismatch)
     expected = counts / counts.sum(1, keepdim=True).clamp(min=1)
     for result in ("out", "dkv")[: 1 + (mismatch.output == "dkv")]:
         observed = _weights(trial, result, batch, head, expected)
         if observed.isfinite().all() and (sentence := difference(observed, expected, counts > 0, result == "out")):
-            return ("" if result == "out" else "in the backward (dkv), ") + sentence, ""
+            return Hypothesis(("" if result == "out" else "in the backward (dkv), ") + sentence)
     return None
 
 
-def _weights(trial: "Trial", result: str, batch: int, head: int, expected: Tensor) -> Tensor:
+def _weights(trial: Trial, result: str, batch: int, head: int, expected: Tensor) -> Tensor:
     """`[queries, keys]` as the kernel has them. What there is no time to probe stays as expected."""
     forward, width, deadline = result == "out", trial.case.value_dim, time.monotonic() + SECONDS
     observed = expected.clone() if forward else expected.T.clone()
     for start in range(0, observed.shape[1], width):
         if time.monotonic() > deadline:
             break
-        inputs, count = blank(trial.oracle.inputs), min(width, observed.shape[1] - start)
+        inputs, count = zero_scores(trial.oracle.inputs), min(width, observed.shape[1] - start)
         carrier = inputs["kv"][batch] if forward else inputs[GRAD_OUT][batch, :, head]
         carrier[start : start + count, :count] = torch.eye(count)
         got = trial.run_on(inputs, backward=not forward)[result][batch]

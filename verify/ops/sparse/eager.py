@@ -8,7 +8,7 @@ from ....fixtures import Case, Space
 from ....fixtures.family import Recipe
 from ....fixtures.sparse.sparse_mla import SPARSE_MLA
 from ....refs.chunked.sparse import slots_in_use
-from ...spec.op import GRAD_OUT, Tensors
+from ...spec.slot import GRAD_OUT, Tensors
 
 
 def round_case(space: Space) -> Case | None:

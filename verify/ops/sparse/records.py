@@ -5,9 +5,14 @@ from ....fixtures import Case
 from ....fixtures.sparse.compressed_mla import COMPRESSED_MLA as COMPRESSED_CASES
 from ....fixtures.sparse.compressed_mla import compressed_lens, stored_rows
 from ....fixtures.sparse.sparse_mla import SPARSE_MLA as SPARSE_CASES
-from ...spec.op import Op, Slot, Trait, cases_of, option_traits
+from ...spec.op import Op, Trait, option_traits
+from ...spec.registry import register
+from ...spec.slot import Slot
+from ..attention.conventions import CAUSAL_ALIGN, EMPTY_ROWS, LSE_BASE, LSE_INCLUDES_SINK
 from ..attention.lse import with_lse_tolerance
 from . import diagnosis, eager
+from .conventions import EMPTY_INDEX
+from .work import LISTED_KEYS
 
 _WORDS = {
     "batch": ("batch entry", "batch entries"),
@@ -19,10 +24,11 @@ _WORDS = {
     "value_dim": ("channel", "channels"),
 }
 _SINKS = Slot(("heads",), differentiable=True, keyword=True, replicated=True, float32=True)
+_CONVENTIONS = (LSE_BASE, LSE_INCLUDES_SINK, EMPTY_INDEX, EMPTY_ROWS)
 _BATCHED = Trait("batch > 1", lambda c: c.batch > 1, ("sizes", '"batch": [1]'))
 
 SPARSE_MLA = Op(
-    **cases_of(SPARSE_CASES),
+    family=SPARSE_CASES,
     summary="each query attends to the keys that it lists; all heads share one key, which is also the value",
     inputs={
         "q": Slot(("batch", "q_len", "heads", "head_dim"), differentiable=True),
@@ -37,7 +43,6 @@ SPARSE_MLA = Op(
     },
     size_keywords={"value_dim": "value_dim"},
     axis_words=_WORDS,
-    token_axes=("q_len", "kv_len"),
     independent_axes=(("batch",), ("heads",)),
     plain_values=(("coded",), ()),
     traits=(
@@ -46,7 +51,8 @@ SPARSE_MLA = Op(
         _BATCHED,
     ),
     reference=with_lse_tolerance(refs.sparse_mla, heads_last=True),
-    conventions=("causal_align", "lse_includes_sink"),
+    conventions=(CAUSAL_ALIGN, *_CONVENTIONS),
+    token_work=LISTED_KEYS,
     mix_ups=diagnosis.sparse_mix_ups,
     probe=diagnosis.probe,
     round_case=eager.round_case,
@@ -64,7 +70,7 @@ def _table(*axes: str, comes_with: str | None = None) -> Slot:
 
 
 COMPRESSED_MLA = Op(
-    **cases_of(COMPRESSED_CASES),
+    family=COMPRESSED_CASES,
     summary="sparse MLA on packed documents, over raw and compressed keys, with windows and block tables",
     inputs={
         "q": Slot(("q_len", "heads", "head_dim"), differentiable=True),
@@ -89,14 +95,14 @@ COMPRESSED_MLA = Op(
     },
     derived_sizes=_stored,
     axis_words=_WORDS,
-    token_axes=("q_len", "kv_len"),
     context_parallel=False,
     independent_axes=(("heads",),),
     plain_values=(("coded",), ()),
     traits=(*option_traits(COMPRESSED_CASES), _BATCHED),
     reference=with_lse_tolerance(refs.compressed_mla, heads_last=True),
-    conventions=("lse_includes_sink",),
+    conventions=_CONVENTIONS,
     mix_ups=diagnosis.compressed_mix_ups,
 )
 
-RECORDS = [SPARSE_MLA, COMPRESSED_MLA]
+register(SPARSE_MLA)
+register(COMPRESSED_MLA)

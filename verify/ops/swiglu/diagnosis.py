@@ -1,7 +1,6 @@
-"""The mistakes that authors of SwiGLU kernels usually make, and what the place of an error gives away."""
+"""The mistakes that authors of SwiGLU kernels usually make, and causes told from where an error lies."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,20 +10,18 @@ from ....fixtures.sizes import TILES
 from ....fixtures.swiglu.inputs import group_count
 from ....refs import ROUNDING_TERMS, Estimate
 from ....refs.chunked.swiglu import Limits, live_rows
+from ...checks.trial import Trial
 from ...errors import CallFailed
-from ...numerics.compare import Mismatch
-from ...spec.op import GRAD_OUT, MixUp, Tensors
+from ...spec.declaration import Declaration
+from ...spec.mismatch import Mismatch
+from ...spec.op import Estimates, Hypothesis, MixUp
+from ...spec.slot import GRAD_OUT, Tensors
 
-if TYPE_CHECKING:
-    from ...checks.trial import Trial
-    from ...spec.declaration import Declaration
-
-Results = dict[str, Estimate]
 _TILES = (*TILES, 512, 1024, 2048)
 _EXP_OVERFLOWS = {"float16": 11.0, "bfloat16": 88.0, "float32": 88.0}
 
 
-def mix_ups(declaration: "Declaration", case: Case, inputs: Tensors) -> Iterator[MixUp]:
+def mix_ups(declaration: Declaration, case: Case, inputs: Tensors) -> Iterator[MixUp]:
     if case.weight:
         sentence = "dweight is summed from the weighted output, but needs the unweighted activation (y_origin)"
         yield MixUp(sentence, convert=_times("dweight", inputs["weight"].double()))
@@ -62,11 +59,11 @@ def forward_mix_ups(case: Case, inputs: Tensors) -> Iterator[MixUp]:
         yield from _weights(inputs["weight"])
 
 
-def _reordered(order: Tensor) -> Callable[[Results], Results]:
+def _reordered(order: Tensor) -> Callable[[Estimates], Estimates]:
     return lambda results: {name: x.map(lambda y: y[:, order]) if name == "dx" else x for name, x in results.items()}
 
 
-def _times(name: str, factor: Tensor) -> Callable[[Results], Results]:
+def _times(name: str, factor: Tensor) -> Callable[[Estimates], Estimates]:
     def scaled(x: Estimate) -> Estimate:
         by = factor.to(x.value.device)
         or_up_to = None if x.or_up_to is None else x.or_up_to * by
@@ -93,12 +90,12 @@ def _weights(weight: Tensor) -> Iterator[MixUp]:
     yield MixUp("every token uses the first one's weight", {"weight": weight[:1].expand_as(weight)})
 
 
-def misread_counts(trial: "Trial") -> str | None:
-    """Gives the kernel counts on which each misreading stops at a row of its own."""
+def misread_counts(trial: Trial) -> str | None:
+    """Tells how the kernel misreads `group_counts`, from counts on which each misreading stops at another row."""
     case = trial.case.replace(tokens=trial.space.nearest("tokens", 12), values=())
-    if group_count(case) < 3 or case.tokens < 10 or not trial.op.admits(trial.space, case):
+    if group_count(case) < 3 or case.tokens < 10 or not trial.op.family.admits(trial.space, case):
         return None
-    twin, counts = type(trial)(trial.executor, trial.precision, case), torch.zeros(group_count(case), dtype=torch.int64)
+    twin, counts = trial.on(case), torch.zeros(group_count(case), dtype=torch.int64)
     counts[0], counts[-1] = 3, 7
     results = twin.run_on({**twin.oracle.inputs, "group_counts": counts})
     found = twin.oracle.mismatches(results, twin.oracle.compute(frozenset(ROUNDING_TERMS), group_counts=counts))
@@ -109,34 +106,38 @@ def misread_counts(trial: "Trial") -> str | None:
     }.get(first)
 
 
-def probe(trial: "Trial", mismatch: Mismatch) -> tuple[str, str] | None:
+def probe(trial: Trial, mismatch: Mismatch) -> Hypothesis | None:
     case, inputs, name = trial.case, trial.oracle.inputs, mismatch.output
     if (wrong := mismatch.wrong) is None:
         return None
     live = live_rows(case.tokens, inputs.get("group_counts"))
     if not wrong[:live].any():
-        return f"rows past the sum of group_counts must have a zero {name}, and some or all are not filled", ""
+        return Hypothesis(f"rows past the sum of group_counts must have a zero {name}, and some or all are not filled")
     if cause := misread_counts(trial):
-        return cause, ""
+        return Hypothesis(cause)
     if wrong.dim() < 2:
         return None
     wrong = wrong.view(case.tokens, -1, case.hidden).any(1)
     if not mismatch.finite and inputs["x"][:, : case.hidden][wrong].abs().min() > _EXP_OVERFLOWS[case.dtype]:
-        return "only large gates are affected: an exponential overflows, and infinity meets zero or infinity", ""
+        return Hypothesis(
+            "only large gates are affected: an exponential overflows, and infinity meets zero or infinity"
+        )
     if case.dtype != "float32" and mismatch.finite and _right_in_float32(trial):
-        return "the same case is right in float32: the fault is in code that only 16-bit inputs reach", ""
+        return Hypothesis("the same case is right in float32: the fault is in code that only 16-bit inputs reach")
     first = int(wrong.any(0).nonzero()[0])
     for tile in reversed(_TILES):
         if case.hidden % tile and 0 < case.hidden // tile * tile <= first:
-            return f"only the channels after the last whole tile of {tile} are wrong: the tail is mishandled", ""
+            return Hypothesis(
+                f"only the channels after the last whole tile of {tile} are wrong: the tail is mishandled"
+            )
     return None
 
 
-def _right_in_float32(trial: "Trial") -> bool:
-    if not trial.op.admits(trial.space, wide := trial.case.replace(dtype="float32")):
+def _right_in_float32(trial: Trial) -> bool:
+    if not trial.op.family.admits(trial.space, wide := trial.case.replace(dtype="float32")):
         return False
-    twin = type(trial)(trial.executor, trial.precision, wide)
+    twin = trial.on(wide)
     try:
-        return not twin.judge("values", twin.open(twin.zeroed).results)
+        return not twin.judge("values", twin.open(twin.memory.zeroed).results)
     except CallFailed:
         return False

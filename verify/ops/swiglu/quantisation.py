@@ -10,14 +10,14 @@ from ....fixtures.swiglu.quant import scheme_of
 from ....refs import Estimate
 from ....refs.chunked.swiglu_quant import REACH
 from ....refs.quantisation import Format
-from ...numerics.compare import Mismatch
-from ...spec.op import Tensors
+from ...spec.mismatch import Mismatch
+from ...spec.slot import Tensors
 
 _BLOCK_ELEMENTS = 2**20
 
 
 def judge(case: Case, results: Tensors, expected: dict[str, Estimate]) -> list[Mismatch]:
-    """The values are judged under the kernel's own scales, since a scale that tips moves its whole block."""
+    """Judges the scales, then the values under the kernel's own scales: one that rounds otherwise moves its block."""
     scheme, exact = scheme_of(case), expected["unquantised"]
     scale = scheme.decode_scale(results["y_scale"].to(exact.value.device))
     found = _wrong_scales(scheme, scale, expected) or _wrong_values(scheme, results["y"], scale, exact)

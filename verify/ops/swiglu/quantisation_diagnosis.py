@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,18 +10,17 @@ from ....fixtures import Case
 from ....fixtures.swiglu.quant import scheme_of
 from ....refs.chunked.swiglu import live_rows
 from ....refs.quantisation import FORMATS, Format
-from ...numerics.compare import Mismatch
-from ...spec.op import MixUp, Tensors
+from ...checks.trial import Trial
+from ...spec.declaration import Declaration
+from ...spec.mismatch import Mismatch
+from ...spec.op import Hypothesis, MixUp
+from ...spec.slot import Tensors
 from . import diagnosis
-
-if TYPE_CHECKING:
-    from ...checks.trial import Trial
-    from ...spec.declaration import Declaration
 
 _MOSTLY = 0.9  # the rest may have tipped
 
 
-def mix_ups(declaration: "Declaration", case: Case, inputs: Tensors) -> Iterator[MixUp]:
+def mix_ups(declaration: Declaration, case: Case, inputs: Tensors) -> Iterator[MixUp]:
     if case.weight:
         other = not case.weighted_origin
         sentence = "y_origin includes the weight, but must be unweighted" if other else "y_origin lacks the weight"
@@ -36,20 +34,20 @@ def mix_ups(declaration: "Declaration", case: Case, inputs: Tensors) -> Iterator
         yield MixUp("target_amax is ignored", {"target_amax": None})
 
 
-def probe(trial: "Trial", mismatch: Mismatch) -> tuple[str, str] | None:
+def probe(trial: Trial, mismatch: Mismatch) -> Hypothesis | None:
     if not mismatch.detail:
         return None
-    # A few values fit many stories. The larger case keeps the smaller one's last, partial block.
+    # A few values fit many hypotheses. The larger case keeps the smaller one's last, partial block.
     case, space = trial.case, trial.space
-    hidden = space.nearest("hidden", case.hidden + 256 * (case.hidden < 256))
+    hidden = space.nearest("hidden", case.hidden + 256 if case.hidden < 256 else case.hidden)
     larger = case.replace(tokens=space.nearest("tokens", max(16, case.tokens)), hidden=hidden)
-    cause = _cause(type(trial)(trial.executor, trial.precision, larger) if trial.op.admits(space, larger) else trial)
-    return (cause, "") if cause else None
+    cause = _cause(trial.on(larger) if trial.op.family.admits(space, larger) else trial)
+    return Hypothesis(cause) if cause else None
 
 
-def _cause(trial: "Trial") -> str | None:
+def _cause(trial: Trial) -> str | None:
     case, inputs, scheme = trial.case, trial.oracle.inputs, scheme_of(trial.case)
-    results, expected = trial.open(trial.zeroed).results, trial.oracle.expected(trial.precision.needed)
+    results, expected = trial.open(trial.memory.zeroed).results, trial.oracle.expected(trial.runner.precision.needed)
     found = next(iter(trial.oracle.mismatches(results, expected)), None)
     if found is None or found.wrong is None or not found.detail:
         return None
@@ -67,15 +65,15 @@ def _cause(trial: "Trial") -> str | None:
         return diagnosis.misread_counts(trial) or "the wrong rows of y are all zero: they are never written"
 
     if found.output == "y":
-        stories = _casts(scheme, data, y / scheme.per_channel(scale, case.hidden))
+        hypotheses = _casts(scheme, data, y / scheme.per_channel(scale, case.hidden))
     else:
         right = expected["y_scale"].value.cpu()
         right = (right - 127).exp2() if scheme.e8m0 else right
-        stories = _scales(scheme, every_scale, right, y, inputs.get("weight"))
-    for sentence, got, told in stories:
-        telling = found.wrong[:live].repeat_interleave(got.shape[1] // found.wrong.shape[1], -1)
-        fits = torch.isclose(got[:live], told[:live], rtol=0.01, atol=0)
-        if min(fits[telling].double().mean(), fits.double().mean()) > _MOSTLY:
+        hypotheses = _scales(scheme, every_scale, right, y, inputs.get("weight"))
+    for sentence, got, predicted in hypotheses:
+        checked = found.wrong[:live].repeat_interleave(got.shape[1] // found.wrong.shape[1], -1)
+        fits = torch.isclose(got[:live], predicted[:live], rtol=0.01, atol=0)
+        if min(fits[checked].double().mean(), fits.double().mean()) > _MOSTLY:
             return sentence
     if scheme.block and case.hidden > scheme.block and case.hidden % scheme.block and not wrong[:, :-1].any():
         return f"only the last block, which has fewer than {scheme.block} channels, is wrong: the tail is mishandled"
@@ -83,7 +81,7 @@ def _cause(trial: "Trial") -> str | None:
 
 
 def _casts(scheme: Format, data: Tensor, scaled: Tensor) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """Each story, with the values that it reads from the bytes and those that it expects."""
+    """Each hypothesis, with the values that it reads from the bytes and those that it expects."""
     element = scheme.element
     got, nearest = element.decode(data), element.nearest(scaled)
     yield "the cast truncates towards zero, but must round to the nearest value", got, element.truncated(scaled)
@@ -103,25 +101,29 @@ def _scales(
     scheme: Format, got: Tensor, right: Tensor, y: Tensor, weight: Tensor | None
 ) -> Iterator[tuple[str, Tensor, Tensor]]:
     amax = scheme.largest_of_blocks(y.abs())
-    told = {"y_scale is inverted: it must be the factor that restores a stored value": 1 / right}
+    predicted = {"y_scale is inverted: it must be the factor that restores a stored value": 1 / right}
     if scheme.power_of_two:
         free = amax.clamp(min=scheme.floor) / scheme.target
         must = "amax's own, less the largest element's" if scheme.element.packed else "rounded up"
-        told["the scale is not rounded to a power of two"] = free
-        told[f"the scale's exponent is rounded up, but must be {must}"] = free.log2().ceil().exp2()
-        told[f"the scale's exponent is rounded down, but must be {must}"] = free.log2().floor().exp2()
-        told[f"the scale's exponent is rounded to the nearest, but must be {must}"] = free.log2().round().exp2()
+        predicted["the scale is not rounded to a power of two"] = free
+        predicted[f"the scale's exponent is rounded up, but must be {must}"] = free.log2().ceil().exp2()
+        predicted[f"the scale's exponent is rounded down, but must be {must}"] = free.log2().floor().exp2()
+        predicted[f"the scale's exponent is rounded to the nearest, but must be {must}"] = free.log2().round().exp2()
         ocp = (amax.clamp(min=scheme.floor).log2().floor() - torch.tensor(scheme.target).log2().floor()).exp2()
-        told[f"the scale's exponent is amax's own, less the largest element's, but must be {must}"] = ocp
+        predicted[f"the scale's exponent is amax's own, less the largest element's, but must be {must}"] = ocp
     else:
         rounded = dataclasses.replace(scheme, power_of_two=True).scale(amax)
-        told["the scale is rounded to a power of two, though round_scale is off"] = rounded
-    told["amax is the largest value, but must be the largest magnitude"] = scheme.scale(scheme.largest_of_blocks(y))
-    told["each row has one scale of its own, from all its channels"] = scheme.scale(amax.amax(-1, True)).expand_as(amax)
-    told["one scale serves the whole tensor"] = scheme.scale(amax.max()).expand_as(amax)
+        predicted["the scale is rounded to a power of two, though round_scale is off"] = rounded
+    predicted["amax is the largest value, but must be the largest magnitude"] = scheme.scale(
+        scheme.largest_of_blocks(y)
+    )
+    predicted["each row has one scale of its own, from all its channels"] = scheme.scale(amax.amax(-1, True)).expand_as(
+        amax
+    )
+    predicted["one scale serves the whole tensor"] = scheme.scale(amax.max()).expand_as(amax)
     if weight is not None:
-        told["amax is taken before the weight is applied"] = scheme.scale(amax / weight[: len(y), None].abs())
-    yield from ((sentence, got, scale) for sentence, scale in told.items())
+        predicted["amax is taken before the weight is applied"] = scheme.scale(amax / weight[: len(y), None].abs())
+    yield from ((sentence, got, scale) for sentence, scale in predicted.items())
     yield "y_scale is written block by block, but must be token by token", got.reshape(got.shape[::-1]).T, right
     if (ratio := (got / right)[: len(y)].median().item()) > 0:
         size = f"{ratio:.4g}x too large" if ratio > 1 else f"{1 / ratio:.4g}x too small"

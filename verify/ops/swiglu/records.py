@@ -10,7 +10,9 @@ from ....fixtures.swiglu.quant import SwiGLUQuant, scheme_of
 from ....fixtures.swiglu.swiglu import SwiGLU, shaped
 from ....refs.chunked.swiglu import swiglu
 from ....refs.chunked.swiglu_quant import swiglu_quant
-from ...spec.op import GRAD_OUT, Op, Slot, Tensors, cases_of, option_traits
+from ...spec.op import Op
+from ...spec.registry import register
+from ...spec.slot import GRAD_OUT, Slot, Tensors
 from . import quantisation, quantisation_diagnosis
 from .diagnosis import mix_ups, probe
 
@@ -35,7 +37,8 @@ def _scale_dtypes(case: Case) -> list[torch.dtype]:
 
 
 def _shared(family: SwiGLU, differentiable: bool, **inputs: Slot) -> dict[str, Any]:
-    return cases_of(family) | {
+    return {
+        "family": family,
         "inputs": {
             "x": Slot(("tokens", "2 * hidden"), differentiable),
             "weight": Slot(("tokens",), differentiable, keyword=True, float32=True),
@@ -50,10 +53,8 @@ def _shared(family: SwiGLU, differentiable: bool, **inputs: Slot) -> dict[str, A
             "bytes": ("byte", "bytes"),
             "blocks": ("block", "blocks"),
         },
-        "token_axes": ("tokens",),
         "independent_axes": (("tokens",),),
         "plain_values": (("positive",), ()),
-        "traits": option_traits(family),
     }
 
 
@@ -101,4 +102,5 @@ SWIGLU_QUANT = Op(
     probe=quantisation_diagnosis.probe,
 )
 
-RECORDS = [SWIGLU, SWIGLU_QUANT]
+register(SWIGLU)
+register(SWIGLU_QUANT)

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from ...fixtures import Case
 from ..checks.memory import scratch
+from ..checks.runner import Runner
 from ..numerics.compare import same_bits
-from ..ranks.executor import Executor
-from ..spec.op import GRAD_OUT, Tensors
-from ..worker.call import Call, Setup, Worker
+from ..spec.slot import GRAD_OUT, Tensors
+from ..worker.call import Call, Setup
+from ..worker.state import Worker
 
 ROUNDS = 3  # in which the kernels take turns, so that a drift in the machine's speed hits all alike
 _FEWEST, _MOST = 2, 200  # calls in a round
@@ -172,24 +173,20 @@ def _copy_rate(device: torch.device, moved: int) -> float:
 
 
 class Timer:
-    """Gathers one kernel's times on one case, a round at a time. Its methods raise what `Executor.ask` raises."""
+    """Gathers one kernel's times on one case, a round at a time. Its methods raise what `Runner.ask` raises."""
 
-    def __init__(self, executor: Executor, case: Case, seconds: float, threads: int = 1) -> None:
-        self.executor, self.case, self.threads = executor, case, threads
+    def __init__(self, runner: Runner, case: Case, seconds: float, threads: int = 1) -> None:
+        self.runner, self.case, self.threads = runner.under(timing=True), case, threads
         self.ranks = self._ask(warm_up)
         launch_ms = max(facts.launch_ms for facts in self.ranks)
-        self.head_start_ms = 0 if executor.device == "cpu" else min(2 * launch_ms, _MOST_HEAD_START_MS)
+        self.head_start_ms = 0 if runner.executor.device == "cpu" else min(2 * launch_ms, _MOST_HEAD_START_MS)
         slowest = max(facts.ms for facts in self.ranks) + 2 * self.head_start_ms
         self.calls = max(_FEWEST, min(_MOST, int(seconds * 1e3 / ROUNDS / slowest)))
         self.laps: list[list[float]] = []
         self.varying = {name for facts in self.ranks for name in facts.varying}
 
     def _ask(self, procedure: Callable[..., Any], **arguments: Any) -> list[Any]:
-        self.executor.timing = True
-        try:
-            return self.executor.ask(procedure, self.case, may_compile=True, threads=self.threads, **arguments)
-        finally:
-            self.executor.timing = False
+        return self.runner.ask(procedure, self.case, may_compile=True, threads=self.threads, **arguments)
 
     def round(self) -> None:
         by_rank = self._ask(time_calls, calls=self.calls, head_start_ms=self.head_start_ms)

@@ -1,0 +1,17 @@
+"""The record of a check."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .finding import Finding
+from .trial import Trial
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    summary: str
+    run: Callable[[Trial], Finding | None]
+    why_not: Callable[[Trial], str | None] = lambda trial: None  # the reason, if it does not apply to a case
+    takes_turns: bool = False  # costly, so most cases get only one such check
+    unusual_input: str = ""  # what it gives the kernel that many do not promise to handle

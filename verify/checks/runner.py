@@ -1,0 +1,81 @@
+"""The means to try a kernel on any case: its workers, its references, and what is known of its rounding."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...fixtures import Case
+from ..numerics.oracle import Oracle
+from ..numerics.precision import Precision
+from ..numerics.sharding import Sharding
+from ..ranks.executor import Executor
+from ..ranks.requests import Conditions
+from ..spec.declaration import Declaration
+from ..spec.recent import Recent
+from ..spec.slot import GRAD_OUT, Tensors
+from ..worker.call import run_once
+from ..worker.state import Given
+from .memory_states import MemoryStates
+
+_ORACLES_KEPT = 4  # an investigation comes back to the same few cases, and a large one's reference takes seconds
+
+
+class Runner:
+    """It is never changed: `under` and `with_unusual_inputs` return copies that share its workers and references.
+
+    `given` tensors are the inputs of their case. Without `has_kernel` only results are at hand, and nothing can run.
+    """
+
+    def __init__(self, executor: Executor, given: Given | None = None, has_kernel: bool = True) -> None:
+        declaration = executor.declaration
+        if given and not given.has_gradient:
+            declaration = dataclasses.replace(declaration, backward=False)
+        self.executor, self.declaration, self.op, self.has_kernel = executor, declaration, declaration.op, has_kernel
+        self.conditions = Conditions(given=given)
+        self.unusual = (
+            executor.settings.fuzz
+        )  # whether checks may use inputs that many kernels do not promise to handle
+        self.precision = Precision()
+        # No reference to `self` in the cache: a cycle would keep gigabytes alive until the next collection.
+        self.oracle = Recent(self.op, functools.partial(_oracle, executor, declaration, self.conditions), _ORACLES_KEPT)
+
+    def under(self, **conditions: Any) -> "Runner":
+        """A copy whose requests have other `Conditions`."""
+        other = copy.copy(self)
+        other.conditions = dataclasses.replace(self.conditions, **conditions)
+        return other
+
+    def with_unusual_inputs(self) -> "Runner":
+        other = copy.copy(self)
+        other.unusual = True
+        return other
+
+    def ask(self, procedure: Callable[..., Any], case: Case, may_compile: bool = False, **arguments: Any) -> list[Any]:
+        """What `procedure(worker, case, **arguments)` returns on each rank. Raises `CallFailed` or `Unsupported`."""
+        return self.executor.ask(procedure, case, arguments, self.conditions, may_compile)
+
+    def results_on(self, case: Case, sharding: Sharding, inputs: Tensors, backward: bool = True) -> Tensors:
+        """The kernel's whole results for `inputs`, which have the shapes of those of `case`."""
+        return _results_on(self.executor, self.conditions, case, sharding, inputs, backward)
+
+
+def _results_on(
+    executor: Executor, conditions: Conditions, case: Case, sharding: Sharding, inputs: Tensors, backward: bool
+) -> Tensors:
+    arguments = {"setup": MemoryStates.of(executor.declaration, case).zeroed, "inputs": inputs, "backward": backward}
+    return sharding.assemble([seen.results for seen in executor.ask(run_once, case, arguments, conditions)])
+
+
+def _oracle(executor: Executor, declaration: Declaration, conditions: Conditions, case: Case) -> Oracle:
+    op, given = declaration.op, conditions.given
+    inputs = given.inputs if given and given.case == case else None
+    if inputs is not None and op.gradients and GRAD_OUT not in inputs:
+        # Diagnosis counts on an incoming gradient, though the reference of a forward never reads it.
+        shape = [op.extents(case)[axis] for axis in op.slot(GRAD_OUT).axes]
+        inputs = inputs | {GRAD_OUT: torch.ones((), dtype=case.torch_dtype).expand(shape)}
+    forward = functools.partial(_results_on, executor, conditions, case, backward=False)
+    return Oracle(declaration, case, executor.device, inputs, forward)

@@ -1,0 +1,59 @@
+"""Which checks each case of a run gets."""
+
+from collections import Counter
+
+from ...fixtures import Case, Space
+from ..checks.catalogue import CHECKS
+from ..checks.examine import Outcome
+from ..checks.runner import Runner
+from ..checks.trial import Trial
+from ..ranks.many_ranks import checks_for_many, is_many
+from ..spec.declaration import Known
+
+_ENOUGH_FOR_LARGE_CASES = 3  # runs of a check, after which slow cases are spared it
+_CHEAP_ON_THE_CPU = ("inputs_intact", "determinism", "memory")
+_COSTLY_ON_A_GPU = ("history", "nan")
+
+
+def checks_in_turn(trial: Trial) -> list[str]:
+    """Every cheap check, and the costly one whose turn the seed says it is."""
+    costly = [name for name, check in CHECKS.items() if check.takes_turns and not check.why_not(trial)]
+    turn = costly[trial.case.seed % len(costly)] if costly else None
+    return [name for name in CHECKS if trial.thorough or name not in costly or name == turn]
+
+
+class Schedule:
+    """`runs` counts the cases that each check has had so far."""
+
+    def __init__(self, runner: Runner, space: Space, runs: Counter[str]) -> None:
+        self.runner, self.space, self.runs = runner, space, runs
+        self._passed: set[str | int] = set()  # the options and rank counts of the cases that have passed
+        self._fatal: set[Known] = set()  # known bugs that have ended the workers
+
+    def is_thorough(self, case: Case) -> bool:
+        """Whether the case gets every check in full: the first does, and the first with each option and rank count."""
+        is_new = not self._passed >= _features(case)
+        return is_new and not is_many(case.ranks) and not self.runner.op.policy(case).held_alone
+
+    def checks(self, trial: Trial) -> list[str]:
+        case, executor = trial.case, self.runner.executor
+        names = [
+            x for x in checks_in_turn(trial) if x == "values" or trial.declaration.known_bug(case, x) not in self._fatal
+        ]
+        if is_many(case.ranks) and not executor.settings.fuzz:
+            return checks_for_many(names, self.runs)
+        if trial.op.family.work(case) > 4 * self.space.work:
+            spared = CHECKS.keys() - _CHEAP_ON_THE_CPU if executor.device == "cpu" else _COSTLY_ON_A_GPU
+            return [x for x in names if x not in spared or self.runs[x] < _ENOUGH_FOR_LARGE_CASES]
+        return names
+
+    def note_passed(self, case: Case) -> None:
+        self._passed |= _features(case)
+
+    def note_known_bugs(self, outcome: Outcome) -> None:
+        """Once a known bug has ended the workers, its check is left out wherever the bug applies."""
+        self._fatal.update(known for known, finding in outcome.known if finding.ends_workers)
+
+
+def _features(case: Case) -> set[str | int]:
+    return {case.ranks, *case.active_options}

@@ -1,0 +1,107 @@
+"""Checking the values of `kernel`'s keywords. Each function returns the normalised value, or raises `UsageError`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ..errors import UsageError, unknown
+from .declaration import Known
+from .op import Op
+from .registry import all_conventions
+
+
+def one_of(what: str, value: Any, choices: Iterable[Any]) -> Any:
+    if value not in list(choices):
+        raise unknown(what, value, map(str, choices))
+    return value
+
+
+def listed(keyword: str, values: Any) -> list[Any]:
+    """A list that is not empty; a lone value stands for a list of one."""
+    entries = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    if not entries:
+        raise UsageError(f"{keyword} is empty, so no case could be drawn; list at least one value")
+    return entries
+
+
+def some_of(what: str, names: Any, choices: Iterable[str]) -> list[str]:
+    return [one_of(what, name, choices) for name in (listed(what, names) if names else ())]
+
+
+def table(keyword: str, entries: Any) -> Mapping[str, Any]:
+    if entries is not None and not isinstance(entries, Mapping):
+        raise UsageError(f"{keyword}={entries!r} must be a dict")
+    return entries or {}
+
+
+def device_type(device: Any) -> str:
+    return str(one_of("device", str(device).partition(":")[0], ("cpu", "cuda")))
+
+
+def package(name: Any) -> str:
+    if not isinstance(name, str) or not name.isidentifier():
+        raise UsageError(f'requires holds {name!r}; it must list packages as they are imported, such as "flash_attn"')
+    return name
+
+
+def size_values(op: Op, name: str, values: Any) -> Sequence[int]:
+    """The allowed values of one size, in rising order."""
+    one_of(f"size of {op.name}", name, op.sizes)
+    if isinstance(values, range) and values and min(values[0], values[-1]) > 0:
+        return values if values.step > 0 else values[::-1]
+    sizes = listed(f"sizes[{name!r}]", values)
+    if not all(type(n) is int and n > 0 for n in sizes):
+        raise UsageError(f"sizes[{name!r}]={values!r} must be a list or a range of positive integers")
+    return sorted(set(sizes))
+
+
+def option_values(op: Op, name: str, values: Any) -> list[Any]:
+    one_of(f"option of {op.name}", name, op.options)
+    entries = [tuple(value) if isinstance(value, list) else value for value in listed(f"options[{name!r}]", values)]
+    for value in entries:
+        if wanted := op.family.option_problem(name, value):
+            raise UsageError(f"options[{name!r}] holds {value!r}; it must be a list, each entry {wanted}")
+    return entries
+
+
+def conventions(op: Op, declared: Mapping[str, Any], other_keywords: Sequence[str]) -> dict[str, Any]:
+    """The value of each of the op's conventions. One of another op is checked too, and then has no effect."""
+    own = {convention.name: convention for convention in op.conventions}
+    everywhere = all_conventions() | own
+    for name in (name for name in declared if name not in everywhere):
+        raise unknown("keyword of @kernel", name, [*other_keywords, *own])
+    values = {name: everywhere[name].checked(value) for name, value in declared.items()}
+    return {name: values.get(name, convention.default) for name, convention in own.items()}
+
+
+def function(keyword: str, value: Any) -> Any:
+    if value is not None and not callable(value):
+        raise UsageError(f"{keyword}={value!r} must be a function")
+    return value
+
+
+def guarded(keyword: str, value: Any) -> Any:
+    """A function of one argument that raises only `UsageError`: its errors are no failures of the kernel."""
+    if function(keyword, value) is None:
+        return None
+
+    def call(argument: Any) -> Any:
+        try:
+            return value(argument)
+        except Exception as error:
+            raise UsageError(
+                f"the declaration's {keyword} raised {type(error).__name__}: {error} (on {argument})"
+            ) from error
+
+    return call
+
+
+def reason(text: Any) -> str:
+    if not isinstance(text, str) or not text.strip():
+        raise UsageError(f"a skipped check or a known bug needs a reason in words; got {text!r}")
+    return text
+
+
+def known_bug(entry: Any, checks: Iterable[str]) -> Known:
+    if not isinstance(entry, tuple | list) or len(entry) != 3 or not callable(entry[0]):
+        raise UsageError(f'each entry of known must be (predicate, "check name", "reason"); got {entry!r}')
+    return Known(guarded("known", entry[0]), one_of("check", entry[1], checks), reason(entry[2]))

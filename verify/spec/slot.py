@@ -1,0 +1,32 @@
+"""The description of one input or output of an op."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ...fixtures import Case
+
+Tensors = dict[str, Tensor]
+GRAD_OUT = "grad_out"
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An input or an output. Each axis is named after the size that it has; an input may broadcast along it."""
+
+    axes: tuple[str, ...]
+    differentiable: bool = False
+    keyword: bool = False  # an option or an option's companion, not a positional tensor
+    replicated: bool = False  # every rank gets all of it; the ranks' results are summed
+    offsets_of: str | None = None  # it holds the document offsets of this size
+    positions_in: str | None = None  # it holds positions along this size, and -1 for none
+    comes_with: str | None = None  # the option that makes no sense without it
+    filler: int | None = None  # what its padding holds, instead of random values
+    follows_layout: bool = False
+    float32: bool = False  # whatever the case's dtype
+    logarithm: bool = False  # an output that is a logarithm, so that zero is an ordinary value of it
+    dtypes: Callable[[Case], Sequence[torch.dtype]] | None = None  # of an output that is neither of those
+    discrete: bool = False  # an output that only the op's `judge` can read, such as a set or quantised values
+    required: bool = False  # an output after the first that may not be left out
