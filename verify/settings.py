@@ -54,18 +54,18 @@ class Settings:
 
     @property
     def draws(self) -> int | None:
-        """How many cases to draw; None for as many as time, or the user's patience, allows."""
+        """How many cases to draw; None for as many as time, or Ctrl-C, allows."""
         return DEFAULT_CASES if self.cases is None and self.seconds is None and not self.fuzz else self.cases
 
 
 def case_names(case: Any) -> tuple[str, ...]:
-    """From one name, several or None."""
+    """Reads `case`: one name, several or None."""
     several = isinstance(case, Iterable) and not isinstance(case, str)
     return () if case is None else tuple(case) if several else (case,)
 
 
 def rank_counts(ranks: Any) -> tuple[int, ...] | None:
-    """From "2,4", 4 or [2, 4]."""
+    """Reads `ranks`: "2,4", 4 or [2, 4]."""
     if ranks is None:
         return None
     words = (
@@ -78,6 +78,6 @@ def rank_counts(ranks: Any) -> tuple[int, ...] | None:
 
 
 def cores() -> int:
-    """This process's fair share, which under `pytest -n` is less than the machine's."""
+    """This process's share of the cores, which under `pytest -n` is less than the machine's."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, usable // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))

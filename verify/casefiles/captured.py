@@ -80,7 +80,7 @@ def to_stored(group: Group, overrides: Fields, targets: Sequence[Target]) -> Sto
         wanted = ", ".join([*op.outputs, *op.gradients])
         raise BadField(f"it holds no result to judge; name those {wanted}, or give a TARGET. {notes[0]}")
     case = _case(op, fields, tensors)
-    inputs = {name: _vetted(declaration, case, name, x) for name, x in inputs.items()}
+    inputs = {name: _checked_input(declaration, case, name, x) for name, x in inputs.items()}
     for name, x in results.items():
         slot = op.slot(name)
         if (slot.discrete and slot.dtypes and x.dtype not in slot.dtypes(case)) or not (
@@ -141,7 +141,7 @@ def _sorted_tensors(op: Op, held: Tensors) -> tuple[Tensors, Tensors, list[str]]
     answers = {name.removeprefix(_ANSWER): x for name, x in held.items() if name.startswith(_ANSWER)}
     unread = [name for name in held if name not in names and not name.startswith(tuple(_PARTS.values()))]
     order = [name for name in (*op.inputs, GRAD_OUT, *op.outputs, *op.gradients) if name in tensors]
-    notes = [f"Tensors that {op.name} does not have, and that were not read: {', '.join(unread)}."] * bool(unread)
+    notes = [f"Tensors that {op.name} does not have, and that were not read: {', '.join(unread)}."] if unread else []
     return {name: tensors[name] for name in order}, answers, notes
 
 
@@ -219,14 +219,14 @@ def _require_shapes(op: Op, case: Case, tensors: Tensors, extents: dict[str, int
         wanted = [extents.get(axis, n) + counts_offsets for axis, n in zip(slot.axes, x.shape)]
         for axis, n, extent in zip(slot.axes, x.shape, wanted):
             if n != extent and not (n == 1 and _broadcasts(op, name)) and not (slot.keyword and axis not in op.sizes):
-                hint = "; if the layout is another, give --set layout=NAME" * slot.follows_layout
+                hint = "; if the layout is another, give --set layout=NAME" if slot.follows_layout else ""
                 raise BadField(f"{name} is {list(x.shape)}, but [{', '.join(slot.axes)}] is {wanted}{hint}")
     for name, slot in op.inputs.items():
         if slot.comes_with and (name in tensors) != (slot.comes_with in case.active_options):
             raise BadField(f"the tensor {name} and the option {slot.comes_with} go together, and only one is given")
 
 
-def _vetted(declaration: Declaration, case: Case, name: str, x: Tensor) -> Tensor:
+def _checked_input(declaration: Declaration, case: Case, name: str, x: Tensor) -> Tensor:
     op, slot = declaration.op, declaration.op.slot(name)
     wanted = input_dtype(op.name, name)
     wanted = torch.float32 if slot.float32 else case.torch_dtype if wanted.is_floating_point else wanted

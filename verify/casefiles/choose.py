@@ -10,7 +10,7 @@ from ..spec.discovery import Target, built_in
 
 
 def for_kernel(declaration: Declaration, case: Case, ranks: Sequence[int] | None) -> Case:
-    """On one rank; or, for a context-parallel kernel, on the most of `ranks` that fit, by default on few."""
+    """The case on one rank; for a context-parallel kernel, on the most of `ranks` that fit, by default on few."""
     if declaration.partition is None:
         return case.replace(ranks=1, subgroup=False)
     counts = sorted(declaration.space(ranks).ranks, key=lambda n: -n if ranks else (n == 1, n))

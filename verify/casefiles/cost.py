@@ -18,18 +18,22 @@ _VERIFYING, _TIMING = 150, 60
 
 
 def memory_needed(op: Op, case: Case, device: str, judged: bool) -> dict[str, int]:
-    """Bytes by device, without the kernel's own scratch memory."""
+    """The bytes that a case needs on each device, without the kernel's own scratch memory."""
     inputs, results = op.elements(case)
     tensors = (sum(inputs) + sum(results)) * case.torch_dtype.itemsize
-    building = 4 * sum(inputs) * (case.ranks + judged)  # each process draws the whole inputs, in float32
-    on_device = _COPIES * tensors + judged * (_REFERENCE * sum(results) + _JUDGING * max(results))
-    on_host = building + judged * _COPIES * tensors
+    building = (
+        4 * sum(inputs) * (case.ranks + 1 if judged else case.ranks)
+    )  # each process draws the whole inputs, in float32
+    on_device, on_host = _COPIES * tensors, building
+    if judged:
+        on_device += _REFERENCE * sum(results) + _JUDGING * max(results)
+        on_host += _COPIES * tensors
     return {"cpu": on_host + on_device} if device == "cpu" else {"cpu": on_host, device: on_device}
 
 
 @functools.cache
 def _multiply_adds_per_second() -> float:
-    """Of one thread, which is what judges and what runs a kernel."""
+    """Measures the speed of one thread, which is what judges and what runs a kernel."""
     threads, x, seconds = torch.get_num_threads(), torch.ones(256, 256, dtype=torch.float64), []
     torch.set_num_threads(1)
     for _ in range(5):

@@ -21,7 +21,7 @@ _PAIR = re.compile(r"([\w:]+)(?:\s*=\s*(\[[^\]]*\]|\([^)]*\)|\S*))?|\S")
 
 
 def names_of(op: Op) -> list[str]:
-    """All that describes one of its cases."""
+    """The names of all that describes a case of the op."""
     lists = [f"{size}s" for size in packed_sizes(op)]
     return list(dict.fromkeys([*op.sizes, *op.size_keywords, *lists, *op.options, *_ANY_OP]))
 
@@ -38,7 +38,7 @@ def op_named(fields: Fields, name: str = "op", also: Iterable[str] = ()) -> Op:
 
 
 def flag_fields(texts: Iterable[str], flag: str, known: Iterable[str]) -> Fields:
-    """From words such as "bf16 q_len=4K window=(127, 0) causal q:sliced", which is how reports print a case."""
+    """Reads words such as "bf16 q_len=4K window=(127, 0) causal q:sliced", which is how reports print a case."""
     values: dict[str, str] = {}
     for text in texts:
         for match in _PAIR.finditer(text):
@@ -64,8 +64,9 @@ def case_from(
     seed: int = 0,
     found: Description | None = None,
 ) -> Case:
-    """What `fields` leave out is off, or the op's usual size, or the first of `dtypes` that the op has.
+    """The case that `fields` describe.
 
+    What they leave out is off, or the op's usual size, or the first of `dtypes` that the op has.
     What was `found` in tensors comes before `fields`.
     """
     sizes = {size: fields.get(name, cells.whole) for name, size in op.size_keywords.items() if name in fields}
@@ -110,7 +111,7 @@ def _strides(op: Op, text: str) -> dict[str, str]:
 
 
 def is_switch(op: Op, option: str) -> bool:
-    """A flag, or an option that stands for a tensor."""
+    """Whether the option is a flag, or stands for a tensor."""
     return op.family.option_problem(option, True) is None
 
 
@@ -136,7 +137,7 @@ def _option(op: Op, fields: Fields, name: str) -> Any:
 
 
 def switched_on(op_name: str, option: str) -> Any:
-    """True, or the plainest recipe of a tensor."""
+    """The value that switches an option on: True, or the plainest recipe of a tensor."""
     return _example(op_name, option).options[option]
 
 
@@ -147,7 +148,7 @@ def _example(op_name: str, option: str) -> Case:
 
 @functools.cache
 def input_dtype(op_name: str, name: str) -> torch.dtype:
-    """That of a small case's input: the record does not say which inputs are integers."""
+    """The dtype that an input has in a small case: the record does not say which inputs are integers."""
     built = (OPS[op_name].family.build(case, Space()) for case in _directed(op_name))
     return next((inputs[name].dtype for inputs in built if name in inputs), torch.int32)
 
@@ -158,7 +159,7 @@ def _directed(op_name: str) -> list[Case]:
 
 
 def texts_of(case: Case) -> Mapping[str, str]:
-    """What `case_from` reads back."""
+    """A case as the texts that `case_from` reads back."""
     values = {**case.sizes, **{f"{size}s": lens for size, lens in case.documents.items()}, **case.active_options}
     texts = {name: x if isinstance(x, str) else json.dumps(x) for name, x in values.items()}
     texts |= {"values": "+".join(case.values), "strides": " ".join(map(":".join, case.strides.items()))}

@@ -22,11 +22,11 @@ from .cost import too_large
 from .stored import known_only_to_kernel, stand_in
 
 _WORK = 2**21  # of a drawn case, which keeps it to a few MB
-_MOST_REJECTIONS, _MOST_UNFIT = 2000, 500  # in a row
+_MOST_REJECTIONS, _MOST_NOT_EXPORTED = 2000, 500  # in a row
 _BEYOND_ONE_CALL = {"history": "earlier calls", "nan": "NaN that the harness puts into an input"}
 
 
-class _Unfit(Exception):
+class _CannotExport(Exception):
     """The format cannot hold this case, or it is not worth holding."""
 
 
@@ -50,17 +50,17 @@ def export(source: str, path: Path, settings: Settings, overwrite: bool) -> list
         try:
             entries += _entries(kind, Oracle(declaration, case, device), len(written), drawing)
             written, rejections = [*written, case], 0
-        except _Unfit as error:
+        except _CannotExport as error:
             reason, rejections = f"the case {case} cannot be exported: {error}", rejections + 1
             if not drawing:
                 raise UsageError(reason) from error
-        if len(written) == wanted or rejections == _MOST_UNFIT:
+        if len(written) == wanted or rejections == _MOST_NOT_EXPORTED:
             break
     if not written:
         raise UsageError(f"nothing was exported: {reason}")
     _write(kind, path, entries)
-    count = f"{len(written)} case{'s' * (len(written) > 1)} of {declaration.op.name}"
-    tests = f", as {len(entries)} tests" * (len(entries) != len(written))
+    count = f"{len(written)} {'cases' if len(written) > 1 else 'case'} of {declaration.op.name}"
+    tests = f", as {len(entries)} tests" if len(entries) != len(written) else ""
     return [*map(str, written), *notes, f"Wrote {count}{tests}, to {path} ({path.stat().st_size / 2**20:,.2f} MiB)."]
 
 
@@ -113,19 +113,19 @@ def _drawn(source: str, kind: str, settings: Settings) -> tuple[Declaration, Ite
 
 def _entries(kind: str, oracle: Oracle, number: int, drawn: bool) -> list[Any]:
     if reason := known_only_to_kernel(oracle.op, oracle.case):
-        raise _Unfit(reason)
+        raise _CannotExport(reason)
     if kind == "gguf":
         from .gguf_cases import inexpressible, to_tests
 
         if reason := inexpressible(oracle):
-            raise _Unfit(f"in InfiniCore's format {reason}. Export it as .safetensors")
+            raise _CannotExport(f"in InfiniCore's format {reason}. Export it as .safetensors")
         entries: list[Any] = to_tests(oracle)
     else:
         from .captured import to_group
 
         entries = [to_group(f"test.{number}", oracle)]
     if drawn and not oracle.is_informative(NONE):
-        raise _Unfit("a result of all zeros would pass")
+        raise _CannotExport("a result of all zeros would pass")
     return entries
 
 

@@ -63,7 +63,7 @@ def _attention(name: str, test: Test) -> Stored:
     def batched(x: Tensor) -> Tensor:
         return x[None] if x.dim() == 3 else x
 
-    inputs = _inputs(test, "q", "k", "v", *[GRAD_OUT] * (test.op == BACKWARD))
+    inputs = _inputs(test, "q", "k", "v", *([GRAD_OUT] if test.op == BACKWARD else []))
     inputs = {name: batched(x) for name, x in inputs.items()}
     q, k, v = (inputs[name].shape for name in "qkv")
     if (
@@ -114,13 +114,14 @@ def _visible(test: Test, case: Case) -> tuple[Tensor, list[str]]:
     if not mask.is_floating_point():
         return mask != 0, []
     visible = ~mask.isneginf()
-    return visible, ["The mask's finite values are ignored, as by InfiniCore's kernels."] * bool(mask[visible].any())
+    note = "The mask's finite values are ignored, as by InfiniCore's kernels."
+    return visible, [note] if mask[visible].any() else []
 
 
 def _descriptions(visible: Tensor, align: str) -> Iterator[dict[str, Any]]:
     """The options that give this mask, plainest first, so that a kernel that takes no mask may still run it."""
     q_len, kv_len = visible.shape
-    diagonal, seen = (kv_len - q_len) * (align == "bottom_right"), visible.any(1)
+    diagonal, seen = kv_len - q_len if align == "bottom_right" else 0, visible.any(1)
     candidates: list[dict[str, Any]] = [{}, {"causal": True}]
     if seen.any():
         position = torch.arange(q_len)[seen] + diagonal
@@ -135,7 +136,7 @@ def _descriptions(visible: Tensor, align: str) -> Iterator[dict[str, Any]]:
 
 
 def _swiglu(name: str, test: Test) -> Stored:
-    """InfiniCore's a * silu(b) has the gate second, and its halves are tensors of their own."""
+    """Reads a test of InfiniCore's a * silu(b), which has the gate second, and each half as a tensor of its own."""
     up, gate = _inputs(test, "a", "b").values()
     if up.shape != gate.shape or not up.dim():
         raise BadFile(f"a and b must have one shape; they are {list(up.shape)} and {list(gate.shape)}")
@@ -148,8 +149,8 @@ def _swiglu(name: str, test: Test) -> Stored:
         if len(set(own)) == 1 and (joined := _joined_strides(up.shape, own[0])):
             strides["x"] = joined
         else:
-            told = " and ".join(sorted(str(list(x or ())) for x in steps))
-            notes.append(f"The strides {told} were not tried: no one tensor [gate | up] has them.")
+            listed = " and ".join(sorted(str(list(x or ())) for x in steps))
+            notes.append(f"The strides {listed} were not tried: no one tensor [gate | up] has them.")
     answer = test.tensors.get("ans")
     answers = {} if answer is None else {"y": answer.reshape(tokens, hidden) if answer.shape == up.shape else answer}
     forms = [Form(case, inputs.copy, strides)]
@@ -157,14 +158,15 @@ def _swiglu(name: str, test: Test) -> Stored:
 
 
 def _joined_strides(shape: torch.Size, steps: tuple[int, ...]) -> tuple[int, int] | None:
-    """Of `[tokens, 2 * hidden]`, with each half laid out as `steps` say; rows get room for the other half."""
+    """The strides of `[tokens, 2 * hidden]`, with each half laid out as `steps` say, and rows wide enough for both."""
     try:
         row, column = torch.empty_strided(shape, steps, device="meta").view(-1, shape[-1]).stride()
     except RuntimeError:
         return None
     if not column:
         return None
-    return row + shape[-1] * column * (column < row < 2 * shape[-1] * column), column
+    half = shape[-1] * column
+    return (row + half if column < row < 2 * half else row), column
 
 
 def inexpressible(oracle: Oracle) -> str | None:
@@ -188,7 +190,7 @@ def to_tests(oracle: Oracle) -> list[Test]:
 
 
 def _strides(oracle: Oracle, name: str) -> tuple[int, ...]:
-    """Those that the `strides` check gives the kernel. The format has no offsets."""
+    """The strides that the `strides` check gives the kernel. The format has no offsets."""
     declaration = oracle.declaration
     x = conventions.to_kernel(declaration, name, oracle.inputs[name]).contiguous()
     steps, _ = layout(x, oracle.case.strides[name], declaration.contiguous == "last")

@@ -23,7 +23,7 @@ _SHARE_FOR_SAVING = 0.1  # of the time, at most: rewriting thousands of rows tak
 
 @dataclass(frozen=True)
 class Overhead:
-    """Of a deterministic row over the same case's other row. Time is the backward's, if there is one."""
+    """The cost of a deterministic row over the same case's other row. Time is the backward's, if there is one."""
 
     row: Request
     other: Request
@@ -33,7 +33,7 @@ class Overhead:
 
 
 def claim(source: Path, kind: str, asked: Path | None) -> Path:
-    """A new, empty file: `asked`, or the first free name beside `source`, or in this folder if that is read-only."""
+    """Creates an empty file: `asked`, or the first free name beside `source`, or here if that is read-only."""
     if asked and asked.suffix.lower() not in (".csv", ".xlsx"):
         raise UsageError(f"--output {asked} must end in .csv or .xlsx")
     beside = [source.parent] if source.parent.stat().st_mode & 0o222 else []  # root could write there anyway
@@ -69,7 +69,7 @@ class Results:
         except OSError as error:
             raise UsageError(f"cannot write {self.path}: {error.strerror}") from error
         end = time.monotonic()
-        self._next_save = end + (end - start) / _SHARE_FOR_SAVING * (len(self.requests) > 100)
+        self._next_save = end + ((end - start) / _SHARE_FOR_SAVING if len(self.requests) > 100 else 0)
 
     def _timed(self) -> Iterator[tuple[Request, Result, Timing]]:
         for request in self.requests:
@@ -93,7 +93,7 @@ class Results:
         ]
 
     def measurements(self) -> list[Measurement]:
-        """The rows of a pair share one name, that of the row that is not deterministic."""
+        """The times for the report files. The rows of a pair share the name of the one that is not deterministic."""
         timed = {request.row.number: (request, result, timing) for request, result, timing in self._timed()}
         partners = {x.row.row.number: x for x in self.overheads()}
         rows = []
@@ -107,7 +107,7 @@ class Results:
         return rows
 
     def _rows(self) -> Iterator[list[Any]]:
-        """Results of an earlier run, if the input has them, are replaced."""
+        """The cells of the result sheet. Results of an earlier run, if the input has them, are replaced."""
         header, overheads = self.source.header, {x.row.row.number: x for x in self.overheads()}
         titles = set(map(cells.key, header))
         is_result = titles >= set(map(cells.key, COLUMNS))
@@ -147,7 +147,8 @@ def _outcome(request: Request, result: Result | None, overhead: Overhead | None)
         return {"verdict": "not run", "case": str(request.case)}
     report = result.report
     failures = [*report.failures, *filter(None, [report.imprecision])]
-    details = [report.skipped, *(x.message + f" Replay: {x.replay_command}" * bool(x.replay_command) for x in failures)]
+    details = [report.skipped]
+    details += [f"{x.message} Replay: {x.replay_command}" if x.replay_command else x.message for x in failures]
     details += [*(f"Known bug: {x.known}" for x in report.known), *notes_of(report)]
     outcome = {"verdict": report.verdict, "kernel": result.target and result.target.name, "device": report.device}
     figures: dict[str, Any] = {}

@@ -35,7 +35,7 @@ class Request:
 
     @property
     def title(self) -> str:
-        return f"row {self.row.number}" + f" {self.name}" * bool(self.name)
+        return f"row {self.row.number} {self.name}" if self.name else f"row {self.row.number}"
 
 
 def known_columns() -> list[str]:
@@ -75,22 +75,23 @@ def read_rows(sheet: Sheet, overrides: Fields, targets: Sequence[Target], seed: 
             requests.append(Request(row, name, problem=str(problem)))
             used |= known
     unread = [title.strip() for title in sheet.header if title.strip() and cells.key(title) not in used]
-    notes = [f"Columns that kernvet does not read, and carries through: {', '.join(map(_with_guess, unread))}."] * bool(
-        unread
-    )
-    notes += [f"Rows that describe no case: {', '.join(remarks)}."] * bool(remarks)
+    notes = []
+    if unread:
+        notes.append(f"Columns that kernvet does not read, and carries through: {', '.join(map(_with_guess, unread))}.")
+    if remarks:
+        notes.append(f"Rows that describe no case: {', '.join(remarks)}.")
     return requests, notes
 
 
 def _with_guess(title: str) -> str:
-    """A misspelt column would otherwise pass for somebody's own, and its rows run on defaults."""
+    """A column's title, with the known one that it resembles: misspelt, it would leave its rows on defaults."""
     names = {cells.key(name): name for name in known_columns()}
     close = [] if cells.key(title) in names else difflib.get_close_matches(cells.key(title), names, n=1, cutoff=0.8)
     return f"{title} (did you mean {names[close[0]]}?)" if close else title
 
 
 def _is_remark(fields: Fields) -> bool:
-    """A comment, a subheading, a total or the header again."""
+    """Whether a row is a comment, a subheading, a total or the header again."""
     filled = {key: text for key, text in fields.texts.items() if key in fields}
     if all(cells.key(text) == key for key, text in filled.items()):
         return True
@@ -105,7 +106,7 @@ def _first(fields: Fields, names: Sequence[str]) -> str:
 
 
 def _op(fields: Fields, targets: Sequence[Target]) -> Op | str:
-    """One of kernvet's, or the name of one of CANN's."""
+    """The row's op: one of kernvet's, or the name of one of CANN's."""
     if (column := _first(fields, _OP_COLUMNS)) in fields:
         return _CANN_OPS.get(cells.key(fields.text(column))) or op_named(fields, column, also=_CANN_OPS.values())
     if "N1" in fields:
@@ -131,7 +132,7 @@ def _cann_case(fields: Fields, overrides: Fields, seed: int) -> Case:
 
 
 def chosen(requests: Sequence[Request], text: str | None) -> list[Request]:
-    """`text` lists row numbers, ranges and patterns for names, such as 2,5-8,*_det."""
+    """The rows that `text` picks. It lists row numbers, ranges and patterns for names, such as 2,5-8,*_det."""
     if text is None:
         return list(requests)
     numbers: set[int] = set()

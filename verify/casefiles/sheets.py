@@ -32,7 +32,7 @@ class SheetFlags:
 def run_sheet(
     runner: Runner, path: Path, kind: str, targets: Sequence[Target], overrides: Sequence[str], flags: SheetFlags
 ) -> tuple[int, list[Measurement]]:
-    """The exit status, and the times."""
+    """Runs the rows and writes the result sheet. Returns the exit status and the times."""
     table = sheet.read(path, kind, set(map(cells.key, known_columns())), flags.sheet)
     requests, notes = read_rows(table, flag_fields(overrides, "--set", known_columns()), targets, runner.settings.seed)
     if not requests:
@@ -40,7 +40,7 @@ def run_sheet(
     requests = chosen(requests, flags.rows)
     invalid = [request for request in requests if request.case is None]
     problems = [f"row {request.row.number}: {request.problem}" for request in invalid[:_MOST_PROBLEMS]]
-    problems += [f"and {len(invalid) - _MOST_PROBLEMS} more rows"] * (len(invalid) > _MOST_PROBLEMS)
+    problems += [f"and {len(invalid) - _MOST_PROBLEMS} more rows"] if len(invalid) > _MOST_PROBLEMS else []
     if len(invalid) == len(requests):
         raise BadFile("\n  ".join(["no row can be run", *problems]))
     if table.others:
@@ -84,7 +84,7 @@ def _window_hints(requests: Sequence[Request]) -> list[str]:
 
 
 def _kernels(request: Request, case: Case, targets: Sequence[Target]) -> list[Target]:
-    """Those that declare the row's kind of determinism come first."""
+    """The kernels to try on a row. Those that declare its kind of determinism come first."""
 
     def differs(target: Target) -> bool:
         return request.deterministic is not None and is_deterministic(target) != request.deterministic
@@ -102,7 +102,8 @@ def _forms(request: Request, case: Case, declaration: Declaration) -> Iterator[F
     elif request.cann_op and declaration.op.name == "sparse_mla":
         yield from sparse_forms(case, declaration)
     else:
-        yield f"it is a kernel for {declaration.op.name}, not {case.op}" + " or sparse_mla" * bool(request.cann_op)
+        wanted = f"{case.op} or sparse_mla" if request.cann_op else case.op
+        yield f"it is a kernel for {declaration.op.name}, not {wanted}"
 
 
 def _run_row(runner: Runner, request: Request, case: Case, targets: Sequence[Target]) -> Result:

@@ -101,10 +101,12 @@ class Reference:
                 answer = answer.where(~answer.isnan(), expected.value)
             if mismatch := compare_values(name, answer, expected):
                 named = self.oracle.op.numeric([name])
-                told = describe(self.oracle.sharding, mismatch) if named else f"{name}{list(mismatch.index)} is wrong"
-                return False, f"the file's answers differ from kernvet's reference: {told}"
+                sentence = (
+                    describe(self.oracle.sharding, mismatch) if named else f"{name}{list(mismatch.index)} is wrong"
+                )
+                return False, f"the file's answers differ from kernvet's reference: {sentence}"
             largest = max(largest, _largest_difference(answer, expected))
-        excuse = f", apart from {left_out:,} NaN from rows that see no key" * bool(left_out)
+        excuse = f", apart from {left_out:,} NaN from rows that see no key" if left_out else ""
         return True, f"the file's answers are within {largest:.1g} of the reference{excuse}"
 
     def judge(self, report: KernelReport) -> None:

@@ -20,7 +20,7 @@ _WIDEST_SPAN = 2**28  # elements, beyond those of the tensor
 
 
 def usable_strides(declaration: Declaration, inputs: Tensors, strides: Strides) -> tuple[Strides, list[str]]:
-    """Those that differ from contiguous ones and that the kernel takes; and why the others were left out."""
+    """The strides that differ from contiguous ones and that the kernel takes; and why the others were left out."""
     usable, notes = {}, []
     for name, steps in strides.items():
         x = inputs[name]

@@ -43,7 +43,7 @@ def _read_safetensors(path: Path, overrides: Sequence[str], targets: Sequence[Ta
         try:
             cases.append(to_stored(group, fields, targets))
         except BadField as problem:
-            raise BadFile(f"{group.name}: " * bool(group.name) + str(problem)) from problem
+            raise BadFile(f"{group.name}: {problem}" if group.name else str(problem)) from problem
     if not cases:
         raise BadFile("it holds no tensors")
     return cases
@@ -99,6 +99,6 @@ def _run_case(runner: Runner, stored: Stored, name: str, targets: Sequence[Targe
 
 
 def _shown(stored: Stored) -> str:
-    """Recipes and the seed say nothing of tensors that were not built from them."""
+    """The case without its recipes and its seed, which say nothing of tensors that were not built from them."""
     present = {name: True for name in stored.case.active_options if name in stored.inputs}
-    return str(stored.case.replace(values=(), **present)).rpartition(" seed=")[0]
+    return str(stored.case.replace(values=(), seed=0, **present)).removesuffix(" seed=0")

@@ -144,7 +144,7 @@ def bench(
     files = ReportFiles(json, None, html)
     limits = {"seconds": seconds, "timeout": timeout, "compile_timeout": compile_timeout}
     settings = prepare(files, ranks, case=case_names(case), seed=seed, device=device, **limits)
-    from ..bench.bench import BenchFlags, bench
+    from ..bench.run import BenchFlags, bench
 
     targets = [resolve_one(text) for text in (target, second) if text]
     status, measurements = bench(targets, settings, BenchFlags(shape or [], seconds, threads, any_size))

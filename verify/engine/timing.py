@@ -132,7 +132,7 @@ def time_calls(
 
 
 def warm_up(worker: Worker, case: Case, threads: int) -> _WarmedUp:
-    """Also measures all but the time. The first calls compile, tune and fill caches."""
+    """Makes the first calls, which compile, tune and fill caches, and measures everything but the time."""
     laps, varying, results = _timed_calls(worker, case, _WARM_UP, threads)
     sizes = {name: x.nbytes for name, x in (worker.inputs(case) | results).items()}
     gradients = sum(sizes[name] for name in results if name in worker.declaration.op.gradients)

@@ -31,6 +31,8 @@ class _ReachedCheck(BaseException):
 
 @dataclass(frozen=True)
 class Target:
+    """A declared kernel, with the name that reports give it."""
+
     name: str
     function: Callable[..., Any]
     module: ModuleType | None  # that has it under `name`
@@ -56,7 +58,7 @@ class Target:
 
     @property
     def import_name(self) -> tuple[str, str] | None:
-        """A script's kernels have none: importing the script would run it."""
+        """The module and the name under which a worker can import it. None in a script: importing would run it."""
         if self.module is None or self.module.__name__ == "__main__" or not getattr(self.module, "__file__", None):
             return None
         return self.module.__name__, self.name
@@ -83,7 +85,7 @@ def built_in(quick: bool = False) -> list[Target]:
 
 
 def resolve(text: str) -> list[Target]:
-    """`file.py`, `file.py:name`, `module`, `module:name` or a built-in kernel's name."""
+    """The kernels that a TARGET names: `file.py`, `file.py:name`, `module`, `module:name` or a built-in one."""
     place, _, name = text.rpartition(":") if ":" in text and not os.path.isfile(text) else (text, "", "")
     place = place.removesuffix(":")  # pytest's file.py::name
     if place.endswith(".py") or os.sep in place:
@@ -180,5 +182,6 @@ def import_quietly(module: ModuleType | str) -> ModuleType:
 
 
 def stop_if_importing() -> None:
+    """Ends the import of a file that is being searched for kernels."""
     if _importing:
         raise _ReachedCheck

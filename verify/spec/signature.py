@@ -26,6 +26,7 @@ def read_parameters(
     distributed: bool,
     context: Callable[..., Any] | None,
 ) -> Parameters:
+    """Sorts the parameters of a kernel, and raises `UsageError` if they do not fit its op or its declaration."""
     title = getattr(function, "__name__", repr(function))
     try:
         parameters = list(inspect.signature(function).parameters.values())
@@ -75,6 +76,7 @@ def read_parameters(
 
 
 def check_backward(backward: Callable[..., Any], op: Op, distributed: bool) -> None:
+    """Raises `UsageError` unless a declared backward can be called as the harness will call it."""
     tensors = [name for name, slot in op.inputs.items() if not slot.keyword]
     offered = {*op.keywords, "empty", *(DISTRIBUTED if distributed else ())}
     try:

@@ -2,13 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from ...fixtures import Case, Space
 from ...fixtures.casefiles.fields import BadField
@@ -17,7 +12,7 @@ from ..casefiles.cost import cpu_seconds, too_large
 from ..casefiles.describe import case_from, flag_fields, names_of
 from ..checks.runner import Runner
 from ..engine.devices import choose_device, why_not_here
-from ..engine.timing import ROUNDS, Timer, Timing, spread_in_words
+from ..engine.timing import ROUNDS, Timer, Timing
 from ..errors import CallFailed, Unsupported, UsageError, unknown
 from ..ranks.executor import Executor
 from ..report.model import Measurement
@@ -25,14 +20,9 @@ from ..report.terminal import console
 from ..settings import Settings
 from ..spec.discovery import Target
 from ..spec.op import Op
+from .results import Row, measurements, print_results
 
 _SUITS_A_CPU = 10  # seconds
-_FIGURES: dict[str, Callable[[Timing], float | None]] = {
-    "Forward": lambda x: x.forward_ms,
-    "Backward": lambda x: x.backward_ms,
-    "Both": lambda x: x.backward_ms and x.total_ms,
-    "Memory": lambda x: x.peak_bytes,
-}
 
 
 @dataclass(frozen=True)
@@ -43,34 +33,23 @@ class BenchFlags:
     any_size: bool = False
 
 
-@dataclass(frozen=True)
-class _Row:
-    name: str
-    case: Case
-    outcomes: list[Timing | Exception]  # by kernel
-
-    def overhead(self, figure: str) -> float | None:
-        values = [_FIGURES[figure](x) if isinstance(x, Timing) else None for x in self.outcomes]
-        return values[1] / values[0] - 1 if len(values) == 2 and values[0] and values[1] else None
-
-
 def bench(targets: Sequence[Target], settings: Settings, flags: BenchFlags) -> tuple[int, list[Measurement]]:
     """Prints the figures, and returns the exit status with them."""
-    device, out, rows, interrupted = _device(targets, settings), console(), list[_Row](), False
+    device, out, rows, interrupted = _device(targets, settings), console(), list[Row](), False
     cases = _cases(targets, settings, flags, device)
     with contextlib.ExitStack() as stack:
         executors = [stack.enter_context(Executor(target, device, settings)) for target in targets]
         try:
             for name, case in cases.items():
                 out.print(f"{name}: {case}", soft_wrap=True)
-                rows.append(_Row(name, case, _measure(executors, case, flags)))
+                rows.append(Row(name, case, _measure(executors, case, flags)))
         except KeyboardInterrupt:
             interrupted = True
-    _print(out, targets, rows, device, flags)
+    print_results(out, targets, rows, device, flags.threads)
     outcomes = [outcome for row in rows for outcome in row.outcomes]
     complete = any(all(isinstance(x, Timing) for x in row.outcomes) for row in rows)
     status = 1 if any(isinstance(x, CallFailed) for x in outcomes) else 130 if interrupted else 0 if complete else 2
-    return status, list(_measurements(targets, rows, device))
+    return status, list(measurements(targets, rows, device))
 
 
 def _device(targets: Sequence[Target], settings: Settings) -> str:
@@ -86,7 +65,7 @@ def _device(targets: Sequence[Target], settings: Settings) -> str:
 
 
 def _spaces(targets: Sequence[Target], ranks: Sequence[int] | None) -> list[Space]:
-    """One for each rank count: the first kernel's, or the context-parallel one's, with the dtypes that both take."""
+    """A space for each rank count: the first kernel's, or the context-parallel one's, with the shared dtypes."""
     declarations = [target.declaration for target in targets]
     leader = min(declarations, key=lambda x: x.partition is None)
     dtypes = [x for x in leader.dtypes if all(x in other.dtypes for other in declarations)]
@@ -107,7 +86,8 @@ def _cases(targets: Sequence[Target], settings: Settings, flags: BenchFlags, dev
         wanted |= {f"shape-{n}": _shape(op, text, space, settings.seed) for n, text in enumerate(flags.shapes, 1)}
         for name, case in (wanted or _usual(targets, space, device)).items():
             case = case.replace(ranks=ranks) if case.ranks == 1 else case
-            cases[name + f" on {case.ranks} rank{'s' * (case.ranks > 1)}" * bool(space.padding)] = case
+            on_ranks = f"{name} on {case.ranks} {'ranks' if case.ranks > 1 else 'rank'}"
+            cases[on_ranks if space.padding else name] = case
     if not cases:
         raise UsageError('no named case lies within the declarations; give a shape, as in --shape "q_len=1024 heads=8"')
     return cases
@@ -157,65 +137,3 @@ def _measure(executors: Sequence[Executor], case: Case, flags: BenchFlags) -> li
     for executor in executors if policy.frees_memory and not policy.held_alone else ():
         executor.restart()  # its workers remember their inputs, except those of a case that is held alone
     return [x.result() if isinstance(x, Timer) else x for x in states.values()]
-
-
-def _measurements(targets: Sequence[Target], rows: Sequence[_Row], device: str) -> Iterator[Measurement]:
-    for row in rows:
-        for place, (target, x) in enumerate(zip(targets, row.outcomes)):
-            if isinstance(x, Exception):
-                yield Measurement(target.name, row.name, device=device, note=str(x))
-                continue
-            both = row.overhead("Both")
-            overhead = (row.overhead("Forward") if both is None else both) if place else None
-            figures = x.forward_ms, x.backward_ms, x.peak_bytes, overhead
-            yield Measurement(
-                target.name,
-                row.name,
-                *figures,
-                device,
-                bytes_per_second=x.rate,
-                copy_bytes_per_second=x.copy_rate,
-                backward_bytes_per_second=x.backward_rate,
-            )
-
-
-def _table(*titles: str, left: int) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for place, title in enumerate(titles):
-        table.add_column(title, justify="left" if place < left else "right", overflow="fold")
-    return table
-
-
-def _print(out: Console, targets: Sequence[Target], rows: Sequence[_Row], device: str, flags: BenchFlags) -> None:
-    rates = "GB/s", "Backward GB/s", "Copy GB/s"
-    table, notes = _table("Case", "Kernel", "Forward ms", "Backward ms", "Peak MiB", *rates, left=2), []
-    for row in rows:
-        for target, x in zip(targets, row.outcomes):
-            if isinstance(x, Timing):
-                per_second = (rate and rate / 1e9 for rate in (x.rate, x.backward_rate, x.copy_rate))
-                figures = x.forward_ms, x.backward_ms, x.peak_bytes / 2**20, *per_second
-                words = ("" if n is None else f"{n:,.3f}" if n < 10 else f"{n:,.1f}" for n in figures)
-                table.add_row(Text(row.name), Text(target.name), *words)
-                if device != "cpu" and x.launch_ms > x.total_ms:
-                    notes.append(f"{target.name} on {row.name}: the host takes {x.launch_ms:.2f} ms to launch it.")
-            else:
-                notes.append(f"{'FAIL' if isinstance(x, CallFailed) else 'Skipped'} {target.name} on {row.name}: {x}")
-                notes += [f"    {line}" for line in getattr(x, "stack", "").splitlines()]
-    if table.rows:
-        out.print(table)
-        where = f"{flags.threads} CPU thread{'s' * (flags.threads > 1)}" if device == "cpu" else device
-        ranks = " Each figure is that of the slowest or largest rank." * any(row.case.ranks > 1 for row in rows)
-        out.print(f"Medians on {where}. Results are not verified; `kernvet check` does that.{ranks}", soft_wrap=True)
-    overheads = {
-        figure: {row.name: ratio for row in rows if (ratio := row.overhead(figure)) is not None} for figure in _FIGURES
-    }
-    if overheads := {figure: by_case for figure, by_case in overheads.items() if by_case}:
-        out.print(f"\nOverhead of {targets[1].name} over {targets[0].name}:", soft_wrap=True)
-        table = _table("Case", *overheads, left=1)
-        for name in overheads["Forward"]:
-            table.add_row(Text(name), *(f"{by_case[name]:+.1%}" for by_case in overheads.values()))
-        out.print(table)
-        for figure, by_case in overheads.items():
-            out.print(f"{figure}: {spread_in_words(list(by_case.values()))}", soft_wrap=True)
-    for note in notes:
-        out.print(note, soft_wrap=True)
