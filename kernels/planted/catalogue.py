@@ -1,4 +1,4 @@
-"""The list of planted faults. The harness reads it only to keep score."""
+"""The lists of planted faults and of correct kernels. The harness reads them only to keep score."""
 
 import re
 from collections.abc import Callable
@@ -14,10 +14,15 @@ T = TypeVar("T")
 class Fault:
     kernel: Callable[..., Any]
     kind: str
-    story: str
+    description: str
     cause: str | None  # a pattern that a correct diagnosis matches; None where kernvet has no sentence for it
     needs: str  # check, fuzz or huge
     verdict: str  # the mildest that counts as caught: fail, or imprecise for a kernel that only rounds too much
+
+    @property
+    def story(self) -> str:
+        """The former name of `description`."""
+        return self.description
 
 
 FAULTS: dict[str, Fault] = {}
@@ -33,7 +38,10 @@ def plant(
     using: Callable[..., Callable[..., Any]] = declare,
     **keywords: Any,
 ) -> Callable[[type[T]], type[T]]:
-    """Declares an instance of the class through `using`. The docstring tells the fault's story."""
+    """Adds a class to `FAULTS`, under its name in snake case. `using` declares an instance of it as a kernel.
+
+    The class's docstring becomes the fault's description.
+    """
 
     def register(variant: type[T]) -> type[T]:
         name = re.sub(r"(?<=.)([A-Z])", r"_\1", variant.__name__).lower()

@@ -50,7 +50,7 @@ def declare_dropping(how: Dropping) -> Callable[..., Any]:
     return dropping
 
 
-CORRECT |= {"sdpa_dropout": sdpa_dropout, "honest_dropout": declare_dropping(Dropping())}
+CORRECT |= {"sdpa_dropout": sdpa_dropout, "correct_dropout": declare_dropping(Dropping())}
 dropping = functools.partial(plant, DROPOUT, using=declare_dropping)
 
 

@@ -10,9 +10,9 @@ from .maths import OFFSETS, OPTION, PRECISION, RANGE, TAILS
 
 CORRECT |= {
     "torch_indexer": torch_indexer,
-    "honest_indexer_by_head": declare_indexer(styles.HeadByHeadIndexer(), returns_scores=False),
-    "honest_indexer_tf32": declare_indexer(styles.Tf32Indexer(), rounds=["tf32"]),
-    "honest_indexer_eager": declare_indexer(styles.EagerIndexer(), rounds=["scaled_q", "scores"]),
+    "correct_indexer_by_head": declare_indexer(styles.HeadByHeadIndexer(), returns_scores=False),
+    "correct_indexer_tf32": declare_indexer(styles.Tf32Indexer(), rounds=["tf32"]),
+    "correct_indexer_eager": declare_indexer(styles.EagerIndexer(), rounds=["scaled_q", "scores"]),
 }
 
 

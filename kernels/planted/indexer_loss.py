@@ -16,12 +16,12 @@ Gradients = tuple[Tensor, Tensor, Tensor]
 
 CORRECT |= {
     "torch_indexer_loss": torch_indexer_loss,
-    "honest_loss_autograd": declare_loss(styles.AutogradLoss()),
-    "honest_loss_scaled_later": declare_loss(styles.ScaledLater()),
-    "honest_loss_narrow_atomics": declare_loss(styles.NarrowAtomics(), rounds=["running"]),
-    "honest_loss_scaled_q": declare_loss(styles.ScaledQLoss(), rounds=["scaled_q"]),
-    "honest_loss_tf32": declare_loss(styles.Tf32Loss(), rounds=["tf32"]),
-    "honest_loss_eager": declare_loss(styles.EagerLoss(), rounds=["scaled_q", "scores"]),
+    "correct_loss_autograd": declare_loss(styles.AutogradLoss()),
+    "correct_loss_scaled_later": declare_loss(styles.ScaledLater()),
+    "correct_loss_narrow_atomics": declare_loss(styles.NarrowAtomics(), rounds=["running"]),
+    "correct_loss_scaled_q": declare_loss(styles.ScaledQLoss(), rounds=["scaled_q"]),
+    "correct_loss_tf32": declare_loss(styles.Tf32Loss(), rounds=["tf32"]),
+    "correct_loss_eager": declare_loss(styles.EagerLoss(), rounds=["scaled_q", "scores"]),
 }
 
 

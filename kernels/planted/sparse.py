@@ -64,9 +64,9 @@ def gather_budget(case: Case) -> int:
 CORRECT |= {
     "torch_sparse_mla": torch_sparse_mla,
     "torch_compressed_mla": torch_compressed_mla,
-    "honest_sparse_scatter": declare_sparse(NarrowScatter(), rounds=["partials", "running"]),
-    "honest_sparse_eager": declare_sparse(EagerGather(), rounds=["scaled_q", "scores", "partials", "running"]),
-    "honest_sparse_scratch": declare_sparse(Budgeted(), memory=gather_budget),
+    "correct_sparse_scatter": declare_sparse(NarrowScatter(), rounds=["partials", "running"]),
+    "correct_sparse_eager": declare_sparse(EagerGather(), rounds=["scaled_q", "scores", "partials", "running"]),
+    "correct_sparse_scratch": declare_sparse(Budgeted(), memory=gather_budget),
 }
 
 

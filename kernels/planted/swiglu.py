@@ -17,11 +17,11 @@ from .memory import BREAKDOWNS, MEMORY, STRIDES, taken_as_contiguous
 
 CORRECT |= {
     "fused_swiglu": fused_swiglu,
-    "honest_swiglu_autograd": declare(styles.by_autograd),
-    "honest_swiglu_fast_exp": declare(styles.FastExp()),
-    "honest_swiglu_tanh": declare(styles.ByTanh()),
-    "honest_swiglu_coarse": declare(styles.CoarseTanh(), rounds=["coarse_exp", "running"]),
-    "honest_swiglu_eager": declare(styles.eager, rounds=["intermediates"]),
+    "correct_swiglu_autograd": declare(styles.by_autograd),
+    "correct_swiglu_fast_exp": declare(styles.FastExp()),
+    "correct_swiglu_tanh": declare(styles.ByTanh()),
+    "correct_swiglu_coarse": declare(styles.CoarseTanh(), rounds=["coarse_exp", "running"]),
+    "correct_swiglu_eager": declare(styles.eager, rounds=["intermediates"]),
 }
 
 _plant: Callable[..., Callable[[type[Fused]], type[Fused]]] = functools.partial(plant, using=declare)

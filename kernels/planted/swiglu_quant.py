@@ -14,8 +14,8 @@ from .catalogue import CORRECT, plant
 
 CORRECT |= {
     "fused_swiglu_quant": fused_swiglu_quant,
-    "honest_quant_dividing": declare_quant(styles.Dividing(styles.FastExp())),
-    "honest_quant_unfused": declare_quant(styles.Unfused(), rounds=["intermediates"]),
+    "correct_quant_dividing": declare_quant(styles.Dividing(styles.FastExp())),
+    "correct_quant_unfused": declare_quant(styles.Unfused(), rounds=["intermediates"]),
 }
 
 _plant: Callable[..., Callable[[type[Quantising]], type[Quantising]]]

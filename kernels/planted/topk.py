@@ -20,8 +20,8 @@ class _Shuffled(TopK):
 
 CORRECT |= {
     "torch_topk": torch_topk,
-    "honest_radix_topk": declare_topk(RadixTopK()),
-    "honest_shuffled_topk": declare_topk(_Shuffled(), empty_index="kv_len"),
+    "correct_radix_topk": declare_topk(RadixTopK()),
+    "correct_shuffled_topk": declare_topk(_Shuffled(), empty_index="kv_len"),
 }
 
 

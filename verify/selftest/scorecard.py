@@ -1,4 +1,4 @@
-"""`kernvet selftest`: planted faults and correct kernels through the ordinary run, and the score."""
+"""`kernvet selftest`: runs the planted faults and the correct kernels through an ordinary check, and keeps score."""
 
 import importlib
 import random
@@ -23,6 +23,7 @@ from ..spec.discovery import Target
 from . import peers
 
 PLANTED = "kernvet.kernels.planted"
+_CORRECT = "honest"  # what the JSON file calls the correct kernels, as a key and as a `kind`
 _TIMEOUT = 4.0  # these kernels compile nothing, and one of them never returns
 _FUZZ_CASES = 600
 
@@ -30,14 +31,14 @@ _FUZZ_CASES = 600
 @dataclass
 class Score:
     name: str
-    kind: str  # of fault, or "honest"
+    kind: str  # of fault, or _CORRECT
     run: str  # check, fuzz or huge
     verdict: str
     flagged: bool  # caught, or for a correct kernel a false alarm
     seconds: float | None  # to the first failure
     cause_named: bool
     finding: str
-    peers: dict[str, bool] = field(default_factory=dict)
+    peers: dict[str, bool] = field(default_factory=dict)  # by common pass rule, whether it rejects the kernel
 
 
 @dataclass
@@ -47,6 +48,7 @@ class Scorecard:
 
     @property
     def clean(self) -> bool:
+        """Whether every fault was caught, with no false alarm."""
         return all(score.flagged for score in self.faults) and not any(score.flagged for score in self.correct)
 
     @property
@@ -55,12 +57,17 @@ class Scorecard:
         return statistics.median(times) if times else None
 
     def to_json(self) -> dict[str, Any]:
-        scores = {"faults": [*map(vars, self.faults)], "honest": [*map(vars, self.correct)]}
+        scores = {"faults": [*map(vars, self.faults)], _CORRECT: [*map(vars, self.correct)]}
         return {"format": FORMAT, "median_seconds": self.median_seconds, **scores}
 
 
 def run_scorecard(names: Sequence[str], sample: int | None, seed: int) -> Scorecard:
+    """Scores the named kernels, or all of them, and prints the result.
+
+    `sample` draws that many of the faults, and a quarter as many of the correct kernels.
+    """
     planted: Any = importlib.import_module(PLANTED)
+    names = [planted.current_name(name) for name in names]
     for name in (name for name in names if name not in planted.FAULTS and name not in planted.CORRECT):
         raise unknown("fault or correct kernel", name, [*planted.FAULTS, *planted.CORRECT])
     faults, correct = (
@@ -77,14 +84,14 @@ def run_scorecard(names: Sequence[str], sample: int | None, seed: int) -> Scorec
         for name in (*faults, *correct):
             score = score_kernel(name, seed, folder)
             score.peers = _peer_rejections(name, seed, baselines)
-            (card.correct if score.kind == "honest" else card.faults).append(score)
+            (card.correct if score.kind == _CORRECT else card.faults).append(score)
             _print_score(out, score)
     _print_totals(out, card)
     return card
 
 
 def _entry(name: str, seed: int) -> tuple[Target, Any, Settings]:
-    """The kernel of this name, its fault if it has one, and the run that it gets."""
+    """Returns the kernel of this name, its fault if it has one, and the settings to check it with."""
     planted: Any = importlib.import_module(PLANTED)
     fault = planted.FAULTS.get(name)
     run = fault.needs if fault else "check"
@@ -118,7 +125,7 @@ def score_kernel(name: str, seed: int, folder: str) -> Score:
     flagged = report.failed or (fault is None and report.verdict == "skipped")
     named = bool(fault and fault.cause and flagged and re.search(fault.cause, finding))
     seconds = round(first.seconds, 3) if first and flagged else None
-    kind, run = (fault.kind, fault.needs) if fault else ("honest", "check")
+    kind, run = (fault.kind, fault.needs) if fault else (_CORRECT, "check")
     return Score(name, kind, run, report.verdict, flagged, seconds, named, finding)
 
 
@@ -127,11 +134,11 @@ def _first_failure(report: KernelReport) -> Failure | None:
 
 
 def _print_score(out: Console, score: Score) -> None:
-    if score.kind == "honest":
+    if score.kind == _CORRECT:
         status, good = "FALSE ALARM" if score.flagged else "passed", not score.flagged
     else:
         status, good = f"caught {score.seconds:5.1f} s" if score.flagged else "MISSED", score.flagged
-    title = score.name + f" ({score.run})" * (score.run != "check")
+    title = score.name if score.run == "check" else f"{score.name} ({score.run})"
     out.print(f"{status:15} {title:40} {score.finding[:150]}", style=None if good else "bold red", soft_wrap=True)
 
 
@@ -151,6 +158,6 @@ def _print_totals(out: Console, card: Scorecard) -> None:
         table.add_row("Median time to first failure", f"{card.median_seconds:.1f} s")
     out.print(table)
     out.print(
-        "The other rules judge the output and the gradients on one round bf16 case of randn; for attention, 512 causal "
-        "tokens and 8/2 heads of 128. They have nothing to say of sets or quantised values."
+        "The other rules judge the output and the gradients on one bf16 case of randn with round sizes; for "
+        "attention, 512 causal tokens and 8/2 heads of 128. They do not apply to sets or quantised values."
     )
