@@ -14,11 +14,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from .shipping import Assignment
 from .torchrun.rendezvous import open_store
 
-_PATIENCE = datetime.timedelta(days=1)  # the driver keeps the time
+_TIMEOUT = datetime.timedelta(days=1)  # in effect none: the driver has its own
 
 
 def choose_backend(store: dist.Store, ranks: int, rank: int | None, gpu: str) -> str:
-    """NCCL if each of several ranks has a GPU of its own. `gpu` identifies this rank's, or is empty without NCCL."""
+    """Returns "nccl" if each of several ranks has a GPU of its own, and otherwise "gloo".
+
+    `gpu` identifies this rank's GPU, and is empty where there is no NCCL.
+    """
     if rank is not None:
         store.set(f"gpu/{rank}", gpu or "none")
     gpus = {store.get(f"gpu/{other}") for other in range(ranks)}
@@ -26,7 +29,10 @@ def choose_backend(store: dist.Store, ranks: int, rank: int | None, gpu: str) ->
 
 
 def join(job: Assignment, device: torch.device) -> dict[str, Any]:
-    """The `group` and the `mesh`. Every world rank must create every group, which is why kernels are handed theirs."""
+    """Joins the other ranks, and returns the kernel's `group` and `mesh`; nothing, on a rank outside the group.
+
+    They are made here and not by the kernel, because every rank of the world must take part in creating each group.
+    """
     if job.loopback:
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = (
             "lo0" if sys.platform == "darwin" else "lo"
@@ -44,14 +50,15 @@ def join(job: Assignment, device: torch.device) -> dict[str, Any]:
     grid = torch.tensor(job.members).view(*(job.mesh_shape or {"": -1}).values())
     with _silenced():
         # Without device_id NCCL connects a group at its first use, so the ranks outside never need a GPU.
-        dist.init_process_group(backend, store=store, rank=job.world_rank, world_size=job.world_size, timeout=_PATIENCE)
+        dist.init_process_group(backend, store=store, rank=job.world_rank, world_size=job.world_size, timeout=_TIMEOUT)
         whole = len(job.members) == job.world_size
-        group = dist.group.WORLD if whole else dist.new_group(job.members, timeout=_PATIENCE)
+        group = dist.group.WORLD if whole else dist.new_group(job.members, timeout=_TIMEOUT)
         axes: list[Any] = []
         for axis in range(grid.dim()) if grid.dim() > 1 else ():
-            for line in grid.movedim(axis, -1).reshape(-1, grid.shape[axis]).tolist():
-                created = dist.new_group(line, timeout=_PATIENCE)
-                axes += [created] if job.world_rank in line else []
+            for members in grid.movedim(axis, -1).reshape(-1, grid.shape[axis]).tolist():
+                created = dist.new_group(members, timeout=_TIMEOUT)
+                if job.world_rank in members:
+                    axes.append(created)
     if job.rank is None:
         return {}
     for own in (group, *axes) if backend == "nccl" else ():  # or a barrier would guess the GPU from the global rank
@@ -65,10 +72,10 @@ def join(job: Assignment, device: torch.device) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _silenced() -> Iterator[None]:
-    """gloo announces every connection on standard output."""
+    """Discards standard output, on which gloo announces every connection."""
     saved = os.dup(1)
-    with open(os.devnull, "w") as nowhere:
-        os.dup2(nowhere.fileno(), 1)
+    with open(os.devnull, "w") as devnull:
+        os.dup2(devnull.fileno(), 1)
     try:
         yield
     finally:

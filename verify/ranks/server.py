@@ -16,35 +16,39 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from typing import Any, NamedTuple, Protocol
 
-# glibc would hand every freed tensor back to the system, and each call would fault its pages in again.
+# By default glibc would hand every freed tensor back to the system, and each call would fault it in again.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
 _PR_SET_PDEATHSIG = 1
 
 
 class ServerLost(KeyboardInterrupt):
-    """It ends the run as Ctrl-C does, with a report of what was found: no kernel is to blame."""
+    """A fork server has gone. No kernel is to blame, so the run ends as after Ctrl-C, with a report so far."""
 
 
 class ExitInfo(NamedTuple):
-    code: int  # minus the signal, if one ended the worker
+    code: int  # the exit status, or minus the number of the signal that ended the worker
     stack: str
 
 
 class Host(Protocol):
+    """A fork server, on this machine or on another of torchrun's ranks."""
+
     def fork(self) -> "WorkerHandle": ...
 
     def request(self, verb: str, *arguments: Any) -> Any:
-        """Calls a method of its `Supervisor`."""
+        """Calls the method `verb` of the server's `Supervisor`, and returns its result."""
 
 
 class WorkerHandle(NamedTuple):
+    """The driver's handle on one worker process."""
+
     host: Host
     pid: int
     line: Connection
 
 
 def ask_hosts(verb: str, workers: Sequence[WorkerHandle]) -> list[Any]:
-    """An answer for each worker, with one request to each host."""
+    """Calls a `Supervisor` method with the workers' pids, once for each host, and returns a result for each worker."""
     answers: dict[WorkerHandle, Any] = {}
     for host in dict.fromkeys(worker.host for worker in workers):
         own = [worker for worker in workers if worker.host is host]
@@ -53,9 +57,10 @@ def ask_hosts(verb: str, workers: Sequence[WorkerHandle]) -> list[Any]:
 
 
 def start_supervisor(*arguments: str, stdout: int | None) -> tuple[subprocess.Popen[bytes], Connection]:
+    """Starts a fork server, and returns its process and the connection to it."""
     ours, theirs = socket.socketpair()
     with theirs:
-        options = ["-P", *["-O"] * bool(sys.flags.optimize)]
+        options = ["-P", "-O"] if sys.flags.optimize else ["-P"]
         process = subprocess.Popen(
             [sys.executable, *options, "-m", f"{__package__}.supervisor", str(theirs.fileno()), *arguments],
             pass_fds=[theirs.fileno()],
@@ -68,7 +73,7 @@ def start_supervisor(*arguments: str, stdout: int | None) -> tuple[subprocess.Po
 
 
 class Server:
-    """This process's own. It ends its workers and removes `folder` when the driver goes, however it goes."""
+    """This process's own fork server. It ends its workers and removes `folder` when the driver ends, for any reason."""
 
     def __init__(self) -> None:
         self.owner = os.getpid()
@@ -82,7 +87,7 @@ class Server:
         return self.owner == os.getpid() and not self._connection.closed and self._process.poll() is None
 
     def fork(self) -> WorkerHandle:
-        """The worker prints wherever this process now does."""
+        """Starts a worker, which prints to this process's current stdout and stderr."""
         ours, theirs = socket.socketpair()
         with ours, theirs:
             return WorkerHandle(
@@ -90,6 +95,7 @@ class Server:
             )
 
     def request(self, verb: str, *arguments: Any, descriptors: Sequence[int] = ()) -> Any:
+        """Calls a method of the `Supervisor`, and passes it `descriptors`. Any failure closes the server."""
         with self._lock:
             try:
                 self._connection.send((verb, *arguments))
@@ -115,6 +121,7 @@ _shared: list[Server] = []
 
 
 def shared_server() -> Server:
+    """Returns the fork server that all pools of this process share, and starts one if none is alive."""
     if not _shared or not _shared[0].alive:
         close_shared_server()
         _shared[:] = [Server()]

@@ -1,4 +1,4 @@
-"""Getting a kernel into a worker: by its name where it has one, otherwise by value."""
+"""Sends a kernel to a worker: by its import name where it has one, otherwise pickled by value."""
 
 import importlib.abc
 import importlib.util
@@ -30,6 +30,8 @@ class Unshippable(Exception):
 
 @dataclass(frozen=True)
 class Shipment:
+    """What a worker needs to load a kernel: the kernel, and the driver's import path, folder and environment."""
+
     by_name: tuple[str, str] | None
     by_value: bytes | None
     files: Mapping[str, str]  # of modules that a plain import might not find, such as pytest's
@@ -40,6 +42,7 @@ class Shipment:
 
     @classmethod
     def of(cls, target: Target, by_name: tuple[str, str] | None) -> "Shipment":
+        """Packs the kernel with this process's state. Raises `Unshippable` if it has no name and cannot be pickled."""
         try:
             by_value = None if by_name else _by_value(target.function)
         except Exception as error:
@@ -51,7 +54,11 @@ class Shipment:
         return cls(by_name, by_value, local, list(sys.path), os.getcwd(), dict(os.environ), at_launch)
 
     def settle(self) -> None:
-        """Makes this process look like the driver's. One of torchrun's ranks keeps what is its own machine's."""
+        """Gives this process the driver's environment, working folder and import path.
+
+        Under torchrun a rank keeps its own machine's variables, and takes only what the driver has changed since
+        launch.
+        """
         before = dict(os.environ) if self.at_launch is None else self.at_launch
         for name in before.keys() - self.environment.keys():
             os.environ.pop(name, None)
@@ -62,6 +69,7 @@ class Shipment:
         sys.meta_path.insert(0, _KnownFiles(self.files))
 
     def load(self) -> Declaration:
+        """Imports or unpickles the kernel, and returns its declaration."""
         if self.by_name:
             function = getattr(import_quietly(self.by_name[0]), self.by_name[1])
         else:
@@ -70,6 +78,8 @@ class Shipment:
 
 
 class Assignment(NamedTuple):
+    """The first message to a worker: which kernel to load, on which device, and with which other ranks."""
+
     shipment: Shipment
     device: str
     rendezvous: str  # a file that the ranks of one pool share, or their prefix in torchrun's store
@@ -84,6 +94,7 @@ class Assignment(NamedTuple):
 
     @property
     def rank(self) -> int | None:
+        """The rank within the kernel's group, or None for a worker outside it."""
         return self.members.index(self.world_rank) if self.world_rank in self.members else None
 
 
@@ -105,6 +116,8 @@ def _by_value(function: Any) -> bytes:
 
 
 class _KnownFiles(importlib.abc.MetaPathFinder):
+    """Imports modules from the files that the driver had them from, where the import path might not lead."""
+
     def __init__(self, files: Mapping[str, str]) -> None:
         self.files = {name: file for name, file in files.items() if file.endswith(".py") and os.path.isabs(file)}
         self.parents = {name.rsplit(".", depth)[0] for name in self.files for depth in range(1, name.count(".") + 1)}

@@ -23,7 +23,7 @@ from .trace.journal import Journal, Page, Status
 
 
 class _Child:
-    """Its journal and its stacks have no name in the file system, so they cannot be left behind."""
+    """A worker's journal and stack dumps. Neither has a name in the file system, so neither can be left behind."""
 
     def __init__(self) -> None:
         self.journal, self.stacks = Journal(), tempfile.TemporaryFile()  # noqa: SIM115
@@ -35,30 +35,30 @@ class _Child:
 
 
 class Supervisor:
-    """The driver calls its public methods through `control`. It ends its workers when that or `lifeline` closes.
+    """Serves the driver, which calls its public methods. It ends its workers once the driver or its parent has gone.
 
-    Both are the line to its parent, unless the driver is another of torchrun's ranks, which `dial` calls.
+    The driver is the parent, unless `connect` is given: that opens a connection to a driver on torchrun's rank 0.
     """
 
-    def __init__(self, lifeline: Connection, dial: Callable[[], Connection] | None) -> None:
+    def __init__(self, to_parent: Connection, connect: Callable[[], Connection] | None) -> None:
         # Nothing imported here may touch CUDA, or no forked worker could use it.
         from .worker_loop import main
 
         gc.freeze()  # or each worker's first collection would copy every page of torch's objects
-        self._main, self._lifeline, self._dial = main, lifeline, dial
-        self._control = dial() if dial else lifeline
+        self._main, self._to_parent, self._connect = main, to_parent, connect
+        self._control = connect() if connect else to_parent
         self._children: dict[int, _Child] = {}
 
     def serve(self) -> int | None:
-        """Returns the run's exit status, if the driver sends one."""
+        """Answers requests until the run ends. Returns its exit status, if the driver sends one."""
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         try:
-            while wait({self._control, self._lifeline}) == [self._control]:
+            while wait({self._control, self._to_parent}) == [self._control]:
                 verb, *arguments = self._control.recv()
                 if verb == "finish":
                     return int(arguments[0])
                 answer = getattr(self, verb)(*arguments)
-                with contextlib.suppress(OSError):  # its last word may still be waiting to be read
+                with contextlib.suppress(OSError):  # the driver may have gone, and left a "finish" to be read
                     self._control.send(answer)
         except (EOFError, OSError):
             pass
@@ -68,47 +68,52 @@ class Supervisor:
         return None
 
     def preload(self, modules: list[str]) -> None:
-        """For kernvet's own modules, which are known to leave CUDA alone. Each worker would import them again."""
+        """Imports modules once, so that each worker need not. Only for kernvet's own, which leave CUDA alone."""
         for name in modules:
-            with contextlib.suppress(Exception):  # the worker meets it too, and reports it
+            with contextlib.suppress(Exception):  # the worker gets the same error, and reports it
                 importlib.import_module(name)
         gc.freeze()
 
     def fork(self) -> int:
-        if self._dial:
-            line, outputs = self._dial(), []
+        """Forks a worker in a process group of its own, connected to the driver, and returns its pid."""
+        if self._connect:
+            connection, outputs = self._connect(), []
         else:
-            line, outputs = Connection(recv_handle(self._control)), [recv_handle(self._control) for _ in range(2)]
+            connection, outputs = Connection(recv_handle(self._control)), [recv_handle(self._control) for _ in range(2)]
         child, parent = _Child(), os.getpid()
         if (pid := os.fork()) == 0:
             try:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
                 signal_when_orphaned(signal.SIGKILL)
                 self._control.close()
-                self._lifeline.close()
+                self._to_parent.close()
                 for sibling in self._children.values():
                     sibling.close()
                 for target, descriptor in enumerate(outputs, 1):
                     os.dup2(descriptor, target)
                 if os.getppid() == parent:
-                    self._main(line, child.journal, child.stacks.fileno())
+                    self._main(connection, child.journal, child.stacks.fileno())
             finally:
                 os._exit(1)
         self._children[pid] = child
         os.setpgid(pid, pid)
-        line.close()
+        connection.close()
         for descriptor in outputs:
             os.close(descriptor)
         return pid
 
     def statuses(self, pids: list[int]) -> list[Status | None]:
-        """None for a worker that has died. Its line may outlive it, in a process that it started."""
+        """Returns the header of each worker's journal, or None for a worker that has died.
+
+        The driver cannot tell that from the connection, which a process that the worker started may keep open.
+        """
         return [self._children[pid].journal.status() if self._reap(pid, os.WNOHANG) is None else None for pid in pids]
 
     def pages(self, pids: list[int]) -> list[Page]:
         return [self._children[pid].journal.page() for pid in pids]
 
     def demand_stacks(self, pids: list[int]) -> list[str]:
+        """Signals each live worker to dump its stack, and returns what has been written so far."""
         for pid in pids:
             if self._children[pid].code is None:
                 os.kill(pid, signal.SIGUSR1)
@@ -118,7 +123,7 @@ class Supervisor:
         return [os.pread(self._children[pid].stacks.fileno(), 2**20, 0).decode(errors="replace") for pid in pids]
 
     def end(self, pids: list[int]) -> list[ExitInfo]:
-        """Kills the workers with all that they started."""
+        """Kills the workers and the processes that they started, and returns how each worker ended."""
         for pid in pids:
             if self._children[pid].code is None:
                 _kill_group(pid)
@@ -129,6 +134,7 @@ class Supervisor:
         return exit_info
 
     def _reap(self, pid: int, options: int) -> int | None:
+        """Returns a worker's exit code if it has ended, and then kills the rest of its process group."""
         child = self._children[pid]
         if child.code is None and (ended := os.waitpid(pid, options))[0]:
             child.code = os.waitstatus_to_exitcode(ended[1])
@@ -141,17 +147,17 @@ def _kill_group(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
-def _follow(lifeline: Connection) -> None:
-    """Serves torchrun's rank 0, and tells the parent how the run ended: by a status, or a reason for having none."""
+def _serve_remote_driver(to_parent: Connection) -> None:
+    """Serves torchrun's rank 0, then sends the parent the run's exit status, or the reason why there is none."""
     signal_when_orphaned(signal.SIGTERM)
     from .torchrun.rendezvous import find_driver
 
     try:
-        status: int | str | None = Supervisor(lifeline, find_driver(Launch.read())).serve()
+        status: int | str | None = Supervisor(to_parent, find_driver(Launch.read())).serve()
     except (UsageError, OSError, EOFError, RuntimeError) as error:
         status = f"it could not reach rank 0: {error}"
     with contextlib.suppress(OSError):
-        lifeline.send("rank 0 ended without a report" if status is None else status)
+        to_parent.send("rank 0 ended without a report" if status is None else status)
 
 
 if __name__ == "__main__":
@@ -159,7 +165,7 @@ if __name__ == "__main__":
         if sys.argv[2:]:
             Supervisor(Connection(int(sys.argv[1])), None).serve()
         else:
-            _follow(Connection(int(sys.argv[1])))
+            _serve_remote_driver(Connection(int(sys.argv[1])))
     finally:
         for folder in sys.argv[2:]:
             shutil.rmtree(folder, ignore_errors=True)

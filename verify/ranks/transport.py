@@ -1,7 +1,7 @@
 """Messages between the driver and its own workers.
 
 Tensors travel as raw bytes, which is quickest for small ones. Within a machine, a large result travels as a descriptor
-of memory that has no name, so nothing is left behind if either side dies.
+of anonymous shared memory, so nothing is left behind if either side dies.
 """
 
 import functools
@@ -21,8 +21,8 @@ from torch import Tensor
 
 from ..settings import cores
 
-_WORTH_SHARING = 2**24  # bytes
-_PIECE = 2**24
+_MIN_SHARED_BYTES = 2**24  # a smaller tensor travels in the message itself
+_COPY_BYTES = 2**24  # that a thread copies at a time
 
 
 def _tensor(data: numpy.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
@@ -30,7 +30,7 @@ def _tensor(data: numpy.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> 
 
 
 def _shared(dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    """Names a tensor whose descriptor follows the message; `receive` puts `_next_shared` in its place."""
+    """Stands in the pickle for a tensor whose descriptor follows it. `receive` calls `_next_shared` instead."""
     raise pickle.UnpicklingError("a shared tensor can only be received from its connection")
 
 
@@ -39,9 +39,10 @@ def _mapped(descriptor: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tens
 
 
 def _share(x: Tensor, descriptor: int) -> None:
+    """Copies `x` into the shared memory behind `descriptor`."""
     os.ftruncate(descriptor, x.nbytes)
     target, source = _mapped(descriptor, x.dtype, (x.numel(),)), x.detach().reshape(-1)
-    step = _PIECE // x.element_size()
+    step = _COPY_BYTES // x.element_size()
     if x.is_cuda:
         torch.cuda.synchronize(x.device)  # the threads do not use this one's stream
 
@@ -58,7 +59,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, x: Any) -> Any:
         if not isinstance(x, Tensor):
             return NotImplemented
-        if self.descriptors is not None and x.nbytes >= _WORTH_SHARING:
+        if self.descriptors is not None and x.nbytes >= _MIN_SHARED_BYTES:
             self.descriptors.append(os.memfd_create("kernvet"))
             _share(x, self.descriptors[-1])
             return _shared, (x.dtype, tuple(x.shape))
@@ -81,7 +82,7 @@ def _next_shared(connection: Connection, dtype: torch.dtype, shape: tuple[int, .
 
 
 def encode(message: Any, descriptors: list[int] | None = None) -> bytes:
-    """Given a list, large tensors are put in shared memory and their descriptors added to it."""
+    """Pickles a message. Given `descriptors`, it puts large tensors in shared memory and appends their descriptors."""
     buffer = io.BytesIO()
     pickler = _Pickler(buffer, protocol=5)
     pickler.descriptors = descriptors
@@ -93,8 +94,9 @@ decode = pickle.loads
 
 
 def send(connection: Connection, message: Any) -> None:
-    with socket.socket(fileno=os.dup(connection.fileno())) as line:
-        local = line.family == socket.AF_UNIX and hasattr(os, "memfd_create")
+    """Sends a message. Over a Unix socket, its large tensors go through shared memory."""
+    with socket.socket(fileno=os.dup(connection.fileno())) as sock:
+        local = sock.family == socket.AF_UNIX and hasattr(os, "memfd_create")
     descriptors: list[int] = []
     try:
         connection.send_bytes(encode(message, descriptors if local else None))
@@ -106,6 +108,7 @@ def send(connection: Connection, message: Any) -> None:
 
 
 def receive(connection: Connection) -> Any:
+    """Returns the next message from `send`, with its tensors on the CPU."""
     unpickler = _Unpickler(io.BytesIO(connection.recv_bytes()))
     unpickler.connection = connection
     return unpickler.load()

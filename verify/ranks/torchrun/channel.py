@@ -1,4 +1,4 @@
-"""Connections between torchrun's ranks and the driver. Nothing is unpickled until each side has shown the key."""
+"""Connections between torchrun's ranks and the driver. Nothing is unpickled until both ends prove they hold the key."""
 
 import contextlib
 import queue
@@ -14,7 +14,7 @@ _HANDSHAKE_SECONDS = 60
 
 
 class Listener:
-    """The driver's end. Each caller is challenged in a thread of its own, so a silent one holds up nobody."""
+    """Accepts connections for the driver. Each is authenticated in its own thread, so a silent one blocks no other."""
 
     def __init__(self, loopback: bool) -> None:
         if loopback:
@@ -25,13 +25,13 @@ class Listener:
             self._socket = socket.create_server(("", 0), family=family, dualstack_ipv6=both, backlog=1024)
         self.host, self.port = self._socket.getsockname()[:2]
         self.key = secrets.token_bytes(32)
-        self._admitted: queue.SimpleQueue[tuple[int, Connection]] = queue.SimpleQueue()
+        self._authenticated: queue.SimpleQueue[tuple[int, Connection]] = queue.SimpleQueue()
         threading.Thread(target=self._accept, daemon=True).start()
 
     def next(self, timeout: float) -> tuple[int, Connection] | None:
-        """A caller's rank and the line to it."""
+        """Returns the next authenticated connection with its rank, or None after `timeout` seconds."""
         try:
-            return self._admitted.get(timeout=timeout)
+            return self._authenticated.get(timeout=timeout)
         except queue.Empty:
             return None
 
@@ -43,39 +43,41 @@ class Listener:
     def _accept(self) -> None:
         while self._socket.fileno() != -1:
             with contextlib.suppress(OSError):
-                threading.Thread(target=self._admit, args=[self._socket.accept()[0]], daemon=True).start()
+                threading.Thread(target=self._authenticate, args=[self._socket.accept()[0]], daemon=True).start()
 
-    def _admit(self, caller: socket.socket) -> None:
-        with caller, contextlib.suppress(AuthenticationError, AssertionError, EOFError, OSError):
-            connection = _open(caller)
+    def _authenticate(self, sock: socket.socket) -> None:
+        with sock, contextlib.suppress(AuthenticationError, AssertionError, EOFError, OSError):
+            connection = _open(sock)
             deliver_challenge(connection, self.key)
             answer_challenge(connection, self.key)
             rank = int(connection.recv_bytes(16))
-            _limit_reads(caller, 0)
-            self._admitted.put((rank, connection))
+            _set_read_timeout(sock, 0)
+            self._authenticated.put((rank, connection))
 
 
 def call(host: str, port: int, key: bytes, rank: int) -> Connection:
-    with socket.create_connection((host, port), _HANDSHAKE_SECONDS) as line:
-        connection = _open(line)
+    """Connects to the driver's `Listener`, authenticates both ways, and sends this process's rank."""
+    with socket.create_connection((host, port), _HANDSHAKE_SECONDS) as sock:
+        connection = _open(sock)
         answer_challenge(connection, key)
         deliver_challenge(connection, key)
         connection.send_bytes(b"%d" % rank)
-        _limit_reads(line, 0)
+        _set_read_timeout(sock, 0)
         return connection
 
 
-def _open(line: socket.socket) -> Connection:
-    line.setblocking(True)
-    line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # a machine that loses power closes nothing
+def _open(sock: socket.socket) -> Connection:
+    """Wraps a socket in a `Connection`, with keep-alive on and a read timeout for the handshake."""
+    sock.setblocking(True)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # a machine that loses power closes nothing
     for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 6)):
         if hasattr(socket, name):
-            line.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-    _limit_reads(line, _HANDSHAKE_SECONDS)
-    return Connection(line.dup().detach())
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    _set_read_timeout(sock, _HANDSHAKE_SECONDS)
+    return Connection(sock.dup().detach())
 
 
-def _limit_reads(line: socket.socket, seconds: int) -> None:
-    """`settimeout` would make the descriptor non-blocking, which a `Connection` cannot use."""
-    line.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))
+def _set_read_timeout(sock: socket.socket, seconds: int) -> None:
+    """Sets a timeout on reads; 0 means none. `settimeout` would make the socket non-blocking and break `Connection`."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))

@@ -1,4 +1,4 @@
-"""`torchrun -m pytest`: rank 0 runs the kernels, on all ranks, and reports. Other tests run on every rank, as ever.
+"""`torchrun -m pytest`: rank 0 runs the kernels on all ranks, and reports. Other tests run on every rank, as usual.
 
 A session without kernels is somebody's own distributed test suite, and is left as it is.
 """
@@ -18,15 +18,17 @@ if TYPE_CHECKING:
 
 
 class OnTorchrun:
+    """The pytest plugin of one of torchrun's ranks."""
+
     def __init__(self, launch: Launch, kernel_item: type[pytest.Item]) -> None:
         self._launch, self._kernel_item = launch, kernel_item
         self._world: World | None = None
         self._follower: Follower | None = None
-        self._writer: Any = None  # pytest's, while what it prints is held back
+        self._writer: Any = None  # pytest's, while its output is buffered
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
-        """Whether this rank should keep quiet is known only after collection, when the header is already out."""
+        """Buffers the output of every rank but 0. Whether to print it is known only after collection."""
         self._session = session
         if (
             self._launch.rank
@@ -38,9 +40,10 @@ class OnTorchrun:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
+        """If there are kernels to test, makes rank 0 the driver, and takes them off the other ranks' lists."""
         others = [item for item in session.items if not isinstance(item, self._kernel_item)]
         if len(others) == len(session.items) or _uses_xdist(session.config):
-            return self._speak()
+            return self._release_output()
         from .world import Follower, World
 
         if self._launch.rank == 0:
@@ -67,9 +70,10 @@ class OnTorchrun:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
+        """Makes a follower wait for rank 0's exit status. It prints its output only if one of its own tests failed."""
         yield
         if self._follower is None or session.testsfailed:
-            self._speak()
+            self._release_output()
         if self._follower:
             status = self._follower.finish(interrupted=session.exitstatus == pytest.ExitCode.INTERRUPTED)
             session.exitstatus = status or (session.exitstatus if session.testsfailed else pytest.ExitCode.OK)
@@ -78,7 +82,8 @@ class OnTorchrun:
         if self._world:
             self._session.exitstatus = self._world.finish(int(self._session.exitstatus))
 
-    def _speak(self) -> None:
+    def _release_output(self) -> None:
+        """Prints what was buffered, and stops buffering."""
         if self._writer:
             self._terminal.write(self._writer._file.getvalue())
             self._terminal.flush()

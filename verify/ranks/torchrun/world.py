@@ -1,4 +1,4 @@
-"""Running on torchrun's ranks: rank 0 drives, and each of the others lends it a fork server and waits for the verdict.
+"""Runs kernels on torchrun's ranks. Rank 0 is the driver; each other rank runs a fork server for it, and waits.
 
 No kernel runs in a process that torchrun started, so no crash or hang of one makes torchrun end the job.
 """
@@ -30,31 +30,33 @@ if TYPE_CHECKING:
     from ...settings import Settings
     from ...spec.declaration import Declaration
 
-_ANSWER_SECONDS = 120
-_LAST_WORD_SECONDS = 5
+_REPLY_SECONDS = 120  # for another rank's fork server to reply
+_STATUS_SECONDS = 5  # for the driver's exit status to arrive, after a signal
 _INTERRUPTED = 128 + signal.SIGINT
 _worlds: list["World"] = []
 
 
 class World:
-    """Rank 0's view. From its making until `finish`, every pool of this process runs on torchrun's ranks."""
+    """torchrun's ranks, as rank 0 sees them. Until `finish`, every pool of this process runs on them."""
 
     def __init__(self, launch: Launch) -> None:
         _attach(launch)
-        shared_server()  # it imports torch while this process does
+        shared_server()  # started first, so that both processes import torch at the same time
         from .rendezvous import gather, open_store
 
         self.launch, self.environment, self.lost = launch, dict(os.environ), False
         self._store = open_store(launch, "meeting", hosts=True)
-        self.listener, lines = gather(launch, self._store)
+        self.listener, connections = gather(launch, self._store)
         self.loopback = self.listener.host == LOOPBACK
-        self._others = {rank: _RemoteServer(self, rank, line) for rank, line in lines.items()}
+        self._others = {rank: _RemoteServer(self, rank, connection) for rank, connection in connections.items()}
         _worlds.append(self)
 
     def host(self, rank: int) -> Host:
+        """Returns the fork server of one of torchrun's ranks."""
         return self._others[rank] if rank else shared_server()
 
     def require(self, ranks: int) -> None:
+        """Raises `UsageError` if torchrun started fewer ranks than this."""
         if ranks > (size := self.launch.size):
             raise UsageError(
                 f"{ranks} ranks were asked for, but torchrun started {size}. Ask for at most {size}, raise "
@@ -62,10 +64,13 @@ class World:
             )
 
     def finish(self, status: int) -> int:
-        """Tells every rank the exit status. torchrun ends them all once one has failed, so the report comes first."""
+        """Sends every rank the exit status, and returns it.
+
+        Output is flushed first, because torchrun ends all ranks as soon as one has failed.
+        """
         _ignore_signals()
         _worlds.remove(self)
-        status = status or _INTERRUPTED * self.lost
+        status = status or (_INTERRUPTED if self.lost else 0)
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError):
                 stream.flush()
@@ -77,57 +82,63 @@ class World:
 
 
 class _RemoteServer:
-    def __init__(self, world: World, rank: int, line: Connection) -> None:
-        self._world, self._rank, self._line = world, rank, line
+    """The driver's handle on another rank's fork server."""
+
+    def __init__(self, world: World, rank: int, connection: Connection) -> None:
+        self._world, self._rank, self._connection = world, rank, connection
         self._lock = threading.RLock()
-        self._in_step = True  # False once an answer has gone unread
+        self._in_sync = True  # False once an answer has gone unread
 
     def fork(self) -> WorkerHandle:
         with self._lock:
             pid = self.request("fork")
-            while (caller := self._world.listener.next(_ANSWER_SECONDS)) and caller[0] != self._rank:
-                caller[1].close()
-            return WorkerHandle(self, pid, caller[1]) if caller else self._give_up()
+            while (accepted := self._world.listener.next(_REPLY_SECONDS)) and accepted[0] != self._rank:
+                accepted[1].close()
+            return WorkerHandle(self, pid, accepted[1]) if accepted else self._give_up()
 
     def request(self, verb: str, *arguments: Any) -> Any:
         with self._lock, contextlib.suppress(EOFError, OSError):
-            if not self._in_step:
+            if not self._in_sync:
                 raise ServerLost(f"torchrun's rank {self._rank} no longer answers")
-            self._in_step = False
-            self._line.send((verb, *arguments))
-            if self._line.poll(_ANSWER_SECONDS):
-                answer, self._in_step = self._line.recv(), True
+            self._in_sync = False
+            self._connection.send((verb, *arguments))
+            if self._connection.poll(_REPLY_SECONDS):
+                answer, self._in_sync = self._connection.recv(), True
                 return answer
         self._give_up()
 
     def finish(self, status: int) -> None:
         with contextlib.suppress(OSError):
-            self._line.send(("finish", status))
+            self._connection.send(("finish", status))
 
     def _give_up(self) -> NoReturn:
+        """Marks the run as interrupted, and raises `ServerLost`."""
         self._world.lost = True
         _ignore_signals()  # torchrun is about to end this rank too, which has a report to write
         raise ServerLost(f"torchrun's rank {self._rank} was ended, or its machine no longer answers")
 
 
 class Follower:
-    """A rank other than 0. Its fork server works for the driver, whatever this process does meanwhile."""
+    """A rank other than 0. It starts a fork server, which serves the driver whatever this process does meanwhile."""
 
     def __init__(self, launch: Launch) -> None:
         _attach(launch)
         self._rank = launch.rank
-        self._process, self._lifeline = start_supervisor(stdout=None)
+        self._process, self._to_supervisor = start_supervisor(stdout=None)
 
     def finish(self, interrupted: bool = False) -> int:
-        """Waits for the driver's exit status. A signal has most likely reached the driver too, so it gets a moment."""
+        """Waits for the driver's exit status, and returns it.
+
+        After a signal it waits only briefly: the driver has most likely had the signal too, and is about to end.
+        """
         with contextlib.suppress(KeyboardInterrupt):
-            self._lifeline.poll(0 if interrupted else None)
+            self._to_supervisor.poll(0 if interrupted else None)
         _ignore_signals()
         try:
-            status = self._lifeline.recv() if self._lifeline.poll(_LAST_WORD_SECONDS) else _INTERRUPTED
+            status = self._to_supervisor.recv() if self._to_supervisor.poll(_STATUS_SECONDS) else _INTERRUPTED
         except (EOFError, OSError):
             status = "its fork server was killed, or failed with the error above"
-        self._lifeline.close()
+        self._to_supervisor.close()
         self._process.terminate()
         self._process.wait()
         if isinstance(status, str):
@@ -137,11 +148,12 @@ class Follower:
 
 
 def current_world() -> World | None:
+    """Returns the `World` on torchrun's rank 0, and None anywhere else."""
     return _worlds[0] if _worlds else None
 
 
 def fit_ranks(settings: "Settings", declaration: "Declaration") -> "Settings":
-    """Under torchrun, the default rank counts are the usual ones that fit into its world, and the world's size."""
+    """Fits the rank counts to torchrun's world: by default, the usual ones below its size, and its size."""
     if (world := current_world()) is None or declaration.partition is None:
         return settings
     if settings.ranks:
@@ -152,7 +164,7 @@ def fit_ranks(settings: "Settings", declaration: "Declaration") -> "Settings":
 
 
 def run_command(launch: Launch, command: Callable[[], object]) -> int:
-    """Runs it on rank 0 alone, and returns its exit status on every rank."""
+    """Runs `command` on rank 0 alone, and returns its exit status on every rank."""
     if launch.rank:
         return Follower(launch).finish()
     try:
@@ -176,6 +188,7 @@ def run_command(launch: Launch, command: Callable[[], object]) -> int:
 
 
 def _attach(launch: Launch) -> None:
+    """Claims the rank, and turns torchrun's signals, or its death, into `KeyboardInterrupt`."""
     launch.claim()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # torchrun passes on what it gets
         signal.signal(number, signal.default_int_handler)

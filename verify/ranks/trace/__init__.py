@@ -1,1 +1,1 @@
-"""A journal of each rank's collectives, from which mismatches and deadlocks are proved."""
+"""Records each rank's collectives in a journal, and finds mismatches and deadlocks in the journals."""

@@ -1,4 +1,4 @@
-"""A watch on every process group of a worker.
+"""Intercepts the operations of every process group in a worker.
 
 It writes each operation into the journal, so that a hang can be explained. On gloo it also holds back the results of
 asynchronous operations until `wait()`, so that a missing wait always shows, and stages CUDA tensors through the host,
@@ -17,98 +17,106 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from .deadlock import ANY_SOURCE
-from .journal import NOTHING, Journal
+from .journal import NO_ENTRY, Journal
 from .operations import METHODS, Recorder, tensors_in
 
 _IN_PLACE = ("all_reduce", "broadcast", "reduce")
-_AMPLE_SECONDS = 0.05
+_DELAY_SECONDS = 0.05  # meant to be far longer than a small transfer over loopback takes
 
-Deliveries = list[tuple[Tensor, Tensor]]  # the kernel's buffer, and the one that gloo fills in its place
+Deliveries = list[tuple[Tensor, Tensor]]  # the kernel's buffer, and the one that gloo fills instead
 
 
 class Watch:
+    """Patches `ProcessGroup`'s methods for the rest of the process's life."""
+
     def __init__(self, journal: Journal, group: dist.ProcessGroup, mesh: DeviceMesh | None = None) -> None:
         self.journal, self.backend = journal, str(dist.get_backend(group))
-        self._holds_back, self._dawdles = True, False
+        self._holds_back, self._delays = True, False
         self.unwaited: defaultdict[int, list[tuple[Tensor, Any]]] = defaultdict(list)  # of functional collectives
         self._recorder = Recorder(group, mesh, tagged=self.backend == "gloo")
         self._to_self: defaultdict[tuple[str, int], deque[Tensor]] = defaultdict(deque)  # by group and tag
-        self._exchange = dist.ProcessGroup.alltoall_base
-        for title, methods in METHODS.items():
+        self._all_to_all_single = dist.ProcessGroup.alltoall_base
+        for kind, methods in METHODS.items():
             for method in methods:
                 if original := getattr(dist.ProcessGroup, method, None):
-                    setattr(dist.ProcessGroup, method, self._wrap(title, original))
+                    setattr(dist.ProcessGroup, method, self._wrap(kind, original))
 
     def reset(self, hold_back: bool, timing: bool) -> None:
-        self._holds_back, self._dawdles = hold_back and not timing, not hold_back and not timing
+        """Starts a request, and chooses how gloo's asynchronous operations behave during it.
+
+        With `hold_back`, results arrive only at `wait()`. Without it, each call sleeps until they have most likely
+        arrived, which hides a missing wait. `timing` turns both off.
+        """
+        self._holds_back, self._delays = hold_back and not timing, not hold_back and not timing
         self.unwaited.clear()
         self._recorder.reset()
 
-    def _wrap(self, title: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    def _wrap(self, kind: str, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def issue(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-            everything = (*args, *kwargs.values())
-            if self.backend == "gloo" and title in ("send", "recv") and everything[1] == group.rank():
-                queue = self._to_self[group.group_name, everything[2]]
-                return _SelfMessage(queue, everything[0][0], sending=title == "send")
-            index = self.journal.append(self._recorder.entry(title, group, everything))
+            arguments = (*args, *kwargs.values())
+            if self.backend == "gloo" and kind in ("send", "recv") and arguments[1] == group.rank():
+                queue = self._to_self[group.group_name, arguments[2]]
+                return _SelfMessage(queue, arguments[0][0], sending=kind == "send")
+            index = self.journal.append(self._recorder.entry(kind, group, arguments))
             if self.backend != "gloo":
                 return original(group, *args, **kwargs)
-            asynchronous = title in ("recv", ANY_SOURCE) or any(getattr(x, "asyncOp", False) for x in everything)
-            args, deliveries = _staged(title, args, hold=asynchronous and self._holds_back)
-            if _is_beyond_gloo(title, args):
-                work, deliveries = self._through_exchange(group, title, args, deliveries)
+            asynchronous = kind in ("recv", ANY_SOURCE) or any(getattr(x, "asyncOp", False) for x in arguments)
+            args, deliveries = _staged(kind, args, hold=asynchronous and self._holds_back)
+            if _needs_emulation(kind, args):
+                work, deliveries = self._emulate(group, kind, args, deliveries)
             else:
                 work = original(group, *args, **kwargs)
-            if self._dawdles and (asynchronous or title == "send"):
-                time.sleep(_AMPLE_SECONDS)  # so that it arrives before anyone looks
+            if self._delays and (asynchronous or kind == "send"):
+                time.sleep(_DELAY_SECONDS)  # so that the transfer ends before the kernel reads its buffer
             return _HeldWork(work, deliveries, self.journal, index)
 
         return issue
 
-    def _through_exchange(
-        self, group: dist.ProcessGroup, title: str, args: tuple[Any, ...], deliveries: Deliveries
+    def _emulate(
+        self, group: dist.ProcessGroup, kind: str, args: tuple[Any, ...], deliveries: Deliveries
     ) -> tuple[Any, Deliveries]:
-        """Lists of tensors of different shapes, which NCCL takes, as one all_to_all_single."""
-        outputs, inputs = tensors_in(args[0]), tensors_in(args[1]) * (group.size() if title == "all_gather" else 1)
+        """Runs an all-to-all or all-gather of lists of tensors as one `all_to_all_single`."""
+        outputs, inputs = tensors_in(args[0]), tensors_in(args[1]) * (group.size() if kind == "all_gather" else 1)
         sizes = [[x.numel() for x in side] for side in (outputs, inputs)]
         arriving = outputs[0].new_empty(sum(sizes[0]))
-        work = self._exchange(group, arriving, torch.cat([x.detach().flatten() for x in inputs]), *sizes)
+        work = self._all_to_all_single(group, arriving, torch.cat([x.detach().flatten() for x in inputs]), *sizes)
         parts = [(x, part.view(x.shape)) for x, part in zip(outputs, arriving.split(sizes[0]))]
         return work, parts + deliveries
 
 
-def _is_beyond_gloo(title: str, args: tuple[Any, ...]) -> bool:
-    if title not in ("all_to_all", "all_gather") or len(args) < 2 or not isinstance(args[0], list):
+def _needs_emulation(kind: str, args: tuple[Any, ...]) -> bool:
+    """Whether this is an all-to-all of lists or an all-gather of unequal shapes, which NCCL takes and gloo may not."""
+    if kind not in ("all_to_all", "all_gather") or len(args) < 2 or not isinstance(args[0], list):
         return False
-    return title == "all_to_all" or (len(tensors_in(args[1])) == 1 and len({x.shape for x in tensors_in(args[0])}) > 1)
+    return kind == "all_to_all" or (len(tensors_in(args[1])) == 1 and len({x.shape for x in tensors_in(args[0])}) > 1)
 
 
-def _staged(title: str, args: tuple[Any, ...], hold: bool) -> tuple[tuple[Any, ...], Deliveries]:
-    """The arguments with copies on the host for CUDA tensors, and for results that are held back."""
-    targets = [] if title == "send" else tensors_in(args[:1])
+def _staged(kind: str, args: tuple[Any, ...], hold: bool) -> tuple[tuple[Any, ...], Deliveries]:
+    """Replaces CUDA tensors, and result buffers if `hold`, by copies on the host. Also returns what to copy back."""
+    targets = [] if kind == "send" else tensors_in(args[:1])
     held = {id(x) for x in targets} if hold else set()
 
-    def stand_in(x: Any) -> Any:
+    def substitute(x: Any) -> Any:
         if isinstance(x, list):
-            return [stand_in(part) for part in x]
+            return [substitute(part) for part in x]
         if not isinstance(x, Tensor) or not (x.is_cuda or id(x) in held):
             return x
-        return _blank(x) if title == "recv" and x.nbytes and x.is_contiguous() else x.detach().to("cpu", copy=True)
+        return _host_buffer(x) if kind == "recv" and x.nbytes and x.is_contiguous() else x.detach().to("cpu", copy=True)
 
-    staged = tuple(map(stand_in, args))
-    if held and title not in _IN_PLACE:
-        _spoil(targets, tensors_in(args[1:]))
+    staged = tuple(map(substitute, args))
+    if held and kind not in _IN_PLACE:
+        _poison(targets, tensors_in(args[1:]))
     return staged, [pair for pair in zip(targets, tensors_in(staged[:1])) if pair[0] is not pair[1]]
 
 
-def _blank(x: Tensor) -> Tensor:
-    """Not from `torch.empty`, where it would be poisoned, and use up one of the guards meant for the kernel."""
+def _host_buffer(x: Tensor) -> Tensor:
+    """Allocates a buffer like `x`. `torch.empty` would poison it, and use up a guard that is meant for the kernel."""
     return torch.frombuffer(bytearray(x.nbytes), dtype=x.dtype).view(x.shape)
 
 
-def _spoil(targets: list[Tensor], inputs: list[Tensor]) -> None:
-    """A buffer that is being received into may hold anything. One that also holds the input is left alone."""
+def _poison(targets: list[Tensor], inputs: list[Tensor]) -> None:
+    """Fills receive buffers with NaN, so that a read before `wait()` shows. Skips those that also hold an input."""
     shared = {x.untyped_storage().data_ptr() for x in inputs}
     for target in targets:
         if target.is_floating_point() and target.untyped_storage().data_ptr() not in shared:
@@ -116,6 +124,8 @@ def _spoil(targets: list[Tensor], inputs: list[Tensor]) -> None:
 
 
 class _HeldWork(dist.Work):
+    """Wraps gloo's work: `wait()` is noted in the journal, and then copies the results into the kernel's buffers."""
+
     def __init__(self, work: Any, deliveries: Deliveries, journal: Journal, index: int) -> None:
         super().__init__()
         self._work, self._deliveries, self._journal = work, deliveries, journal
@@ -123,12 +133,14 @@ class _HeldWork(dist.Work):
 
     def wait(self, *args: Any, **kwargs: Any) -> bool:
         if not self._done:
-            gives_up = any((*args, *kwargs.values()))  # a wait with a timeout is no deadlock
-            self._journal.post(self._index if self._request == self._journal.request and not gives_up else NOTHING)
+            has_timeout = any((*args, *kwargs.values()))  # a wait with a timeout is no deadlock
+            self._journal.set_waiting(
+                self._index if self._request == self._journal.request and not has_timeout else NO_ENTRY
+            )
             try:
                 self._work.wait(*args, **kwargs)
             finally:
-                self._journal.post(NOTHING)
+                self._journal.set_waiting(NO_ENTRY)
             self._deliver()
         return True
 
@@ -152,7 +164,7 @@ class _HeldWork(dist.Work):
 
 
 class _SelfMessage(dist.Work):
-    """A ring of one rank sends to itself, which gloo cannot."""
+    """A send or receive whose peer is the rank itself. A ring of one rank needs that, and gloo cannot do it."""
 
     def __init__(self, queue: deque[Tensor], tensor: Tensor, sending: bool) -> None:
         super().__init__()

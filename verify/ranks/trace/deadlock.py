@@ -1,9 +1,9 @@
-"""What the ranks' journals prove: that their collectives do not match, or that some can never go on."""
+"""Reads the ranks' journals to prove that their collectives do not match, or that they are deadlocked."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from .journal import NOTHING, OUTSIDER, Entry, Page
+from .journal import NO_ENTRY, OUTSIDER, Entry, Page
 
 ANY_SOURCE = "recv from any rank"
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
@@ -11,113 +11,116 @@ _MOST_CLAUSES = 8
 
 
 class Traffic:
-    """The operations of one request. `pages` leaves out the ranks that have not begun it.
+    """The operations of all ranks during one request. `pages` leaves out the ranks that have not begun it.
 
-    With NCCL no wait shows: it is the GPU that waits.
+    `shows_waits` is False under NCCL, where the GPU waits and the host cannot see it.
     """
 
     def __init__(self, ranks: int, pages: Mapping[int, Page], returned: Collection[int], shows_waits: bool) -> None:
         self.ranks, self.pages, self.returned, self.shows_waits = ranks, pages, returned, shows_waits
-        self.whole = not any(page.status.overflowed for page in pages.values())
+        self.complete = not any(page.status.overflowed for page in pages.values())
         self.entries = {rank: page.entries() for rank, page in sorted(pages.items())}
-        self.sides: defaultdict[tuple[str, int], dict[int, Entry]] = defaultdict(dict)
+        self.operations: defaultdict[tuple[str, int], dict[int, Entry]] = defaultdict(dict)
         for rank, entries in self.entries.items():
             for entry in entries:
-                self.sides[entry.channel, entry.number][rank] = entry
+                self.operations[entry.channel, entry.number][rank] = entry
         self.waits = {
             rank: self.entries[rank][page.status.waiting]
             for rank, page in pages.items()
-            if page.status.waiting != NOTHING and rank not in returned
+            if page.status.waiting != NO_ENTRY and rank not in returned
         }
 
     def mismatch(self) -> str | None:
-        """The first operation on which its sides disagree, or that a rank has returned without joining."""
-        for sides in self.sides.values():
-            if found := self._disagreement(sides) or self._uneven_exchange(sides):
+        """Describes the first operation that the ranks call differently, or that one has returned without calling."""
+        for calls in self.operations.values():
+            if found := self._disagreement(calls) or self._split_mismatch(calls):
                 return f"the ranks' collectives do not match: {found}"
-        # Where waits show, a rank that is left alone in one is reported as deadlocked.
-        if self.whole and (len(self.returned) == self.ranks or not self.shows_waits):
-            for sides in self.sides.values():
-                if found := self._left_alone(sides):
+        # Where waits show, a rank that waits for one that has returned is reported as deadlocked instead.
+        if self.complete and (len(self.returned) == self.ranks or not self.shows_waits):
+            for calls in self.operations.values():
+                if found := self._missing_ranks(calls):
                     return f"the ranks' collectives do not match: {found}"
         return None
 
     def deadlocked(self) -> bool:
         """Whether a rank waits for one that has returned, that runs no kernel, or that in turn waits for it."""
-        if not self.whole:
+        if not self.complete:
             return False
         free = {rank for rank in range(self.ranks) if rank not in self.returned}
         free -= {rank for rank in self.waits if not self.pages[rank].status.threaded}
-        needs = {rank: self._absent(rank, entry) for rank, entry in self.waits.items()}
+        needs = {rank: self._awaited_ranks(rank, entry) for rank, entry in self.waits.items()}
         while needs:
-            served = [
+            unblocked = [
                 rank
                 for rank, absent in needs.items()
-                if absent <= free or (self.waits[rank].title == ANY_SOURCE and absent & free)
+                if absent <= free or (self.waits[rank].kind == ANY_SOURCE and absent & free)
             ]
-            if not served:
+            if not unblocked:
                 return True
-            free.update(served)
-            needs = {rank: absent for rank, absent in needs.items() if rank not in served}
+            free.update(unblocked)
+            needs = {rank: absent for rank, absent in needs.items() if rank not in unblocked}
         return False
 
     def whereabouts(self) -> str:
-        """Such as "rank 2 is in reduce_scatter #3 (ring.py:88); ranks 0, 1 and 3 have returned"."""
+        """Says where each rank is: "rank 2 is in reduce_scatter #3 (ring.py:88); ranks 0, 1 and 3 have returned"."""
         states: defaultdict[str, list[int]] = defaultdict(list)
         for rank in range(self.ranks):
             if rank in self.waits:
                 states[f"in {self.waits[rank].label}"].append(rank)
             elif rank not in self.returned:
-                last = self.entries.get(rank) if self.whole else None
+                last = self.entries.get(rank) if self.complete else None
                 states["still running" + (f", after {last[-1].label}" if last else "")].append(rank)
-        # Among many, the ranks that wait for nobody are the ones to look at.
+        # If not all fit, prefer the ranks that are still running: the others most likely wait for them.
         shown = sorted(states, key=lambda state: state.startswith("in "))[:_MOST_CLAUSES]
-        told = [f"{self._clause(ranks, 'is', 'are')} {state}" for state, ranks in states.items() if state in shown]
+        clauses = [f"{self._clause(ranks, 'is', 'are')} {state}" for state, ranks in states.items() if state in shown]
         if rest := [rank for state, ranks in states.items() if state not in shown for rank in ranks]:
-            told.append(f"{self._clause(rest, 'is', 'are')} elsewhere")
+            clauses.append(f"{self._clause(rest, 'is', 'are')} elsewhere")
         if self.returned:
-            told.append(f"{self._clause(self.returned, 'has', 'have')} returned")
-        return "; ".join(told)
+            clauses.append(f"{self._clause(self.returned, 'has', 'have')} returned")
+        return "; ".join(clauses)
 
-    def _absent(self, rank: int, entry: Entry) -> set[int]:
-        """The ranks that have yet to do their part."""
-        if entry.title == ANY_SOURCE:
-            sent = sum(x.title == "send" and rank in x.partners for xs in self.entries.values() for x in xs)
-            asked = sum(x.title in ("recv", ANY_SOURCE) for x in self.entries[rank][: self.pages[rank].status.waiting])
-            return set() if sent > asked else set(entry.partners) - {rank}
-        if entry.title == "send" and any(x.title == ANY_SOURCE for x in self.entries.get(entry.partners[0], ())):
+    def _awaited_ranks(self, rank: int, entry: Entry) -> set[int]:
+        """Returns the ranks that must still make a call before `rank` can finish `entry`."""
+        if entry.kind == ANY_SOURCE:
+            sent = sum(x.kind == "send" and rank in x.peers for xs in self.entries.values() for x in xs)
+            asked = sum(x.kind in ("recv", ANY_SOURCE) for x in self.entries[rank][: self.pages[rank].status.waiting])
+            return set() if sent > asked else set(entry.peers) - {rank}
+        if entry.kind == "send" and any(x.kind == ANY_SOURCE for x in self.entries.get(entry.peers[0], ())):
             return set()
-        absent = set(entry.partners) - set(self.sides[entry.channel, entry.number])
-        if entry.title in _ROOTED and len(entry.partners) > 2:  # a rank may be through before a third one has come
+        absent = set(entry.peers) - set(self.operations[entry.channel, entry.number])
+        if entry.kind in _ROOTED and len(entry.peers) > 2:  # a rank may finish before a third one arrives
             return absent & {*self.returned, OUTSIDER}
         return absent
 
-    def _left_alone(self, sides: Mapping[int, Entry]) -> str | None:
-        if _is_message(entry := next(iter(sides.values()))):
+    def _missing_ranks(self, calls: Mapping[int, Entry]) -> str | None:
+        """Describes a collective that some of its ranks will never call."""
+        if _is_message(entry := next(iter(calls.values()))):
             return None
-        calling = f"{self._clause(sides, 'calls', 'call')} {entry.label}"
-        if absent := {rank for rank in entry.partners if rank in self.returned and rank not in sides}:
+        calling = f"{self._clause(calls, 'calls', 'call')} {entry.label}"
+        if absent := {rank for rank in entry.peers if rank in self.returned and rank not in calls}:
             return f"{calling}; {self._clause(absent, 'has', 'have')} returned without it"
-        return f"{calling}, which has ranks outside the kernel's group" if OUTSIDER in entry.partners else None
+        return f"{calling}, which has ranks outside the kernel's group" if OUTSIDER in entry.peers else None
 
-    def _disagreement(self, sides: Mapping[int, Entry]) -> str | None:
-        titles = {entry.title for entry in sides.values() if not _is_message(entry)}
-        if len(titles) < 2 and len({entry.terms for entry in sides.values() if entry.terms}) < 2:
+    def _disagreement(self, calls: Mapping[int, Entry]) -> str | None:
+        """Describes an operation whose calls differ in kind or signature."""
+        kinds = {entry.kind for entry in calls.values() if not _is_message(entry)}
+        if len(kinds) < 2 and len({entry.signature for entry in calls.values() if entry.signature}) < 2:
             return None
-        calls: defaultdict[str, list[int]] = defaultdict(list)
-        for rank, entry in sides.items():
-            calls[f"{entry.label} {entry.terms}".rstrip()].append(rank)
-        told = [f"{self._clause(ranks, 'calls', 'call')} {call}" for call, ranks in calls.items()]
-        return "; ".join(told[:_MOST_CLAUSES])
+        by_call: defaultdict[str, list[int]] = defaultdict(list)
+        for rank, entry in calls.items():
+            by_call[f"{entry.label} {entry.signature}".rstrip()].append(rank)
+        clauses = [f"{self._clause(ranks, 'calls', 'call')} {call}" for call, ranks in by_call.items()]
+        return "; ".join(clauses[:_MOST_CLAUSES])
 
     @staticmethod
-    def _uneven_exchange(sides: Mapping[int, Entry]) -> str | None:
-        places = {rank: entry.partners.index(rank) for rank, entry in sides.items() if entry.amounts}
+    def _split_mismatch(calls: Mapping[int, Entry]) -> str | None:
+        """Describes an all-to-all in which a rank sends another number of bytes than its peer expects."""
+        places = {rank: entry.peers.index(rank) for rank, entry in calls.items() if entry.split_bytes}
         for source, i in places.items():
             for target, j in places.items():
-                if (sent := sides[source].amounts[0][j]) != (expected := sides[target].amounts[1][i]):
+                if (sent := calls[source].split_bytes[0][j]) != (expected := calls[target].split_bytes[1][i]):
                     return (
-                        f"in {sides[source].label}, rank {source} sends {sent} bytes to rank {target}, "
+                        f"in {calls[source].label}, rank {source} sends {sent} bytes to rank {target}, "
                         f"which expects {expected}"
                     )
         return None
@@ -127,11 +130,11 @@ class Traffic:
 
 
 def _is_message(entry: Entry) -> bool:
-    return entry.title in ("send", "recv", ANY_SOURCE)
+    return entry.kind in ("send", "recv", ANY_SOURCE)
 
 
 def name_ranks(ranks: Iterable[int], count: int) -> str:
-    """Such as "ranks 0, 1 and 4..7"."""
+    """Names some of `count` ranks for a message: "rank 2", "ranks 0, 1 and 4..7" or "every rank"."""
     runs: list[list[int]] = []
     for rank in (chosen := sorted(ranks)):
         if runs and runs[-1][-1] == rank - 1:

@@ -1,4 +1,4 @@
-"""Functional collectives, as DTensor and compiled code use them, sent through the watch.
+"""Routes the functional collectives, which DTensor and compiled code use, through `Watch`.
 
 torch implements them in C++, where they go straight to the back end. These implementations replace torch's in a worker.
 """
@@ -22,6 +22,7 @@ _libraries: list[torch.library.Library] = []  # a library's registrations last a
 
 
 def reroute(watch: Watch) -> None:
+    """Registers the methods of `_Operators` as the CPU and CUDA kernels of torch's functional collectives."""
     library, operators = torch.library.Library(_NAMESPACE, "IMPL"), _Operators(watch)
     _libraries.append(library)
     for name in vars(_Operators):
@@ -31,7 +32,7 @@ def reroute(watch: Watch) -> None:
 
 
 def _never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compiler.disable` would import the compiler in every worker, which takes seconds."""
+    """Applies `torch.compiler.disable`, but only once the compiler is loaded: importing it takes seconds."""
     disabled = functools.cache(lambda: torch.compiler.disable(function))
     return lambda *args, **kwargs: (disabled() if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 
@@ -49,12 +50,13 @@ def _copy(x: Tensor) -> Tensor:
 
 
 class _Operators:
-    """Each public method has the name and the arguments of one of torch's operators."""
+    """The replacements. Each public method has the name and the arguments of one of torch's operators."""
 
     def __init__(self, watch: Watch) -> None:
         self._unwaited = watch.unwaited
 
-    def _promise(self, result: Tensor, work: Any) -> Tensor:
+    def _until_waited(self, result: Tensor, work: Any) -> Tensor:
+        """Keeps `work` until `wait_tensor` is called on `result`, and returns `result`."""
         self._unwaited[result.untyped_storage()._cdata].append((result, work))
         return result
 
@@ -64,7 +66,7 @@ class _Operators:
         return x
 
     def all_reduce_(self, x: Tensor, reduction: str, group: Any) -> Tensor:
-        return self._promise(x, dist.all_reduce(x, _reduction(reduction), _group(group), async_op=True))
+        return self._until_waited(x, dist.all_reduce(x, _reduction(reduction), _group(group), async_op=True))
 
     def all_reduce(self, x: Tensor, reduction: str, group: Any) -> Tensor:
         return self.all_reduce_(_copy(x), reduction, group)
@@ -76,7 +78,7 @@ class _Operators:
         return [self.all_reduce(x, reduction, group) for x in xs]
 
     def all_gather_into_tensor_out(self, x: Tensor, ranks: int, group: Any, *, out: Tensor) -> Tensor:
-        return self._promise(out, _all_gather(out.view(-1), x.contiguous().view(-1), _group(group), async_op=True))
+        return self._until_waited(out, _all_gather(out.view(-1), x.contiguous().view(-1), _group(group), async_op=True))
 
     def all_gather_into_tensor(self, x: Tensor, ranks: int, group: Any) -> Tensor:
         out = x.new_empty(ranks * x.shape[:1].numel(), *x.shape[1:])
@@ -87,7 +89,7 @@ class _Operators:
 
     def reduce_scatter_tensor_out(self, x: Tensor, reduction: str, ranks: int, group: Any, *, out: Tensor) -> Tensor:
         work = _reduce_scatter(out, x.contiguous(), _reduction(reduction), _group(group), async_op=True)
-        return self._promise(out, work)
+        return self._until_waited(out, work)
 
     def reduce_scatter_tensor(self, x: Tensor, reduction: str, ranks: int, group: Any) -> Tensor:
         return self.reduce_scatter_tensor_out(
@@ -102,19 +104,19 @@ class _Operators:
     def all_to_all_single(self, x: Tensor, rows_out: list[int], rows_in: list[int], group: Any) -> Tensor:
         out = x.new_empty(sum(rows_out) if rows_out else len(x), *x.shape[1:])
         work = dist.all_to_all_single(out, x.contiguous(), rows_out, rows_in, _group(group), async_op=True)
-        return self._promise(out, work)
+        return self._until_waited(out, work)
 
     def broadcast_(self, x: Tensor, source: int, group: Any) -> Tensor:
-        return self._promise(x, dist.broadcast(x, group=_group(group), async_op=True, group_src=source))
+        return self._until_waited(x, dist.broadcast(x, group=_group(group), async_op=True, group_src=source))
 
     def broadcast(self, x: Tensor, source: int, group: Any) -> Tensor:
         return self.broadcast_(_copy(x), source, group)
 
     def isend(self, x: Tensor, target: int, tag: int, group: Any) -> Tensor:
-        return self._promise(x.new_empty(0), _group(group).send([x], target, tag))
+        return self._until_waited(x.new_empty(0), _group(group).send([x], target, tag))
 
     def irecv(self, x: Tensor, source: int, tag: int, group: Any) -> Tensor:
-        return self._promise(x, _group(group).recv([x], source, tag))
+        return self._until_waited(x, _group(group).recv([x], source, tag))
 
     def batch_p2p_ops(
         self, names: list[str], peers: list[int], tags: list[int], xs: Sequence[Tensor], group: Any
@@ -127,4 +129,4 @@ class _Operators:
         )
         results = [x.new_empty(0) if name == "isend" else x for name, x in zip(names, xs)]
         # NCCL has one work for the whole batch.
-        return list(map(self._promise, results, works if len(works) == len(results) else works * len(results)))
+        return list(map(self._until_waited, results, works if len(works) == len(results) else works * len(results)))

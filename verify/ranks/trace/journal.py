@@ -1,4 +1,4 @@
-"""What a rank has asked of the others, in memory that its supervisor can read while the rank is stuck or dead."""
+"""A rank's log of its collectives and messages, in memory that its supervisor can read while it is stuck or dead."""
 
 import json
 import mmap
@@ -8,34 +8,34 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 OUTSIDER = -1  # a rank that is not in the group under test, and runs no kernel
-NOTHING = -1
+NO_ENTRY = -1  # in place of an entry's index
 
 _HEADER = struct.Struct("qqq??")
-_CAPACITY = 2**24  # only the pages in use cost memory
+_CAPACITY = 2**24  # bytes; memory is committed only as it is written
 
 
 class Entry(NamedTuple):
-    """One rank's side of an operation. The other sides have the same `channel` and `number`."""
+    """One rank's call of an operation. The other ranks' calls of it have the same `channel` and `number`."""
 
     channel: str
     number: int
-    title: str  # all_reduce, send, ...
-    partners: Sequence[int]  # by their rank in the group under test; of a collective, the whole group in its order
+    kind: str  # all_reduce, send, ...
+    peers: Sequence[int]  # by their rank in the group under test; of a collective, the whole group in its order
     label: str  # such as "reduce_scatter #3 (ring.py:88)"
-    terms: str  # on which all sides must agree, such as "of 256 bytes"; empty if they are not known
-    amounts: Sequence[Sequence[int]] = ()  # of an all_to_all: the bytes sent to each partner, and expected from each
+    signature: str  # what all ranks must agree on, such as "of 256 bytes"; empty if it is not known
+    split_bytes: Sequence[Sequence[int]] = ()  # of an all_to_all: the bytes sent to each peer, and expected from each
 
 
 class Status(NamedTuple):
     request: int  # how many the rank has begun
     used: int  # bytes of entries
     waiting: int  # the index of the entry that it is blocked in
-    threaded: bool  # another thread may act for it meanwhile
+    threaded: bool  # it has other threads, which may communicate while this one waits
     overflowed: bool
 
 
 class Page(NamedTuple):
-    """The journal of one request."""
+    """A snapshot of the journal during one request."""
 
     status: Status
     text: bytes
@@ -45,7 +45,7 @@ class Page(NamedTuple):
 
 
 class Journal:
-    """Made before the fork, written by the worker and read by its supervisor."""
+    """The log itself. It is made before the fork, written by the worker and read by its supervisor."""
 
     def __init__(self) -> None:
         self._memory = mmap.mmap(-1, _HEADER.size + _CAPACITY)
@@ -54,34 +54,38 @@ class Journal:
         self.turn_page()
 
     def turn_page(self) -> None:
+        """Starts the next request with an empty journal."""
         self.request += 1
         self._used, self._count, self._overflowed = 0, 0, False
-        self.post(NOTHING)
+        self.set_waiting(NO_ENTRY)
 
     def append(self, entry: Entry) -> int:
-        """Returns its index, for `post` once the rank waits for it."""
+        """Adds an entry and returns its index, for `set_waiting`. Returns `NO_ENTRY` if the journal is full."""
         text = json.dumps(entry).encode() + b","
         with self._lock:
             index, start = self._count, _HEADER.size + self._used
             self._overflowed |= self._used + len(text) > _CAPACITY
             if self._overflowed:
-                index = NOTHING
+                index = NO_ENTRY
             else:
                 self._memory[start : start + len(text)] = text
                 self._used, self._count = self._used + len(text), index + 1
-        self.post(NOTHING)
+        self.set_waiting(NO_ENTRY)
         return index
 
-    def post(self, waiting: int) -> None:
+    def set_waiting(self, waiting: int) -> None:
+        """Writes the header, with the index of the entry that the rank is blocked in, or `NO_ENTRY`."""
         threaded = threading.active_count() > 1
         self._memory[: _HEADER.size] = _HEADER.pack(self.request, self._used, waiting, threaded, self._overflowed)
 
     def status(self) -> Status:
+        """Reads the header, again and again until two reads agree, since no lock spans the two processes."""
         while (header := self._memory[: _HEADER.size]) != self._memory[: _HEADER.size]:
             pass  # the worker is writing it
         return Status(*_HEADER.unpack(header))
 
     def page(self) -> Page:
+        """Returns the header and the entries, both from the same request."""
         while True:
             status = self.status()
             text = self._memory[_HEADER.size : _HEADER.size + status.used]

@@ -1,4 +1,4 @@
-"""From a call of a `ProcessGroup` method to its entry in the journal."""
+"""Turns a call of a `ProcessGroup` method into an entry of the journal."""
 
 import os
 import sys
@@ -37,21 +37,22 @@ METHODS = {
     ANY_SOURCE: ("recv_anysource",),
     **{name: (name,) for name in ("broadcast", "reduce", "gather", "scatter", "barrier", "send", "recv")},
 }
-_NOT_THE_CALLER = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_LIBRARY_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
 def tensors_in(x: Any) -> list[Tensor]:
+    """Returns the tensors in `x`, which may be nested lists and tuples."""
     if isinstance(x, list | tuple):
         return [tensor for part in x for tensor in tensors_in(part)]
     return [x] if isinstance(x, Tensor) else []
 
 
 class Recorder:
-    """Numbers one rank's operations as its partners number theirs."""
+    """Makes one rank's entries, and numbers them so that the ranks' calls of one operation get the same number."""
 
     def __init__(self, group: dist.ProcessGroup, mesh: DeviceMesh | None, tagged: bool) -> None:
         self._tagged = tagged  # NCCL ignores tags
-        self._places = {world_rank: rank for rank, world_rank in enumerate(dist.get_process_group_ranks(group))}
+        self._group_ranks = {world_rank: rank for rank, world_rank in enumerate(dist.get_process_group_ranks(group))}
         self._suffixes = {
             mesh.get_group(axis).group_name: f" on the {axis} axis" for axis in mesh.mesh_dim_names or ()
         } if mesh else {}  # fmt: skip
@@ -63,38 +64,43 @@ class Recorder:
         self._takes_any_source = False
 
     def reset(self) -> None:
+        """Numbers collectives from 1 again, for the next request."""
         self._collectives.clear()
 
-    def entry(self, title: str, group: dist.ProcessGroup, args: Sequence[Any]) -> Entry:
+    def entry(self, kind: str, group: dist.ProcessGroup, args: Sequence[Any]) -> Entry:
+        """Describes a call of one of `METHODS[kind]` on `group`, and counts it."""
         name, own = group.group_name, group.rank()
         if name not in self._members:
-            self._members[name] = [self._places.get(rank, OUTSIDER) for rank in dist.get_process_group_ranks(group)]
-        members, place = self._members[name], f"{self._suffixes.get(name, ' on another group')} ({_caller()})"
-        if title in ("send", "recv"):
+            self._members[name] = [
+                self._group_ranks.get(rank, OUTSIDER) for rank in dist.get_process_group_ranks(group)
+            ]
+        members, where = self._members[name], f"{self._suffixes.get(name, ' on another group')} ({_caller()})"
+        if kind in ("send", "recv"):
             peer, tag = args[1], args[2] if self._tagged else 0
-            source, target = (own, peer) if title == "send" else (peer, own)
+            source, target = (own, peer) if kind == "send" else (peer, own)
             self._messages[channel := f"{name} {members[0]} {source}>{target} {tag}"] += 1
-            label = f"{title} {'to' if title == 'send' else 'from'} rank {peer}{place}"
-            terms = "" if self._takes_any_source else _in_bytes(args[0])
-            partner = members[peer] if 0 <= peer < len(members) else OUTSIDER
-            return Entry(channel, self._messages[channel], title, [partner], label, terms)
-        if title == ANY_SOURCE:
-            self._takes_any_source = True  # from now on, which send meets which receive is not known
-            return Entry(f"{name} any>{own}", 0, title, members, title + place, "")
+            label = f"{kind} {'to' if kind == 'send' else 'from'} rank {peer}{where}"
+            signature = "" if self._takes_any_source else _in_bytes(args[0])
+            peer_in_group = members[peer] if 0 <= peer < len(members) else OUTSIDER
+            return Entry(channel, self._messages[channel], kind, [peer_in_group], label, signature)
+        if kind == ANY_SOURCE:
+            self._takes_any_source = True  # from now on, which send matches which receive is not known
+            return Entry(f"{name} any>{own}", 0, kind, members, kind + where, "")
         self._collectives[name] += 1
         number = self._collectives[name]
-        label = title + ("" if OUTSIDER in members else f" #{number}") + place
-        amounts = _amounts(args, len(members)) if title == "all_to_all" else ()
-        return Entry(f"{name} {members[0]}", number, title, members, label, _terms(title, args), amounts)
+        label = kind + ("" if OUTSIDER in members else f" #{number}") + where
+        split_bytes = _all_to_all_bytes(args, len(members)) if kind == "all_to_all" else ()
+        return Entry(f"{name} {members[0]}", number, kind, members, label, _signature(kind, args), split_bytes)
 
 
-def _terms(title: str, args: Sequence[Any]) -> str:
-    if title in ("barrier", "all_to_all") or not args:
+def _signature(kind: str, args: Sequence[Any]) -> str:
+    """Describes what every rank's call of a collective must agree on: size, dtype, operator and root."""
+    if kind in ("barrier", "all_to_all") or not args:
         return ""
-    # What has the same size on every rank, even where the shares are uneven.
-    tensors = tensors_in(args[1:2] if title in ("reduce_scatter", "gather") else args[0])
+    # Take the argument that has the same size on every rank, even where the shares are uneven.
+    tensors = tensors_in(args[1:2] if kind in ("reduce_scatter", "gather") else args[0])
     root = f", with root {args[-1].rootRank}" if hasattr(args[-1], "rootRank") else ""
-    if "reduce" not in title or not tensors:
+    if "reduce" not in kind or not tensors:
         return _in_bytes(tensors) + root
     reduction = f", by {args[-1].reduceOp.op.name}" if hasattr(args[-1], "reduceOp") else ""
     dtype = str(tensors[0].dtype).removeprefix("torch.")
@@ -105,22 +111,24 @@ def _in_bytes(tensors: Any) -> str:
     return f"of {sum(x.numel() * x.element_size() for x in tensors_in(tensors))} bytes"
 
 
-def _amounts(args: Sequence[Any], ranks: int) -> list[list[int]]:
+def _all_to_all_bytes(args: Sequence[Any], ranks: int) -> list[list[int]]:
+    """Returns the bytes that an all-to-all sends to each rank and expects from each, or [] if they are not known."""
     if isinstance(args[0], Tensor):
-        amounts = [_split_bytes(args[1], args[3], ranks), _split_bytes(args[0], args[2], ranks)] if args[3:] else []
+        sizes = [_bytes_per_rank(args[1], args[3], ranks), _bytes_per_rank(args[0], args[2], ranks)] if args[3:] else []
     else:
-        amounts = [[x.nbytes for x in side] for side in (args[1], args[0])]
-    return amounts if all(len(side) == ranks for side in amounts) else []  # torch has its own message for that
+        sizes = [[x.nbytes for x in side] for side in (args[1], args[0])]
+    return sizes if all(len(side) == ranks for side in sizes) else []  # torch has its own message for that
 
 
-def _split_bytes(x: Tensor, rows: Sequence[int], ranks: int) -> list[int]:
+def _bytes_per_rank(x: Tensor, rows: Sequence[int], ranks: int) -> list[int]:
     return [int(n) * x.shape[1:].numel() * x.element_size() for n in rows] if rows else [x.nbytes // ranks] * ranks
 
 
 def _caller() -> str:
+    """Returns the file and line of the kernel's own code that started the operation."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_CALLER):
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
         frame = frame.f_back
-    if (file := frame.f_code.co_filename).startswith((HARNESS, *_NOT_THE_CALLER)):
+    if (file := frame.f_code.co_filename).startswith((HARNESS, *_LIBRARY_FOLDERS)):
         return "in torch's own backward"
     return f"{os.path.basename(file)}:{frame.f_lineno}"
