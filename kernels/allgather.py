@@ -14,11 +14,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from .cp.collectives import all_gather, reduce_scatter
 from .torch_varlen import varlen_attn
-
-# torch 2.13 renamed both.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 @dataclass(frozen=True)
@@ -82,9 +79,7 @@ class AllGatherAttention:
         gathered.index_add_(0, rows, gradients)
 
     def reduce(self, gathered: Tensor, group: Any) -> Tensor:
-        share = gathered.new_empty(len(gathered) // dist.get_world_size(group), *gathered.shape[1:])
-        _reduce_scatter(share, gathered, group=group)
-        return share
+        return reduce_scatter(gathered, group)
 
 
 allgather_attention = AllGatherAttention()
@@ -97,8 +92,7 @@ class _Prefixes(torch.autograd.Function):
     def forward(
         ctx: Any, kv: Tensor, owner: AllGatherAttention, layout: Metadata, group: Any, dtype: torch.dtype
     ) -> Tensor:
-        gathered = kv.new_empty(len(kv) * dist.get_world_size(group), *kv.shape[1:])
-        _all_gather(gathered, kv.contiguous(), group=group)
+        gathered = all_gather(kv, group)
         ctx.owner, ctx.layout, ctx.group, ctx.shape, ctx.dtype = owner, layout, group, gathered.shape, kv.dtype
         return gathered[layout.rows].to(dtype)
 

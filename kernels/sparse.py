@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .autograd import with_backward
+
 _GATHERED_ELEMENTS = 2**24
 
 
@@ -36,7 +38,7 @@ class SparseProblem:
 class Gathered:
     def __call__(self, problem: SparseProblem) -> tuple[Tensor, Tensor]:
         """`out` and `lse`, with `out` differentiable."""
-        return _Autograd.apply(self, problem, problem.q, problem.kv, problem.sinks)
+        return with_backward(self, problem, ("q", "kv", "sinks"))
 
     def forward(self, p: SparseProblem) -> tuple[Tensor, Tensor]:
         out, lse = p.q.new_empty(*p.q.shape[:3], p.value_dim), p.q.new_empty(p.q.shape[:3], dtype=torch.float32)
@@ -105,18 +107,3 @@ class Gathered:
                 total.index_put_((keys[keys >= 0],), terms[keys >= 0], accumulate=True)
             else:
                 total.index_add_(0, keys[keys >= 0], terms[keys >= 0])
-
-
-class _Autograd(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, kernel: Gathered, problem: SparseProblem, *tensors: Tensor | None) -> tuple[Tensor, Tensor]:
-        out, lse = kernel.forward(problem)
-        ctx.kernel, ctx.problem = kernel, problem
-        ctx.save_for_backward(out, lse)
-        ctx.mark_non_differentiable(lse)
-        return out, lse
-
-    @staticmethod
-    def backward(ctx: Any, grad_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = ctx.kernel.backward(ctx.problem, *ctx.saved_tensors, grad_out)
-        return None, None, *(gradients.get(name) for name in ("q", "kv", "sinks"))

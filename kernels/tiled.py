@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .autograd import with_backward
+
 Gradients = dict[str, Tensor]
 
 
@@ -46,7 +48,7 @@ class Tiled:
 
     def __call__(self, problem: Problem) -> tuple[Tensor, Tensor]:
         """`out` and `lse`, with `out` differentiable."""
-        return _Autograd.apply(self, problem, *(getattr(problem, name) for name in _DIFFERENTIABLE))
+        return with_backward(self, problem, ("q", "k", "v", "bias", "sinks"))
 
     def forward(self, p: Problem) -> tuple[Tensor, Tensor]:
         q, k, v = self.operands(p)
@@ -189,21 +191,3 @@ class Packed(Tiled):
             rows, keys = slice(*q_span), slice(*k_span)
             if rows.stop > rows.start:
                 yield rows, keys, p.but(q=p.q[None, rows], k=p.k[None, keys], v=p.v[None, keys])
-
-
-_DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
-
-
-class _Autograd(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, kernel: Tiled, problem: Problem, *tensors: Tensor | None) -> tuple[Tensor, Tensor]:
-        out, lse = kernel.forward(problem)
-        ctx.kernel, ctx.problem = kernel, problem
-        ctx.save_for_backward(out, lse)
-        ctx.mark_non_differentiable(lse)
-        return out, lse
-
-    @staticmethod
-    def backward(ctx: Any, grad_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = ctx.kernel.backward(ctx.problem, *ctx.saved_tensors, grad_out)
-        return None, None, *(gradients.get(name) for name in _DIFFERENTIABLE)

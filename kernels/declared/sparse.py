@@ -8,7 +8,9 @@ from ..compressed import CompressedProblem, Keys, Lowered
 from ..sparse import Gathered, SparseProblem
 
 
-def declare_sparse(implementation: Gathered, summary: str = "", **keywords: Any) -> Callable[..., Any]:
+def declare_sparse(
+    implementation: Callable[[SparseProblem], tuple[Tensor, Tensor]], summary: str = "", **keywords: Any
+) -> Callable[..., Any]:
     """Declares a gathering kernel, or a variant of one, with every option of its op."""
 
     def sparse(

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from ...fixtures import Case
-from ...verify import kernel
 from ..compressed import Lowered
+from ..sparse import SparseProblem
 from ..tilelang import ordered_sum
 from ..tilelang.sparse_mla import SCRATCH_BYTES, sparse_mla
 from ..tilelang.sparse_programs import WIDEST, choose_tiles
-from .sparse import declare_compressed
+from .sparse import declare_compressed, declare_sparse
 
 _KEYWORDS: dict[str, Any] = {"sizes": {"head_dim": range(1, WIDEST + 1)}, "requires": ["tilelang"]}
 _NOT_ATOMIC = ["out", "lse", "dq", "dsinks"]
@@ -35,23 +35,14 @@ def _budget(case: Case, deterministic: bool) -> int:
 
 
 def declare(summary: str, atomic: bool, deterministic: bool | list[str]) -> Callable[..., Any]:
-    def sparse(
-        q: Tensor,
-        kv: Tensor,
-        indices: Tensor,
-        *,
-        scale: float,
-        value_dim: int,
-        sinks: Tensor | None = None,
-        topk_length: Tensor | None = None,
-        causal: bool = False,
-    ) -> tuple[Tensor, Tensor]:
-        options: dict[str, Any] = {"scale": scale, "value_dim": value_dim, "sinks": sinks, "topk_length": topk_length}
-        return sparse_mla(q, kv, indices, causal=causal, deterministic=not atomic, **options)
+    """Declares `sparse_mla` with its atomic or its ordered backward."""
 
-    sparse.__doc__ = summary
+    def run(p: SparseProblem) -> tuple[Tensor, Tensor]:
+        options: dict[str, Any] = {"scale": p.scale, "value_dim": p.value_dim, "topk_length": p.topk_length}
+        return sparse_mla(p.q, p.kv, p.indices, sinks=p.sinks, causal=p.causal, deterministic=not atomic, **options)
+
     memory = functools.partial(_budget, deterministic=not atomic)
-    return kernel("sparse_mla", deterministic=deterministic, memory=memory, **_KEYWORDS)(sparse)
+    return declare_sparse(run, summary, deterministic=deterministic, memory=memory, **_KEYWORDS)
 
 
 tilelang_sparse_mla = declare("Sparse MLA in TileLang; repeats bit for bit", atomic=False, deterministic=True)

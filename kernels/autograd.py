@@ -1,0 +1,32 @@
+"""Autograd for a kernel with a hand-written backward, which the dense and the sparse PyTorch kernels share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def with_backward(kernel: Any, problem: Any, inputs: Sequence[str]) -> tuple[Tensor, Tensor]:
+    """Returns `kernel.forward(problem)`, which is `out` and `lse`, with `out` differentiable in the fields `inputs`.
+
+    `kernel.backward(problem, out, lse, grad_out)` must return the gradients by those fields' names.
+    """
+    return _Function.apply(kernel, problem, inputs, *(getattr(problem, name) for name in inputs))
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, kernel: Any, problem: Any, inputs: Sequence[str], *tensors: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        out, lse = kernel.forward(problem)
+        ctx.kernel, ctx.problem, ctx.inputs = kernel, problem, inputs
+        ctx.save_for_backward(out, lse)
+        ctx.mark_non_differentiable(lse)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = ctx.kernel.backward(ctx.problem, *ctx.saved_tensors, grad_out)
+        return None, None, None, *(gradients.get(name) for name in ctx.inputs)
