@@ -1,4 +1,4 @@
-"""What is verified. Implementations import nothing of the harness or the references.
+"""The kernels that kernvet verifies. Their implementations import nothing of the harness or the references.
 
 `declared` holds their `@kernel` declarations and the adapters for other people's kernels; `planted` holds faults.
 """

@@ -31,7 +31,10 @@ class Metadata:
 
 @functools.lru_cache(maxsize=64)
 def metadata(offsets: tuple[int, ...], ranks: int, rank: int, device: torch.device) -> Metadata:
-    """Cached by the offsets' values: a tensor's identity says nothing once it is changed in place."""
+    """Works out one rank's chunks and their prefixes.
+
+    It is cached by the offsets' values, not by their tensor, which may be changed in place.
+    """
     if offsets[:1] != (0,) or offsets[-1] == 0:
         raise ValueError(f"cu_seqlens={list(offsets)} must start at 0 and hold at least one token")
     chunks, q_lens, kv_lens, rows = 2 * ranks, [], [], []
@@ -56,10 +59,12 @@ def metadata(offsets: tuple[int, ...], ranks: int, rank: int, device: torch.devi
 
 
 class AllGatherAttention:
+    """The kernel. Each step is a method, so that a variant can change one."""
+
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, *, group: Any = None, scale: float | None = None
     ) -> Tensor:
-        """This rank's output `[T/ranks,Hq,Dv]`, from its zigzag share of q, k and v and the global `cu_seqlens`."""
+        """Returns this rank's `out [T/ranks,Hq,Dv]`, for its zigzag share of q, k and v. `cu_seqlens` is global."""
         layout = self.metadata(cu_seqlens, group, q.device)
         if not len(q) == len(k) == len(v) == sum(layout.q_lens):
             raise ValueError(
@@ -75,7 +80,7 @@ class AllGatherAttention:
         return metadata(tuple(cu_seqlens.tolist()), dist.get_world_size(group), dist.get_rank(group), device)
 
     def scatter(self, gathered: Tensor, rows: Tensor, gradients: Tensor) -> None:
-        """A rank's two prefixes of a document overlap, so their gradients add."""
+        """Adds the prefixes' gradients to their gathered keys'. It must add: a document's two prefixes overlap."""
         gathered.index_add_(0, rows, gradients)
 
     def reduce(self, gathered: Tensor, group: Any) -> Tensor:
@@ -86,7 +91,7 @@ allgather_attention = AllGatherAttention()
 
 
 class _Prefixes(torch.autograd.Function):
-    """From a rank's keys and values to the prefixes of its chunks."""
+    """Gathers all ranks' keys and values, and takes the prefixes of this rank's chunks from them."""
 
     @staticmethod
     def forward(
@@ -104,7 +109,7 @@ class _Prefixes(torch.autograd.Function):
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, layout: Metadata, scale: float) -> Tensor:
-    """Bottom-right causal attention of each chunk over its prefix, in the device's fused kernel."""
+    """Runs bottom-right causal attention of each chunk over its prefix, in the device's fused kernel."""
     value_dim, width = v.shape[-1], -(-max(q.shape[-1], v.shape[-1]) // 8) * 8
     if scale <= 0:  # fused kernels scale their minus infinity too, and give NaN
         q, scale = (-q, -scale) if scale else (q * 0, 1.0)
@@ -126,7 +131,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, layout: Metadata, scale: float) -> 
 
 
 class _DenseGradient(torch.autograd.Function):
-    """Fused backward kernels assume an aligned incoming gradient, which even a contiguous view need not be."""
+    """Copies the incoming gradient: fused backward kernels assume an alignment that a contiguous view may lack."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:

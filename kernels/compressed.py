@@ -13,7 +13,7 @@ SparseKernel = Callable[..., tuple[Tensor, Tensor]]
 
 @dataclass(frozen=True)
 class Keys:
-    """Raw or compressed keys, and the lists that choose among them."""
+    """Raw or compressed keys, and the indices that select among them."""
 
     rows: Tensor
     cu_seqlens: Tensor
@@ -40,7 +40,10 @@ class CompressedProblem:
 
 
 class Lowered:
-    """Keys that no list chooses among cost an index for each pair of a query and a key that it may see."""
+    """Runs compressed MLA as one call of a sparse MLA kernel.
+
+    Keys that come without `indices` cost an index for each query that may see them.
+    """
 
     def __init__(self, sparse: SparseKernel) -> None:
         self.sparse = sparse
@@ -64,6 +67,7 @@ class Lowered:
         return out[0], lse[0]
 
     def document(self, p: CompressedProblem, document: int, queries: slice, kv_len: int) -> Tensor:
+        """Returns the indices of one document's queries, into the raw keys followed by the compressed ones."""
         positions = self.positions(queries.stop - queries.start, kv_len).to(p.q.device)[:, None]
         raw = self.listed(p, p.raw, document, queries, *self.raw_range(p, positions, kv_len))
         if p.compressed is None:
@@ -73,32 +77,34 @@ class Lowered:
         return torch.cat([raw, compressed + len(p.raw.rows) * (compressed >= 0)], 1)
 
     def positions(self, q_len: int, kv_len: int) -> Tensor:
+        """Returns each query's position among the keys, with causal aligned bottom right."""
         return torch.arange(kv_len - q_len, kv_len)
 
     def raw_range(self, p: CompressedProblem, positions: Tensor, kv_len: int) -> tuple[Tensor, Tensor]:
-        """The first and the last key that each query may see."""
+        """Returns the first and the last raw key that each query may see."""
         far = kv_len + len(positions)
         before, after = (far if n < 0 else n for n in p.window or (-1, -1))
         return (positions - before).clamp(min=0), (positions + (0 if p.causal else after)).clamp(max=kv_len - 1)
 
     def last_compressed(self, p: CompressedProblem, positions: Tensor, kv_len: int) -> Tensor:
-        """A compressed key is there once all of its raw keys are."""
+        """Returns the last compressed key that each query may see. A key is visible once all of its raw keys are."""
         return (positions + 1 if p.cmp_causal else torch.full_like(positions, kv_len)) // p.cmp_ratio - 1
 
     def listed(
         self, p: CompressedProblem, keys: Keys, document: int, queries: slice, first: Tensor, last: Tensor
     ) -> Tensor:
-        """Rows of `keys`, or -1."""
+        """Returns the rows of `keys` that each query attends to, with -1 in the other slots."""
         if keys.indices is None:
             tokens = first + torch.arange(max(1, int((last - first).max()) + 1), device=first.device)
         else:
             tokens = keys.indices[queries].long()
-        counts = (first <= tokens) & (tokens <= last)
+        visible = (first <= tokens) & (tokens <= last)
         if keys.topk_length is not None:
-            counts &= torch.arange(tokens.shape[1], device=tokens.device) < keys.topk_length[queries, None]
-        return self.row_of(p, keys, document, tokens.where(counts, 0)).where(counts, -1)
+            visible &= torch.arange(tokens.shape[1], device=tokens.device) < keys.topk_length[queries, None]
+        return self.row_of(p, keys, document, tokens.where(visible, 0)).where(visible, -1)
 
     def row_of(self, p: CompressedProblem, keys: Keys, document: int, tokens: Tensor) -> Tensor:
+        """Maps positions within a document to rows of `keys`, through the block table if there is one."""
         if keys.block_table is None or p.page_size is None:
             return keys.cu_seqlens[document] + tokens
         return keys.block_table[document][tokens // p.page_size] * p.page_size + tokens % p.page_size

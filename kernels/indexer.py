@@ -31,18 +31,18 @@ class IndexerProblem:
 
 
 class Indexer:
-    """Each step is a method, so that a variant can change one."""
+    """The indexer. Each step is a method, so that a variant can change one."""
 
     block_elements = 2**24
     select = TopK()
 
     def __call__(self, p: IndexerProblem) -> tuple[Tensor, Tensor]:
-        """`indices [B,Sq,topk]`, and `scores [B,Sq,Sk]` for all keys, candidates or not."""
+        """Returns `indices [B,Sq,topk]`, and `scores [B,Sq,Sk]` for all keys, candidates or not."""
         scores = self.scores(p)
         return self.select(scores, *self.ranges(p), p.topk), scores
 
     def ranges(self, p: IndexerProblem) -> tuple[Tensor, Tensor]:
-        """Each query's first candidate, and the key after its last."""
+        """Returns each query's first candidate, and the key after its last."""
         ends = torch.full(p.q.shape[:2], p.k.shape[1], device=p.q.device)
         if p.causal or p.window or p.ratio > 1:
             ends = ends.minimum(self.keys_seen(p, torch.arange(p.q.shape[1], device=p.q.device)) - p.window)
@@ -50,9 +50,11 @@ class Indexer:
         return starts, ends if p.ends is None else ends.minimum(p.ends)
 
     def keys_seen(self, p: IndexerProblem, query: Tensor) -> Tensor:
+        """Returns how many keys are causally visible to each query, where a key stands for `ratio` tokens."""
         return (query + 1) // p.ratio + p.k.shape[1] - p.q.shape[1] // p.ratio
 
     def scores(self, p: IndexerProblem) -> Tensor:
+        """Returns `[B,Sq,Sk]`: the sum over heads of `w * relu(scale * q . k)`."""
         q, tile = p.q.float().flatten(1, 2), max(1, self.block_elements // max(p.w.numel(), 1))
         products = (self.products(p, q, keys.float()).unflatten(1, p.q.shape[1:3]) for keys in p.k.split(tile, 1))
         return torch.cat([self.over_heads(p, x) for x in products], -1)

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-EPS = 1e-10
+EPS = 1e-10  # added inside each logarithm
 
 
 @dataclass(frozen=True)
 class LossProblem:
-    """`count` is N, the rows that the mean is over. Under context parallelism, pass that of all ranks."""
+    """The inputs of one call. `count` is N, the rows that the mean is over: under context parallelism, of all ranks."""
 
     q: Tensor
     k: Tensor
@@ -35,7 +35,7 @@ class LossProblem:
 
 
 class IndexerLoss:
-    """Each step is a method, so that a variant can change one. Blocks are `[B,rows,...]`."""
+    """The loss. Each step is a method, so that a variant can change one. Blocks are `[B,rows,...]`."""
 
     block_elements = 2**22
 
@@ -43,21 +43,24 @@ class IndexerLoss:
         return _Function.apply(self, problem, problem.q, problem.k, problem.w)
 
     def count(self, p: LossProblem) -> int | Tensor:
+        """Returns N, by which the sum over the rows is divided."""
         if p.count is not None:
             return p.count
         return max(math.prod(p.q.shape[:2]), 1) if p.loss_mask is None else p.loss_mask.sum().clamp(min=1)
 
     def blocks(self, p: LossProblem) -> Iterator[slice]:
+        """Splits the queries so that a block's gathered keys have about `block_elements` elements."""
         batch, q_len, heads, head_dim = p.q.shape
         step = max(1, self.block_elements // max(batch * p.indices.shape[2] * max(heads, head_dim), 1))
         return (slice(start, start + step) for start in range(0, q_len, step))
 
     def valid(self, p: LossProblem, rows: slice) -> Tensor:
+        """Returns which slots hold a key, in the rows that `loss_mask` keeps."""
         valid = p.indices[:, rows] >= 0
         return valid if p.loss_mask is None else valid & p.loss_mask[:, rows, None]
 
     def addresses(self, p: LossProblem, rows: slice) -> Tensor:
-        """Of each slot's key among those of all batch entries."""
+        """Returns each slot's row in the keys of all batch entries laid end to end. Empty slots get their first key."""
         first = torch.arange(len(p.k), device=p.k.device)[:, None, None] * p.k.shape[1]
         return p.indices[:, rows].clamp(min=0) + first
 
@@ -71,26 +74,28 @@ class IndexerLoss:
         return products.relu()
 
     def passes(self, products: Tensor) -> Tensor:
+        """Returns where relu lets the gradient through."""
         return products > 0
 
     def probabilities(self, p: LossProblem, scores: Tensor, valid: Tensor) -> Tensor:
         return scores.masked_fill(~valid, -math.inf).softmax(-1).masked_fill(~valid, 0)
 
     def scatter(self, p: LossProblem, dk: Tensor, addresses: Tensor, by_slot: Tensor) -> None:
-        """Of torch's two ways, each is deterministic on only one kind of device."""
+        """Adds each slot's gradient to its key's, with the operator that is deterministic on this device."""
         if dk.is_cuda:
             dk.index_put_((addresses,), by_slot, accumulate=True)
         else:
             dk.index_add_(0, addresses, by_slot)
 
     def _block(self, p: LossProblem, rows: slice) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The chosen keys, their products with the queries, the probabilities and the target."""
+        """Returns the chosen keys, their products with the queries, the probabilities and the target."""
         valid, keys = self.valid(p, rows), p.k.flatten(0, 1)[self.addresses(p, rows)].float()
         products = self.products(p, p.q[:, rows].float(), keys)
         scores = self.matmul(p.w[:, rows, None].float(), self.activate(products))[:, :, 0]
         return keys, products, self.probabilities(p, scores, valid), p.target[:, rows].masked_fill(~valid, 0)
 
     def forward(self, p: LossProblem) -> Tensor:
+        """Returns `coeff` times the mean KL divergence between the target and the softmax of the scores."""
         total = p.q.new_zeros((), dtype=torch.float32)
         for rows in self.blocks(p):
             _, _, probabilities, target = self._block(p, rows)
@@ -98,6 +103,7 @@ class IndexerLoss:
         return total * p.coeff / self.count(p)
 
     def backward(self, p: LossProblem, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns dq, dk and dw."""
         dq, dw = torch.empty_like(p.q), torch.empty_like(p.w)
         dk = p.k.new_zeros(p.k.shape, dtype=torch.float32)
         for rows in self.blocks(p):

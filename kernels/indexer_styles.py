@@ -1,4 +1,4 @@
-"""Correct indexers and losses that round in other places, as kernels in the wild do."""
+"""Correct indexers and losses that round in other places, as real kernels do."""
 
 import math
 
@@ -15,7 +15,7 @@ class Tf32Indexer(Indexer):
 
 
 class EagerIndexer(Indexer):
-    """Whole tensors in the input's dtype."""
+    """Computes on whole tensors, in the input's dtype."""
 
     def scores(self, p: IndexerProblem) -> Tensor:
         products = torch.einsum("bshd,btd->bsht", p.q * p.scale, p.k)
@@ -23,6 +23,8 @@ class EagerIndexer(Indexer):
 
 
 class HeadByHeadIndexer(Indexer):
+    """Adds the heads one after another, not by a matrix product."""
+
     def over_heads(self, p: IndexerProblem, products: Tensor) -> Tensor:
         return (self.activate(products) * p.w[..., None]).cumsum(2)[:, :, -1]
 
@@ -32,14 +34,14 @@ class Tf32Loss(IndexerLoss):
 
 
 class ScaledQLoss(IndexerLoss):
-    """Its rounding changes the sign of a few products, and with it relu's slope."""
+    """Rounds q after scaling it. That changes the sign of a few products, and with it relu's slope."""
 
     def products(self, p: LossProblem, q: Tensor, keys: Tensor) -> Tensor:
         return p.rounded(q * p.scale) @ keys.mT
 
 
 class ScaledLater(IndexerLoss):
-    """As a loss scaler does: the gradients are finished first, and then multiplied by the incoming one."""
+    """Finishes the gradients first and then multiplies them by the incoming one, as a loss scaler does."""
 
     def backward(self, p: LossProblem, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         dq, dk, dw = super().backward(p, torch.ones_like(grad))
@@ -56,7 +58,10 @@ class NarrowAtomics(IndexerLoss):
 
 
 class AutogradLoss(IndexerLoss):
-    """The formula on all keys, in float32. Its gradient goes through the logarithm's epsilon, and is 1 at the kink."""
+    """Scores all keys in float32, and leaves the backward to autograd.
+
+    So its gradient includes the logarithm's epsilon, and relu's slope at 0 is 1.
+    """
 
     def dense_scores(self, p: LossProblem) -> Tensor:
         products = torch.einsum("bshd,btd->bsht", p.q.float(), p.k.float()) * p.scale
@@ -71,5 +76,7 @@ class AutogradLoss(IndexerLoss):
 
 
 class EagerLoss(AutogradLoss):
+    """`AutogradLoss` with the scores computed in the input's dtype."""
+
     def dense_scores(self, p: LossProblem) -> Tensor:
         return EagerIndexer().scores(IndexerProblem(p.q, p.k, p.w, p.indices.shape[2], p.scale))

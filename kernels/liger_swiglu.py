@@ -12,8 +12,8 @@ from torch import Tensor
 SPLIT, FUSED = "LigerSiLUMulFunction", "LigerFusedGateUpSiLUMulFunction"
 
 
-def obstacle(function: str, x: Tensor) -> str | None:
-    """Why Liger's `function` cannot run on `x`, if it cannot."""
+def why_unsupported(function: str, x: Tensor) -> str | None:
+    """Returns why Liger's `function` cannot run on `x`, or None if it can."""
     if _interpreted() and x.dtype == torch.bfloat16:
         return "Triton's interpreter has no bfloat16 arithmetic"
     return None if hasattr(_module(), function) else f"this version of Liger-Kernel has no {function}"
@@ -39,7 +39,7 @@ def _interpreted() -> bool:
 
 
 def _pass_floats_as_tensors() -> None:
-    """Triton's compiler makes a float argument a float32 tensor, and Liger relies on it. Its interpreter does not."""
+    """Makes Triton's interpreter pass a float as a float32 tensor, as its compiler does and Liger expects."""
     from triton import language
     from triton.runtime import interpreter
 
@@ -55,7 +55,7 @@ def _pass_floats_as_tensors() -> None:
 
 
 class _Halves(torch.autograd.Function):
-    """The gate and the value as two dense tensors, as a model's two projections give them.
+    """Splits x into the gate and the value as two dense tensors, as a model's two projections give them.
 
     Liger would copy views of x, and then whatever it does to its inputs would be done to the copies, unseen. So the
     backward puts the two tensors back into x as Liger has left them.

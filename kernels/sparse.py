@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .autograd import with_backward
 
-_GATHERED_ELEMENTS = 2**24
+_GATHERED_ELEMENTS = 2**24  # in one block of queries; it bounds the memory
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,10 @@ class SparseProblem:
 
 
 class Gathered:
+    """Gathers each query's keys and attends to them, a block of queries at a time."""
+
     def __call__(self, problem: SparseProblem) -> tuple[Tensor, Tensor]:
-        """`out` and `lse`, with `out` differentiable."""
+        """Returns `out` and `lse`, with `out` differentiable."""
         return with_backward(self, problem, ("q", "kv", "sinks"))
 
     def forward(self, p: SparseProblem) -> tuple[Tensor, Tensor]:
@@ -55,7 +57,7 @@ class Gathered:
         return out, lse
 
     def backward(self, p: SparseProblem, out: Tensor, lse: Tensor, grad_out: Tensor) -> dict[str, Tensor]:
-        """Float32 gradients, by the names of the inputs."""
+        """Returns float32 gradients, by the names of the inputs."""
         dq, dkv = (torch.zeros(x.shape, device=x.device) for x in (p.q, p.kv))
         lse, grad = lse.masked_fill(lse == -math.inf, 0)[..., None], grad_out.float().contiguous()
         delta = (grad * out).sum(-1, keepdim=True)
@@ -70,7 +72,7 @@ class Gathered:
         return {"q": dq, "kv": dkv, "sinks": -((p.sinks[:, None] - lse).exp() * delta).sum((0, 1, 3))}
 
     def slots(self, p: SparseProblem, backward: bool) -> Tensor:
-        """The indices, with -1 in each slot that does not count."""
+        """Returns the indices, with -1 in each slot that `topk_length` or `causal` hides."""
         slots, (_, q_len, width) = p.indices.long(), p.indices.shape
         if p.topk_length is not None:
             slots = slots.where(torch.arange(width, device=slots.device) < p.topk_length[..., None], -1)
@@ -78,13 +80,14 @@ class Gathered:
         return slots.where(slots <= positions, -1) if p.causal else slots
 
     def blocks(self, p: SparseProblem, backward: bool) -> Iterator[tuple[slice, Tensor]]:
+        """Yields each block's queries and their slots."""
         slots = self.slots(p, backward)
         step = max(1, _GATHERED_ELEMENTS // max(1, len(slots) * slots.shape[2] * max(p.q.shape[2:])))
         for start in range(0, slots.shape[1], step):
             yield slice(start, start + step), slots[:, start : start + step]
 
     def gather(self, p: SparseProblem, slots: Tensor) -> Tensor:
-        """`[B,rows,K,D]`, zero in empty slots."""
+        """Returns the slots' keys as `[B,rows,K,D]`, with zeros in empty slots."""
         entry = torch.arange(len(slots), device=slots.device).view(-1, 1, 1)
         return p.kv[entry, slots.clamp(min=0)].float().masked_fill_(slots[..., None] < 0, 0)
 
@@ -98,10 +101,12 @@ class Gathered:
         return acc / total.masked_fill(total == 0, 1)
 
     def per_slot(self, p: SparseProblem, as_key: Tensor, as_value: Tensor) -> Tensor:
+        """Adds a slot's gradient as a value to its gradient as a key, since both are one row of `kv`."""
         self.values(p, as_key).add_(as_value)
         return as_key
 
     def scatter(self, p: SparseProblem, dkv: Tensor, slots: Tensor, gradients: Tensor) -> None:
+        """Adds each slot's gradient to its key's row of `dkv`."""
         for total, keys, terms in zip(dkv, slots, gradients):
             if total.is_cuda:  # each device has one way to add in a fixed order
                 total.index_put_((keys[keys >= 0],), terms[keys >= 0], accumulate=True)

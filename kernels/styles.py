@@ -1,4 +1,4 @@
-"""Correct attention that rounds in more places than it needs to, as kernels in the wild do."""
+"""Correct attention that rounds in more places than it needs to, as real kernels do."""
 
 import math
 
@@ -9,26 +9,36 @@ from .tiled import Problem, Tiled
 
 
 class ScaledQ(Tiled):
+    """Rounds q after scaling it."""
+
     def scaled_products(self, p: Problem, q: Tensor, k: Tensor) -> Tensor:
         return p.rounded(q * p.scale) @ k.mT
 
 
 class NarrowScores(Tiled):
+    """Rounds the scores to the input's dtype."""
+
     def scaled_products(self, p: Problem, q: Tensor, k: Tensor) -> Tensor:
         return p.rounded(super().scaled_products(p, q, k))
 
 
 class CoarseExp(Tiled):
+    """Rounds each exponential to the input's dtype."""
+
     def exp(self, p: Problem, x: Tensor) -> Tensor:
         return p.rounded(x.exp())
 
 
 class PerHeadPartials(Tiled):
+    """Rounds each query head's dK and dV before it adds those of a GQA group."""
+
     def over_heads(self, p: Problem, gradient: Tensor) -> Tensor:
         return super().over_heads(p, p.rounded(gradient))
 
 
 class NarrowAccumulator(Tiled):
+    """Rounds the running sums of out and dQ after every tile."""
+
     tile = 32
 
     def carry(self, p: Problem, running_sum: Tensor) -> Tensor:
@@ -36,12 +46,14 @@ class NarrowAccumulator(Tiled):
 
 
 class NarrowLse(Tiled):
+    """Saves lse in the input's dtype."""
+
     def keep_lse(self, p: Problem, lse: Tensor) -> Tensor:
         return p.rounded(lse)
 
 
 def tf32_matmul(a: Tensor, b: Tensor) -> Tensor:
-    """Tensor cores ignore the low 13 bits of a float32 operand."""
+    """Multiplies as tensor cores do, which ignore the low 13 bits of a float32 operand."""
     a, b = ((x.contiguous().view(torch.int32) & -(2**13)).view(torch.float32) for x in (a, b))
     return a @ b
 
@@ -51,7 +63,7 @@ class Tf32(Tiled):
 
 
 class Eager(Tiled):
-    """As a model's own attention is written: whole tensors in the input's dtype, and autograd."""
+    """Attention as a model would write it: whole tensors in the input's dtype, and autograd."""
 
     def __call__(self, problem: Problem) -> tuple[Tensor, Tensor]:
         p, group = problem, problem.q.shape[2] // problem.k.shape[2]

@@ -18,12 +18,13 @@ class Rows:
 
 
 class Fused:
-    """Each step is a method, so that a variant can change one."""
+    """The kernel. Each step is a method, so that a variant can change one."""
 
     def __call__(self, p: Rows) -> Tensor:
         return _Function.apply(self, p.x, p.weight, p.clamp, p.group_counts)
 
     def live(self, p: Rows) -> int:
+        """Returns how many rows are in use: the sum of `group_counts`, or all of them."""
         return len(p.x) if p.group_counts is None else min(len(p.x), int(p.group_counts.sum()))
 
     def widened(self, x: Tensor) -> Tensor:
@@ -33,33 +34,34 @@ class Fused:
         return x.to(dtype)
 
     def halves(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Views of the gate and of the value that it multiplies."""
+        """Returns views of the gate and of the value that it multiplies."""
         return x[:, : x.shape[1] // 2], x[:, x.shape[1] // 2 :]
 
     def clamped(self, gate: Tensor, up: Tensor, limit: float) -> tuple[Tensor, Tensor]:
         return gate.clamp(max=limit), up.clamp(-limit, limit)
 
     def blocked(self, gate: Tensor, up: Tensor, limit: float) -> tuple[Tensor, Tensor]:
-        """Where the clamp stops the gradient."""
+        """Returns where the clamp stops the gradient, for the gate and for the value."""
         return gate >= limit, up.abs() >= limit
 
     def sigmoid(self, a: Tensor) -> Tensor:
         return a.sigmoid()
 
     def slope(self, a: Tensor, s: Tensor) -> Tensor:
+        """Returns the derivative of silu at `a`, given `s = sigmoid(a)`."""
         return s * (1 + a * (1 - s))
 
     def weighted(self, p: Rows, rows: Tensor) -> Tensor:
         return rows if p.weight is None else rows * p.weight[: len(rows), None]
 
     def activation(self, p: Rows) -> Tensor:
-        """The live rows, unweighted and in float32."""
+        """Returns `silu(gate) * up` for the rows in use, unweighted and in float32."""
         a, b = self.halves(p.x[: self.live(p)].float())
         a, b = self.clamped(a, b, p.clamp) if p.clamp else (a, b)
         return a * self.sigmoid(a) * b
 
     def forward(self, p: Rows) -> tuple[Tensor, Tensor]:
-        """`y`, and the `y_origin` that the backward needs for the weight's gradient."""
+        """Returns `y`, and the `y_origin` that the backward needs for the weight's gradient."""
         u = self.activation(p)
         y = p.x.new_empty(len(p.x), u.shape[1])
         y[: len(u)] = self.narrowed(self.weighted(p, u), y.dtype)
@@ -69,6 +71,7 @@ class Fused:
         gradient[live:] = 0
 
     def dx(self, p: Rows, grad: Tensor) -> Tensor:
+        """Returns the gradient of x, with zeros in the rows that are not in use."""
         live, dx = self.live(p), p.x.new_empty(p.x.shape)
         gate, up = self.halves(self.widened(p.x[:live]))
         a, b = self.clamped(gate, up, p.clamp) if p.clamp else (gate, up)

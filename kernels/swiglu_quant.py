@@ -12,6 +12,8 @@ _FLOAT8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 
 @dataclass(frozen=True)
 class Scheme:
+    """The options that say how to quantise."""
+
     format: str = "fp8_e4m3"
     round_scale: bool = False
     static_scale: Tensor | None = None
@@ -24,13 +26,13 @@ class Scheme:
 
 
 class Quantising:
-    """Each step is a method, so that a variant can change one."""
+    """The kernel. Each step is a method, so that a variant can change one."""
 
     def __init__(self, swiglu: Fused | None = None) -> None:
         self.swiglu = swiglu or Fused()
 
     def __call__(self, p: Rows, scheme: Scheme) -> tuple[Tensor, Tensor, Tensor]:
-        """`y`, `y_scale` and `y_origin`. Rows past the sum of the counts are left unwritten."""
+        """Returns `y`, `y_scale` and `y_origin`. Rows past the sum of the counts are left unwritten."""
         u, y = self.activations(p)
         quantise = self.hifloat8 if scheme.format == "hifloat8" else self.fp4 if "fp4" in scheme.format else self.fp8
         data, scale = quantise(p, scheme, y)
@@ -38,7 +40,7 @@ class Quantising:
         return data, scale, origin
 
     def activations(self, p: Rows) -> tuple[Tensor, Tensor]:
-        """The live rows in float32, without the weight and with it."""
+        """Returns the rows in use in float32, without the weight and with it."""
         u = self.swiglu.activation(p)
         return u, self.swiglu.weighted(p, u)
 
@@ -55,7 +57,7 @@ class Quantising:
         return amax.clamp(min=1e-4)
 
     def exponent(self, scale: Tensor) -> Tensor:
-        """The biased exponent of the next power of two up."""
+        """Returns the biased exponent of `scale` rounded up to a power of two."""
         return (scale.view(torch.int32) + 0x7FFFFF) >> 23
 
     def scaled(self, blocks: Tensor, scale: Tensor) -> Tensor:
@@ -65,6 +67,7 @@ class Quantising:
         return y.to(dtype)
 
     def fp8(self, p: Rows, scheme: Scheme, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Quantises with a scale for every 128 channels, or in the MX formats for every 32."""
         dtype, mx = _FLOAT8[scheme.element], scheme.format.startswith("mx")
         blocks = self.blocks(y, 32 if mx else 128)
         scale = self.floored(self.amax(p, blocks)) * (1 / torch.finfo(dtype).max)
@@ -75,6 +78,7 @@ class Quantising:
         return data, exponent.byte().view(torch.float8_e8m0fnu) if mx else scale
 
     def fp4(self, p: Rows, scheme: Scheme, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Quantises to two values a byte, with a power-of-two scale for every 32 channels."""
         blocks, wide = self.blocks(y, 32), scheme.element == "e2m1"
         exponent = (self.fp4_exponent(self.amax(p, blocks)) - 2 * wide).clamp(min=0)
         size = (blocks.abs() * (127.0 - exponent[..., None]).exp2()).flatten(1)[:, : y.shape[1]]
@@ -92,11 +96,12 @@ class Quantising:
         return codes[:, 0::2] | codes[:, 1::2] << 4
 
     def groups(self, p: Rows, live: int) -> Tensor:
-        """The group of each row."""
+        """Returns the group of each row."""
         counts = p.group_counts if p.group_counts is not None else torch.tensor([live], device=p.x.device)
         return torch.repeat_interleave(counts.contiguous())[:live]
 
     def hifloat8(self, p: Rows, scheme: Scheme, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Quantises with a scale for each group of rows: the given one, or else one from the group's amax."""
         groups = self.groups(p, len(y))
         if scheme.static_scale is None:
             floor = y.new_full((1 if p.group_counts is None else len(p.group_counts),), 1e-8)
@@ -107,7 +112,7 @@ class Quantising:
 
 
 def _to_hifloat8(y: Tensor) -> Tensor:
-    """The further the exponent is from 0, the fewer bits the fraction has. Ties round away from zero."""
+    """Encodes as HiFloat8, whose fraction has fewer bits the further the exponent is from 0. Ties round away from 0."""
 
     def split(size: Tensor) -> tuple[Tensor, Tensor]:
         exponent = (size.frexp().exponent - 1).clamp(min=-22)

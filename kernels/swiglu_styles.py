@@ -1,4 +1,4 @@
-"""Correct SwiGLU kernels that round in different places, to hold the pass rule against."""
+"""Correct SwiGLU kernels that round in different places, which the pass rule must accept."""
 
 import math
 
@@ -20,7 +20,7 @@ def _padded(y: Tensor, p: Rows) -> Tensor:
 
 
 def by_autograd(p: Rows) -> Tensor:
-    """In float32. At the limit, torch's minimum and maximum pass on half of the gradient."""
+    """Computes in float32, with autograd. At the limit, torch's minimum and maximum pass on half of the gradient."""
     gate, up, weight = _live(p)
     gate, up = gate.float(), up.float()
     if p.clamp:
@@ -31,7 +31,7 @@ def by_autograd(p: Rows) -> Tensor:
 
 
 def eager(p: Rows) -> Tensor:
-    """Every step in the input's dtype. At the limit, torch's clamp passes on all of the gradient."""
+    """Computes every step in the input's dtype. At the limit, torch's clamp passes on all of the gradient."""
     gate, up, weight = _live(p)
     if p.clamp:
         gate, up = gate.clamp(max=p.clamp), up.clamp(-p.clamp, p.clamp)
@@ -40,7 +40,7 @@ def eager(p: Rows) -> Tensor:
 
 
 class FastExp(Fused):
-    """The sigmoid from exp2, as on a GPU, and the weight's gradient summed one channel after another."""
+    """Takes the sigmoid from exp2, as a GPU does, and sums the weight's gradient one channel after another."""
 
     def sigmoid(self, a: Tensor) -> Tensor:
         return (1 + (a * -math.log2(math.e)).exp2()).reciprocal()
@@ -53,12 +53,14 @@ class FastExp(Fused):
 
 
 class ByTanh(Fused):
+    """Takes the sigmoid from tanh."""
+
     def sigmoid(self, a: Tensor) -> Tensor:
         return 0.5 + 0.5 * (0.5 * a).tanh()
 
 
 class CoarseTanh(Fused):
-    """A tanh of 11 bits, like a GPU's own, and a running sum in the input's dtype."""
+    """Uses a tanh of 11 bits, like a GPU's own, and a running sum in the input's dtype."""
 
     def sigmoid(self, a: Tensor) -> Tensor:
         return 0.5 + 0.5 * (0.5 * a).tanh().half().float()
@@ -71,7 +73,7 @@ class CoarseTanh(Fused):
 
 
 class Dividing(Quantising):
-    """It divides by the scale, and takes FP4's exponent from the float32 amax."""
+    """Divides by the scale, and takes FP4's exponent from the float32 amax."""
 
     def scaled(self, blocks: Tensor, scale: Tensor) -> Tensor:
         return blocks / scale[..., None]
@@ -81,7 +83,7 @@ class Dividing(Quantising):
 
 
 class Unfused(Quantising):
-    """An eager SwiGLU, then a kernel that quantises its result."""
+    """Runs an eager SwiGLU, and then quantises its result."""
 
     def activations(self, p: Rows) -> tuple[Tensor, Tensor]:
         live = self.swiglu.live(p)

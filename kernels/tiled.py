@@ -21,7 +21,7 @@ Gradients = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Problem:
-    """`q`, `k` and `v` are `[B,S,H,D]`, or `[T,H,D]` where there are offsets."""
+    """The inputs of one call. `q`, `k` and `v` are `[B,S,H,D]`, or `[T,H,D]` where there are offsets."""
 
     q: Tensor
     k: Tensor
@@ -44,10 +44,12 @@ class Problem:
 
 
 class Tiled:
+    """Attention with an online softmax, over `tile` keys at a time."""
+
     tile = 64
 
     def __call__(self, problem: Problem) -> tuple[Tensor, Tensor]:
-        """`out` and `lse`, with `out` differentiable."""
+        """Returns `out` and `lse`, with `out` differentiable."""
         return with_backward(self, problem, ("q", "k", "v", "bias", "sinks"))
 
     def forward(self, p: Problem) -> tuple[Tensor, Tensor]:
@@ -66,6 +68,7 @@ class Tiled:
         return out, self.keep_lse(p, (largest + total.log()).squeeze(-1))
 
     def backward(self, p: Problem, out: Tensor, lse: Tensor, grad_out: Tensor) -> Gradients:
+        """Returns float32 gradients, by the names of the inputs. It rebuilds each tile's weights from `lse`."""
         q, k, v = self.operands(p)
         grad, lse = grad_out.transpose(1, 2).float(), self.shift(lse[..., None])
         delta = (grad * out.transpose(1, 2)).sum(-1, keepdim=True)
@@ -90,7 +93,7 @@ class Tiled:
         return gradients
 
     def operands(self, p: Problem) -> tuple[Tensor, Tensor, Tensor]:
-        """Keys and values are repeated for each query head that they serve."""
+        """Returns q, k and v as float32 `[B,H,S,D]`, with k and v repeated for each query head that they serve."""
         q, k, v = (x.transpose(1, 2).float().contiguous() for x in (p.q, p.k, p.v))
         serving = self.kv_head_of(torch.arange(q.shape[1], device=q.device), q.shape[1], k.shape[1])
         return q, k[:, serving], v[:, serving]
@@ -99,6 +102,7 @@ class Tiled:
         return head // (heads // kv_heads)
 
     def over_heads(self, p: Problem, gradient: Tensor) -> Tensor:
+        """Sums dK or dV over the query heads that share a KV head."""
         return gradient.unflatten(1, (p.k.shape[2], p.q.shape[2] // p.k.shape[2])).sum(2)
 
     def tiles(self, p: Problem, backward: bool) -> list[slice]:
@@ -106,11 +110,11 @@ class Tiled:
         return [slice(start, min(start + self.tile, length)) for start in range(0, length, self.tile)]
 
     def diagonal(self, p: Problem) -> int:
-        """The key that query 0 lines up with."""
+        """Returns the key that query 0 lines up with."""
         return p.k.shape[1] - p.q.shape[1]
 
     def visible(self, p: Problem, keys: slice, backward: bool) -> Tensor:
-        """Broadcasts to `[B,H,Sq,keys]`."""
+        """Returns which of these keys each query sees, in a shape that broadcasts to `[B,H,Sq,keys]`."""
         queries = torch.arange(p.q.shape[1], device=p.q.device)[:, None] + self.diagonal(p)
         ahead = torch.arange(keys.start, keys.stop, device=p.q.device) - queries
         left, right = (math.inf if n < 0 else n for n in p.window or (-1, -1))
@@ -118,7 +122,7 @@ class Tiled:
         return visible if p.mask is None else visible & _tile_of(p.mask, keys)
 
     def scores(self, p: Problem, q: Tensor, k: Tensor, keys: slice) -> tuple[Tensor, Tensor | float]:
-        """The scores, and their slope under the soft cap."""
+        """Returns a tile's scores, and the soft cap's derivative at them."""
         s, slope = self.scaled_products(p, q, k[:, :, keys]), 1.0
         if p.softcap:
             tanh = (s / p.softcap).tanh()
@@ -135,10 +139,11 @@ class Tiled:
         return x.exp()
 
     def shift(self, largest: Tensor) -> Tensor:
-        """A row that has seen no key yet must not subtract minus infinity from itself."""
+        """Returns what to subtract before exp: the row's maximum, or 0 for minus infinity, which would give NaN."""
         return largest.masked_fill(largest == -math.inf, 0)
 
     def carry(self, p: Problem, running_sum: Tensor) -> Tensor:
+        """Returns a running sum as it is kept from one tile to the next. A variant may round it."""
         return running_sum
 
     def normalise(self, acc: Tensor, total: Tensor) -> Tensor:
@@ -153,7 +158,7 @@ def _tile_of(x: Tensor, keys: slice) -> Tensor:
 
 
 class Packed(Tiled):
-    """The same, one document after another."""
+    """`Tiled` on packed documents, one after another."""
 
     def forward(self, p: Problem) -> tuple[Tensor, Tensor]:
         out, lse = (
@@ -177,7 +182,7 @@ class Packed(Tiled):
         return gradients
 
     def blank(self, p: Problem, name: str) -> Tensor:
-        """Zeros, for the rows that no document writes."""
+        """Allocates an input's gradient, as zeros, since no document writes some of its rows."""
         return p.q.new_zeros(getattr(p, name).shape, dtype=torch.float32)
 
     def offsets(self, p: Problem) -> tuple[list[int], list[int]]:
@@ -186,7 +191,7 @@ class Packed(Tiled):
         return p.cu_seqlens_q.tolist(), p.cu_seqlens_k.tolist()
 
     def documents(self, p: Problem) -> Iterator[tuple[slice, slice, Problem]]:
-        """Those that have queries."""
+        """Yields the query rows, the key rows and the problem of each document that has queries."""
         for q_span, k_span in zip(*map(itertools.pairwise, self.offsets(p))):
             rows, keys = slice(*q_span), slice(*k_span)
             if rows.stop > rows.start:

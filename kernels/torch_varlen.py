@@ -16,7 +16,7 @@ def varlen_attn(
     scale: float,
     window: tuple[int, int],
 ) -> tuple[Tensor, Tensor]:
-    """`out` and `lse`. A window of (-1, 0) is causal, aligned bottom right."""
+    """Returns `out` and `lse`. A window of (-1, 0) is causal, aligned bottom right."""
     from torch.nn.attention import varlen  # takes a second to import, and is of no use without a GPU
 
     options: dict[str, Any] = {"scale": scale, "window_size": window, "return_aux": varlen.AuxRequest(lse=True)}

@@ -1,4 +1,4 @@
-"""Adaptive attention: only the blocks that the mask leaves are computed, each where the plan says."""
+"""Adaptive attention: only blocks with a visible pair are computed, each on the rank that the plan says."""
 
 import dataclasses
 import functools
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .algorithm import Algorithm, Block, Job, Queries
 from .arguments import check_inputs, whole_mask
-from .collectives import Transfer, exchange, place_in
+from .collectives import Transfer, exchange, size_and_rank
 from .local import LocalKernel
 from .schedule import IDLE, AdaptivePlan
 from .ulysses import axes_of, on_own_heads, own_heads
@@ -40,12 +40,12 @@ def _round(plan: AdaptivePlan, tasks: Sequence[int], rank: int) -> Round:
 def _rounds(
     job: Job[AdaptivePlan], queries: Sequence[Tensor], kv: Tensor
 ) -> Iterator[tuple[Round, Sequence[Tensor], Tensor]]:
-    """Each round with the queries and keys of its task. The next round's are already on their way."""
+    """Yields each round with the queries and keys of its task, and meanwhile fetches those of the next round."""
     rounds = [_round(job.layout, tasks, job.rank) for tasks in job.layout.rounds]
 
     def fetch(now: Round) -> Transfer:
         outgoing = dict.fromkeys(now.queries_to, queries) | {rank: [kv] for rank in now.keys_to}
-        return exchange(outgoing, _known((now.queries_from, queries), (now.keys_from, [kv])), job.group, kv.device)
+        return exchange(outgoing, _by_rank((now.queries_from, queries), (now.keys_from, [kv])), job.group, kv.device)
 
     transfer = fetch(rounds[0])
     for number, now in enumerate(rounds, 1):
@@ -55,17 +55,19 @@ def _rounds(
         yield now, queries if now.queries_from is None else arrived, kv if now.keys_from is None else arrived[0]
 
 
-def _known(*pairs: tuple[int | None, Sequence[Tensor]]) -> dict[int, Sequence[Tensor]]:
+def _by_rank(*pairs: tuple[int | None, Sequence[Tensor]]) -> dict[int, Sequence[Tensor]]:
     return {rank: tensors for rank, tensors in pairs if rank is not None}
 
 
 class Adaptive(Algorithm[AdaptivePlan]):
+    """Runs the plan's rounds. A result or gradient that was computed for another rank is sent back to it."""
+
     def forward(self, job: Job[AdaptivePlan], q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
-        out, lse = job.nothing_seen(q)
+        out, lse = job.empty_result(q)
         like = [out, lse.float()]
         for now, queries, keys in _rounds(job, [q], kv):
             result = [x.float() for x in job.forward(now.block, queries[0], keys)] if now.block else []
-            returning = _known((now.queries_from, result))
+            returning = _by_rank((now.queries_from, result))
             parts = exchange(returning, dict.fromkeys(now.queries_to, like), job.group, q.device).wait()
             parts += [] if returning else result
             for part, part_lse in zip(parts[::2], parts[1::2]):
@@ -83,8 +85,8 @@ class Adaptive(Algorithm[AdaptivePlan]):
                         total += part
                     else:
                         returning[owner] = [part.float()]
-            owed = _known(*((rank, [dq]) for rank in now.queries_to), *((rank, [dkv]) for rank in now.keys_to))
-            for (total,), part in zip(owed.values(), exchange(returning, owed, job.group, kv.device).wait()):
+            incoming = _by_rank(*((rank, [dq]) for rank in now.queries_to), *((rank, [dkv]) for rank in now.keys_to))
+            for (total,), part in zip(incoming.values(), exchange(returning, incoming, job.group, kv.device).wait()):
                 total += part
         return dq, dkv
 
@@ -99,8 +101,8 @@ def adaptive_attention(
     scale: float | None = None,
     local: LocalKernel | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """On `[B,S/ranks,H,D]`, where rank r holds part r of `plan.order`."""
-    _check(q, k, v, plan, place_in(group)[0], place_in(group)[0])
+    """Runs attention on `[B,S/ranks,H,D]` by `plan`. Rank r holds part r of `plan.order`."""
+    _check(q, k, v, plan, size_and_rank(group)[0], size_and_rank(group)[0])
     return Adaptive()(q, k, v, plan, group, scale, local)
 
 
@@ -114,9 +116,9 @@ def hybrid_adaptive_attention(
     scale: float | None = None,
     local: LocalKernel | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The same across a mesh's rows, for whose number the plan is made, with Ulysses within each row."""
+    """Runs `adaptive_attention` across a mesh's rows, and Ulysses within each. Make `plan` for the number of rows."""
     across, row = axes_of(mesh)
-    _check(q, k, v, plan, place_in(across)[0], mesh.size())
+    _check(q, k, v, plan, size_and_rank(across)[0], mesh.size())
     plan = dataclasses.replace(plan, mask=own_heads(plan.mask, row))
     attend = functools.partial(Adaptive(), layout=plan, group=across, scale=scale, local=local)
     return on_own_heads(attend, q, k, v, row)

@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from .collectives import place_in
+from .collectives import size_and_rank
 from .fused import Fused
 from .local import Documents, LocalKernel, merge
 
@@ -44,6 +44,7 @@ def take(x: Tensor, rows: Rows) -> Tensor:
 
 
 def add(total: Tensor, rows: Rows, part: Tensor) -> None:
+    """Adds `part` to these rows of `total`, in place. Rows may repeat."""
     if isinstance(rows, Tensor):
         total.index_add_(1, rows, part.float())
     else:
@@ -63,6 +64,7 @@ class Job(Generic[L]):
     widths: list[int]  # D and Dv
 
     def forward(self, block: Block, q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
+        """Runs the local kernel on one block, and returns its out and lse."""
         k, v = take(kv, block.keys).split_with_sizes(self.widths, -1)
         q, scale, causal = take(q, block.rows), self.scale, block.causal
         if block.documents:
@@ -72,7 +74,7 @@ class Job(Generic[L]):
         return out, lse.mT.unsqueeze(-1)
 
     def backward(self, block: Block, queries: Queries, kv: Tensor) -> tuple[Tensor, Tensor]:
-        """The gradients of the block's rows and keys."""
+        """Runs the local kernel's backward on one block, and returns dq of its rows and dkv of its keys."""
         q, out, lse, grad_out = (take(x, block.rows) for x in queries)
         k, v = take(kv, block.keys).split_with_sizes(self.widths, -1)
         tensors, scale, causal = (q, k, v, out, lse.squeeze(-1).mT, grad_out), self.scale, block.causal
@@ -82,28 +84,31 @@ class Job(Generic[L]):
             dq, dk, dv = self.local.backward(*tensors, scale=scale, causal=causal, mask=block.mask)
         return dq, torch.cat([dk, dv], -1)
 
-    def nothing_seen(self, q: Tensor) -> tuple[Tensor, Tensor]:
+    def empty_result(self, q: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the out and lse of queries that have seen no key, from which merging starts."""
         rows = q.shape[:-1]
         out = q.new_zeros(*rows, self.widths[1], dtype=torch.float32)
         return out, q.new_full((*rows, 1), -math.inf, dtype=torch.float64)
 
 
 class Algorithm(abc.ABC, Generic[L]):
+    """The base of the algorithms. A subclass gives `forward` and `backward`, and this adds autograd."""
+
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, layout: L, group: Any, scale: float | None, local: LocalKernel | None
     ) -> tuple[Tensor, Tensor]:
-        """`out [B,S,Hq,Dv]`, differentiable, and `lse [B,Hq,S]`."""
+        """Returns `out [B,S,Hq,Dv]`, differentiable, and `lse [B,Hq,S]`."""
         scale = q.shape[-1] ** -0.5 if scale is None else scale
-        job = Job(group, *place_in(group), layout, scale, local or Fused(), [k.shape[-1], v.shape[-1]])
+        job = Job(group, *size_and_rank(group), layout, scale, local or Fused(), [k.shape[-1], v.shape[-1]])
         return _Autograd.apply(self, job, q, k, v)
 
     @abc.abstractmethod
     def forward(self, job: Job[L], q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
-        """This rank's out and lse."""
+        """Returns this rank's out and lse."""
 
     @abc.abstractmethod
     def backward(self, job: Job[L], queries: Queries, kv: Tensor) -> tuple[Tensor, Tensor]:
-        """This rank's dq and dkv."""
+        """Returns this rank's dq and dkv."""
 
     def merge(self, out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> tuple[Tensor, Tensor]:
         return merge(out, lse, part, part_lse)

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from .algorithm import Algorithm, Block, Job, Queries, Rows, add
 from .arguments import check_inputs, check_share, document_lengths, offsets_of
-from .collectives import all_gather, place_in, reduce_scatter
+from .collectives import all_gather, reduce_scatter, size_and_rank
 from .local import Documents, LocalKernel
 
 
 @functools.lru_cache(maxsize=64)
 def zigzag_prefixes(offsets: tuple[int, ...], ranks: int, rank: int, device: torch.device) -> Block:
-    """A rank's two chunks of each document, and the rows of the gathered keys that make up their prefixes."""
+    """Returns the block for a rank's two chunks of each document, with the gathered keys that are their prefixes."""
     sizes = torch.tensor(document_lengths(offsets, 2 * ranks, "2 * ranks")) // (2 * ranks)
     q_lens = sizes.repeat_interleave(2)
     kv_lens = q_lens * torch.tensor([rank + 1, 2 * ranks - rank]).repeat(len(sizes))
@@ -33,7 +33,7 @@ def zigzag_prefixes(offsets: tuple[int, ...], ranks: int, rank: int, device: tor
 
 @functools.lru_cache(maxsize=64)
 def contiguous_prefixes(offsets: tuple[int, ...], ranks: int, rank: int, device: torch.device) -> Block:
-    """The part of each document that a rank holds. Only the first one's prefix reaches into other ranks."""
+    """Returns the block for a rank's part of the pack. Only its first document's prefix reaches into other ranks."""
     lengths = torch.tensor(document_lengths(offsets))
     if offsets[-1] % ranks:
         raise ValueError(f"a pack of {offsets[-1]} tokens does not split into ranks = {ranks} parts; pad it")
@@ -45,6 +45,8 @@ def contiguous_prefixes(offsets: tuple[int, ...], ranks: int, rank: int, device:
 
 
 class AllGather(Algorithm[Block]):
+    """Gathers K and V in both passes, so that only a rank's own are kept between them."""
+
     def packed(
         self,
         q: Tensor,
@@ -56,13 +58,14 @@ class AllGather(Algorithm[Block]):
         balanced: bool = True,
         local: LocalKernel | None = None,
     ) -> tuple[Tensor, Tensor]:
+        """Does the work of `allgather_packed_attention`."""
         check_inputs(q, k, v, "THD")
         block = self.prefixes(cu_seqlens, balanced, group, q)
         out, lse = self(q[None], k[None], v[None], block, group, scale, local)
         return out.squeeze(0), lse.squeeze(0)
 
     def prefixes(self, cu_seqlens: Tensor, balanced: bool, group: Any, q: Tensor) -> Block:
-        offsets, (ranks, rank) = offsets_of(cu_seqlens), place_in(group)
+        offsets, (ranks, rank) = offsets_of(cu_seqlens), size_and_rank(group)
         block = (zigzag_prefixes if balanced else contiguous_prefixes)(offsets, ranks, rank, q.device)
         check_share(offsets[-1], len(q), ranks)
         return block
@@ -78,7 +81,7 @@ class AllGather(Algorithm[Block]):
         return dq, self.reduce(dkv[0], job.group)[None]
 
     def scatter(self, gathered: Tensor, rows: Rows, gradients: Tensor) -> None:
-        """A rank's two prefixes of a document overlap, so their gradients add."""
+        """Adds the prefixes' gradients to their gathered keys'. It must add: a document's two prefixes overlap."""
         add(gathered, rows, gradients)
 
     def reduce(self, gathered: Tensor, group: Any) -> Tensor:
@@ -96,16 +99,19 @@ def allgather_packed_attention(
     balanced: bool = True,
     local: LocalKernel | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Causal, on `[T/ranks,H,D]`. Each document is split zigzag if `balanced`; else the pack is split contiguously."""
+    """Runs causal attention on `[T/ranks,H,D]`, by KV all-gather.
+
+    Each document is split zigzag if `balanced`; otherwise the pack is split contiguously.
+    """
     return AllGather().packed(q, k, v, cu_seqlens, group, scale, balanced, local)
 
 
 def allgather_dense_attention(
     q: Tensor, k: Tensor, v: Tensor, *, group: Any = None, scale: float | None = None, local: LocalKernel | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Causal, on `[S/ranks,B,H,D]`, split zigzag. `lse` is `[B,Hq,S/ranks]`."""
+    """Runs causal attention on `[S/ranks,B,H,D]`, split zigzag, by KV all-gather. `lse` is `[B,Hq,S/ranks]`."""
     check_inputs(q, k, v, "SBHD")
-    one_document = torch.tensor([0, len(q) * place_in(group)[0]], device="cpu")
+    one_document = torch.tensor([0, len(q) * size_and_rank(group)[0]], device="cpu")
     # With the sequence first, batch entries are just more heads.
     out, lse = AllGather().packed(
         q.flatten(1, 2), k.flatten(1, 2), v.flatten(1, 2), one_document, group, scale, True, local

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def check_inputs(q: Tensor, k: Tensor, v: Tensor, axes: str) -> None:
-    """`axes` names the axes in order, and ends with the heads and the channels."""
+    """Checks the shapes and dtypes. `axes` has a letter for each axis, and ends with the heads and the channels."""
     got = f"got q {list(q.shape)}, k {list(k.shape)}, v {list(v.shape)}"
     if not q.dim() == k.dim() == v.dim() == len(axes):
         raise ValueError(f"q, k and v must each be [{','.join(axes)}]; {got}")
@@ -22,7 +22,7 @@ def check_inputs(q: Tensor, k: Tensor, v: Tensor, axes: str) -> None:
 
 
 def document_lengths(offsets: tuple[int, ...], multiple: int = 1, name: str = "") -> list[int]:
-    """Of the documents that are not empty. Each must divide by `multiple`, which messages call `name`."""
+    """Returns the lengths of the documents that are not empty. Each must divide by `multiple`, `name` in messages."""
     lengths = [end - start for start, end in itertools.pairwise(offsets)]
     if offsets[:1] != (0,) or offsets[-1] == 0 or min(lengths) < 0:
         raise ValueError(f"cu_seqlens={list(offsets)} must start at 0, never decrease, and hold at least one token")
@@ -33,13 +33,14 @@ def document_lengths(offsets: tuple[int, ...], multiple: int = 1, name: str = ""
 
 
 def offsets_of(cu_seqlens: Tensor) -> tuple[int, ...]:
-    """By value, for caches: a tensor's identity says nothing once it is changed in place."""
+    """Returns `cu_seqlens` as a tuple, for a cache's key: the tensor itself may be changed in place."""
     if cu_seqlens.dim() != 1 or cu_seqlens.is_floating_point():
         raise ValueError(f"cu_seqlens must be a 1-D integer tensor; got {cu_seqlens.dtype} {list(cu_seqlens.shape)}")
     return tuple(cu_seqlens.tolist())
 
 
 def check_share(total: int, share: int, ranks: int) -> None:
+    """Checks that the ranks' shares add up to the tokens in `cu_seqlens`."""
     if share * ranks != total:
         raise ValueError(
             f"cu_seqlens holds {total} tokens, but {ranks} ranks with {share} each hold {share * ranks}: "
@@ -48,7 +49,7 @@ def check_share(total: int, share: int, ranks: int) -> None:
 
 
 def whole_mask(mask: Tensor, batch: int, heads: int, length: int) -> Tensor:
-    """A view that is `[B or 1, Hq or 1, S, S]`."""
+    """Checks that `mask` covers the whole sequence, and returns a view of it that is `[B or 1, Hq or 1, S, S]`."""
     full = (batch, heads, length, length)
     if mask.dtype != torch.bool or mask.dim() != 4 or any(n not in (1, wanted) for n, wanted in zip(mask.shape, full)):
         raise ValueError(

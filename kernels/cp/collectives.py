@@ -13,28 +13,29 @@ _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_t
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
-def place_in(group: Any) -> tuple[int, int]:
-    """The size of the group, and this process's rank within it."""
+def size_and_rank(group: Any) -> tuple[int, int]:
+    """Returns the size of the group, and this process's rank within it."""
     if (rank := dist.get_rank(group)) < 0:
         raise ValueError(f"global rank {dist.get_rank()} is not a member of the context-parallel group")
     return dist.get_world_size(group), rank
 
 
 def all_gather(share: Tensor, group: Any) -> Tensor:
-    """Along the first axis, in rank order."""
+    """Concatenates all ranks' shares along the first axis, in rank order."""
     gathered = share.new_empty(len(share) * dist.get_world_size(group), *share.shape[1:])
     _all_gather(gathered, share.contiguous(), group=group)
     return gathered
 
 
 def reduce_scatter(gathered: Tensor, group: Any) -> Tensor:
+    """Sums over the ranks, and returns this rank's part of the first axis."""
     share = gathered.new_empty(len(gathered) // dist.get_world_size(group), *gathered.shape[1:])
     _reduce_scatter(share, gathered.contiguous(), group=group)
     return share
 
 
 def all_to_all(x: Tensor, group: Any, split: int, join: int) -> Tensor:
-    """Part r of axis `split` goes to rank r; what arrives is joined in rank order along axis `join`."""
+    """Sends part r of axis `split` to rank r, and joins what arrives in rank order along axis `join`."""
     parts = x.unflatten(split, (dist.get_world_size(group), -1)).movedim(split, 0).contiguous()
     arrived = torch.empty_like(parts)
     dist.all_to_all_single(arrived, parts, group=group)
@@ -43,7 +44,7 @@ def all_to_all(x: Tensor, group: Any, split: int, join: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Transfer:
-    """Communication under way. `read` makes sense only once every work has been waited for."""
+    """Communication under way. `read` returns what arrived, and may be called only once every work is waited for."""
 
     works: Sequence[Any]
     read: Callable[[], list[Tensor]]
@@ -56,13 +57,14 @@ class Transfer:
 
 
 def pack(tensors: Sequence[Tensor]) -> Tensor:
-    """One message from tensors that differ only in their dtype and last axis."""
+    """Joins tensors that differ only in their dtype and last axis into one message."""
     if len(tensors) == 1:
         return tensors[0].contiguous()
     return torch.cat([_dense(x).view(torch.uint8) for x in tensors], -1)
 
 
 def unpack(message: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    """Undoes `pack`, into tensors with the shapes and dtypes of `like`."""
     if len(like) == 1:
         return [message]
     parts = message.split([x.shape[-1] * x.element_size() for x in like], -1)
@@ -74,7 +76,7 @@ def _dense(x: Tensor) -> Tensor:
 
 
 def ring_shift(tensors: Sequence[Tensor], group: Any, ranks: int, rank: int) -> Transfer:
-    """Sends to the next rank, and receives the like from the one before."""
+    """Starts sending to the next rank, and receiving tensors of the same shapes from the one before."""
     sent, group = pack(tensors), group or dist.group.WORLD
     arriving = torch.empty_like(sent)
     send = dist.P2POp(dist.isend, sent, group=group, group_peer=(rank + 1) % ranks)
@@ -85,9 +87,9 @@ def ring_shift(tensors: Sequence[Tensor], group: Any, ranks: int, rank: int) -> 
 def exchange(
     outgoing: dict[int, Sequence[Tensor]], incoming: dict[int, Sequence[Tensor]], group: Any, device: torch.device
 ) -> Transfer:
-    """Sends tensors to some ranks, and receives tensors like those of `incoming` from others, listed in its order.
+    """Starts sending `outgoing`, and receiving tensors shaped like those of `incoming`, in its order. Keys are ranks.
 
-    Every rank of the group takes part, if only with nothing.
+    Every rank of the group must call it, even one with nothing to send or receive.
     """
     ranks = range(dist.get_world_size(group))
     sizes = [[sum(x.nbytes for x in table.get(rank, ())) for rank in ranks] for table in (incoming, outgoing)]

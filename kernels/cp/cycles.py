@@ -13,7 +13,10 @@ _EXCEPTIONS = {1: "0", 2: "01", 4: "0123 0321", 6: "012345 021354 041532 052431"
 
 @functools.cache
 def hamiltonian_cycles(ranks: int) -> Cycles:
-    """`ranks - 1` cycles, which use every link once; but 2 for four ranks and 4 for six. The same in every process."""
+    """Returns `ranks - 1` cycles through all ranks, which use every directed link once; the same in every process.
+
+    Four ranks have only 2 such cycles, and six have 4.
+    """
     if ranks < 1:
         raise ValueError(f"ranks={ranks} must be at least 1")
     if ranks in _EXCEPTIONS:
@@ -33,11 +36,12 @@ def hamiltonian_cycles(ranks: int) -> Cycles:
 
 
 def successors(cycle: Sequence[int]) -> dict[int, int]:
+    """Maps each rank to the next one in the cycle."""
     return dict(itertools.pairwise([*cycle, cycle[0]]))
 
 
 def _path_across(cycles: Cycles) -> tuple[list[int], dict[int, int]]:
-    """A path through all ranks with one link from each cycle, and the cycle of the link that leaves each rank.
+    """Finds a path through all ranks with one link from each cycle, and the cycle of the link that leaves each rank.
 
     A seeded hill climb: add a link of an unused cycle at a loose end, in place of the one link that is in its way.
     """
@@ -82,6 +86,7 @@ def _path_across(cycles: Cycles) -> tuple[list[int], dict[int, int]]:
 
 
 def checked_cycles(cycles: Sequence[Sequence[int]], ranks: int) -> Cycles:
+    """Returns a caller's cycles as tuples, after checking that each visits every rank and that none share a link."""
     if not cycles:
         raise ValueError("cycles is empty; give at least one, or None for as many as there are")
     used: dict[tuple[int, int], int] = {}

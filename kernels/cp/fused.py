@@ -85,7 +85,7 @@ def _flash_takes(q: Tensor, v: Tensor) -> bool:
 
 
 def _operands(scale: float, q: Tensor, *others: Tensor) -> tuple[float, list[Tensor]]:
-    """A positive scale, and tensors of one width that a fused kernel can take."""
+    """Returns a positive scale, and the tensors padded to one width that a fused kernel can take."""
     if scale <= 0:  # fused kernels scale their minus infinity too, and give NaN
         q, scale = (-q, -scale) if scale else (q * 0, 1.0)
     tensors = [q, *others]
@@ -108,7 +108,7 @@ def _restored(gradients: Any, scale: float, q: Tensor, v: Tensor) -> Gradients:
 
 
 def _bias(mask: Tensor | None, q: Tensor) -> Tensor | None:
-    """`q` is `[B,H,Sq,D]`. The efficient kernel wants every row of a bias aligned."""
+    """Turns a mask into a bias for `q [B,H,Sq,D]`, with every row aligned as the efficient kernel needs."""
     if mask is None:
         return None
     keys = mask.shape[-1]
@@ -130,10 +130,10 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, mask: 
     if _on_cpu(q):
         out, lse = _cpu_forward(*tensors, 0.0, causal, attn_mask=bias, scale=scale)
         if math.isnan(tensors[0].sum() + tensors[1].sum()):  # it takes a row of NaN for an empty one, and gives zeros
-            spoilt = (
+            has_nan = (
                 q.isnan().any(-1).mT | k.isnan().any((1, 3)).repeat_interleave(q.shape[2] // k.shape[2], 1)[..., None]
             )
-            out, lse = out.masked_fill(spoilt[..., None], math.nan), lse.masked_fill(spoilt, math.nan)
+            out, lse = out.masked_fill(has_nan[..., None], math.nan), lse.masked_fill(has_nan, math.nan)
     else:
         out, lse, _, _ = aten._scaled_dot_product_efficient_attention(*tensors, bias, True, 0.0, causal, scale=scale)
         lse = lse[..., : q.shape[1]]
@@ -171,7 +171,7 @@ def _backward(
 
 
 def _as_documents(q: Tensor, k: Tensor) -> Documents:
-    """Given a batch, flash may split the keys among blocks, and then writes past the end of lse."""
+    """Describes a batch as packed documents. Given a batch, flash may split the keys and write past the end of lse."""
     return Documents((q.shape[1],) * len(q), (k.shape[1],) * len(k), q.device)
 
 

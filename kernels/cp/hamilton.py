@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from .algorithm import Job
-from .collectives import Transfer, exchange, pack, place_in, unpack
+from .collectives import Transfer, exchange, pack, size_and_rank, unpack
 from .cycles import Cycles, checked_cycles, hamiltonian_cycles
 from .local import LocalKernel
 from .ring import Steps, ZigzagRing
 
 
 class Hamilton(ZigzagRing):
+    """A ring whose every step sends one piece of the keys along each cycle."""
+
     def __init__(self, cycles: Cycles, rank: int) -> None:
         self.targets, self.sources = (
             [cycle[(cycle.index(rank) + way) % len(cycle)] for cycle in cycles] for way in (1, -1)
@@ -40,10 +42,11 @@ def hamilton_attention(
     cycles: Sequence[Sequence[int]] | None = None,
     local: LocalKernel | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Full attention on `[B,S/ranks,H,D]`, or `[T/ranks,H,D]` with `cu_seqlens`; any equal split of each document.
+    """Runs full attention on `[B,S/ranks,H,D]`, or on `[T/ranks,H,D]` with `cu_seqlens`, over several rings at once.
 
-    `cycles` lists each ring's ranks in order, and defaults to `hamiltonian_cycles(ranks)`.
+    Any equal split of each document will do. `cycles` lists each ring's ranks in order, and defaults to
+    `hamiltonian_cycles(ranks)`.
     """
-    ranks, rank = place_in(group)
+    ranks, rank = size_and_rank(group)
     rings = hamiltonian_cycles(ranks) if cycles is None else checked_cycles(cycles, ranks)
     return Hamilton(rings, rank).attend(q, k, v, cu_seqlens, group, scale, False, local)

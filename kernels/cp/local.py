@@ -43,7 +43,7 @@ class LocalKernel(abc.ABC):
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, mask: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """`out [B,Sq,Hq,Dv]` and the natural-log `lse [B,Hq,Sq]` in float32: 0 and -inf for a row that sees no key."""
+        """Returns `out [B,Sq,Hq,Dv]` and the natural-log float32 `lse [B,Hq,Sq]`: 0 and -inf where no key is seen."""
 
     @abc.abstractmethod
     def backward(
@@ -59,12 +59,15 @@ class LocalKernel(abc.ABC):
         causal: bool,
         mask: Tensor | None,
     ) -> Gradients:
-        """This block's part of dq, dk and dv, given `out` and `lse` over all blocks. An `lse` of -inf arrives as 0."""
+        """Returns this block's part of dq, dk and dv, given `out` and `lse` over all blocks.
+
+        An `lse` of -inf arrives as 0.
+        """
 
     def forward_packed(
         self, q: Tensor, k: Tensor, v: Tensor, documents: Documents, *, scale: float, causal: bool
     ) -> tuple[Tensor, Tensor]:
-        """The same within each document, with B = 1. Override this pair if the kernel takes offsets."""
+        """Runs `forward` on each document, with B = 1. A kernel that takes offsets overrides both packed methods."""
         split = zip(q.split(documents.q_lens, 1), *(x.split(documents.kv_lens, 1) for x in (k, v)))
         outs, lses = zip(*(self.forward(*document, scale=scale, causal=causal, mask=None) for document in split))
         return torch.cat(outs, 1), torch.cat(lses, 2)
@@ -82,6 +85,7 @@ class LocalKernel(abc.ABC):
         scale: float,
         causal: bool,
     ) -> Gradients:
+        """Runs `backward` on each document."""
         rows, keys = documents.q_lens, documents.kv_lens
         inputs = q.split(rows, 1), k.split(keys, 1), v.split(keys, 1)
         split = zip(*inputs, out.split(rows, 1), lse.split(rows, 2), grad_out.split(rows, 1))
@@ -90,7 +94,7 @@ class LocalKernel(abc.ABC):
 
 
 def merge(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> tuple[Tensor, Tensor]:
-    """Attention over two sets of keys, from that over each. Here `lse` has the axes of `out`, the last of size 1.
+    """Merges the results of attention over two sets of keys. Here `lse` has the axes of `out`, the last of size 1.
 
     The new lse is float64, so that its rounding does not grow with the number of merges.
     """

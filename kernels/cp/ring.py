@@ -11,14 +11,16 @@ from torch import Tensor
 
 from .algorithm import Algorithm, Block, Job, L, Queries, Rows, add, take
 from .arguments import check_inputs, check_share, document_lengths, offsets_of, whole_mask
-from .collectives import Transfer, place_in, ring_shift
+from .collectives import Transfer, ring_shift, size_and_rank
 from .local import Documents, LocalKernel
 
 
 class Ring(Algorithm[L]):
+    """The ring's loop. A subclass says which block to compute at each step."""
+
     @abc.abstractmethod
     def block(self, job: Job[L], step: int) -> Block | None:
-        """What to compute with the keys that have come `step` ranks; None if nothing of them is visible."""
+        """Returns what to compute with the keys from `step` ranks back, or None if none of them is visible."""
 
     def shift(self, job: Job[L], tensors: Sequence[Tensor]) -> Transfer:
         return ring_shift(tensors, job.group, job.ranks, job.rank)
@@ -30,7 +32,7 @@ class Ring(Algorithm[L]):
         return visiting
 
     def forward(self, job: Job[L], q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
-        out, lse = job.nothing_seen(q)
+        out, lse = job.empty_result(q)
         for step in range(job.ranks):
             transfer = self.shift(job, [kv]) if step < job.ranks - 1 else None
             if block := self.block(job, step):
@@ -44,10 +46,15 @@ class Ring(Algorithm[L]):
         return out, lse
 
     def backward(self, job: Job[L], queries: Queries, kv: Tensor) -> tuple[Tensor, Tensor]:
-        """A block's gradient follows one step behind it, in the next block's message, so that neither is waited for."""
+        """Sends K and V round the ring again, and returns dq and dkv.
+
+        A block's gradient follows one step behind it, in the next block's message, so that neither is waited for.
+        """
         own, dq, dkv = kv, *(x.new_zeros(x.shape, dtype=torch.float32) for x in (queries.q, kv))
         for step in range(job.ranks):
-            outgoing = [kv] * (step < job.ranks - 1) + [dkv] * (step > 0)
+            outgoing = [kv] if step < job.ranks - 1 else []
+            if step > 0:
+                outgoing.append(dkv)
             transfer = self.shift(job, outgoing) if outgoing else None
             if block := self.block(job, step):
                 part_dq, part_dkv = job.backward(block, queries, self.keys_for_backward(own, kv))
@@ -71,7 +78,7 @@ class Steps:
 
 @functools.lru_cache(maxsize=64)
 def steps(shares: tuple[int, ...], causal: bool, device: torch.device) -> Steps:
-    """`shares` is how many tokens of each document a rank holds.
+    """Returns the three blocks of a zigzag ring. `shares` is how many tokens of each document a rank holds.
 
     Under zigzag, all queries see an earlier rank's first chunk, and the second chunk sees all of a later rank's.
     """
@@ -107,8 +114,9 @@ class ZigzagRing(Ring[Steps]):
         causal: bool,
         local: LocalKernel | None,
     ) -> tuple[Tensor, Tensor]:
+        """Does the work of `ring_attention`."""
         check_inputs(q, k, v, "BSHD" if cu_seqlens is None else "THD")
-        ranks, share = place_in(group)[0], q.shape[-3]
+        ranks, share = size_and_rank(group)[0], q.shape[-3]
         offsets = (0, share * ranks) if cu_seqlens is None else offsets_of(cu_seqlens)
         lengths = (
             document_lengths(offsets, 2 * ranks, "2 * ranks") if causal else document_lengths(offsets, ranks, "ranks")
@@ -123,6 +131,8 @@ class ZigzagRing(Ring[Steps]):
 
 @dataclass(frozen=True)
 class Visibility:
+    """What decides which keys a query of the masked ring sees."""
+
     share: int  # tokens on each rank
     real: int  # tokens that are not padding
     causal: bool
@@ -143,8 +153,9 @@ class MaskedRing(Ring[Visibility]):
         length: int | None,
         local: LocalKernel | None = None,
     ) -> tuple[Tensor, Tensor]:
+        """Does the work of `masked_ring_attention`."""
         check_inputs(q, k, v, "BSHD")
-        total = q.shape[1] * place_in(group)[0]
+        total = q.shape[1] * size_and_rank(group)[0]
         if length is not None and not 0 <= length <= total:
             raise ValueError(f"length={length} must lie in 0..{total}, the tokens that the ranks hold")
         mask = None if mask is None else whole_mask(mask, len(q), q.shape[2], total)
@@ -155,21 +166,22 @@ class MaskedRing(Ring[Visibility]):
         return job.rank
 
     def real_keys(self, job: Job[Visibility], owner: int) -> int:
+        """Returns the number of real tokens from the start of `owner`'s share to the sequence's end."""
         return job.layout.real - owner * job.layout.share
 
     def block(self, job: Job[Visibility], step: int) -> Block | None:
-        seen, position = job.layout, self.position(job)
+        layout, position = job.layout, self.position(job)
         owner = (position - step) % job.ranks
-        keys = min(self.real_keys(job, owner), seen.share)
-        if keys <= 0 or (seen.causal and owner > position):
+        keys = min(self.real_keys(job, owner), layout.share)
+        if keys <= 0 or (layout.causal and owner > position):
             return None
-        diagonal = seen.causal and owner == position
-        if seen.mask is None and (keys == seen.share or not diagonal):
+        diagonal = layout.causal and owner == position
+        if layout.mask is None and (keys == layout.share or not diagonal):
             return Block(keys=slice(keys), causal=diagonal)
-        if seen.mask is None:
-            mask = torch.ones(1, 1, seen.share, keys, dtype=torch.bool, device=seen.device)
+        if layout.mask is None:
+            mask = torch.ones(1, 1, layout.share, keys, dtype=torch.bool, device=layout.device)
         else:
-            mask = seen.mask.narrow(2, position * seen.share, seen.share).narrow(3, owner * seen.share, keys)
+            mask = layout.mask.narrow(2, position * layout.share, layout.share).narrow(3, owner * layout.share, keys)
         mask = mask.tril() if diagonal else mask
         return Block(keys=slice(keys), mask=None if mask.all() else mask) if mask.any() else None
 
@@ -185,7 +197,7 @@ def ring_attention(
     causal: bool = False,
     local: LocalKernel | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """On `[B,S/ranks,H,D]`, or `[T/ranks,H,D]` with `cu_seqlens`. Each document is split zigzag.
+    """Runs ring attention on `[B,S/ranks,H,D]`, or `[T/ranks,H,D]` with `cu_seqlens`. Each document is split zigzag.
 
     Without `causal`, any split that gives every rank an equal part of each document will do.
     """
@@ -204,5 +216,8 @@ def masked_ring_attention(
     length: int | None = None,
     local: LocalKernel | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """On `[B,S/ranks,H,D]`, split contiguously, with the whole `mask`. Keys from `length` on are hidden padding."""
+    """Runs ring attention on `[B,S/ranks,H,D]`, split contiguously, under the whole sequence's `mask`.
+
+    Keys from `length` on are padding, and are hidden.
+    """
     return MaskedRing().attend(q, k, v, mask, group, scale, causal, length, local)

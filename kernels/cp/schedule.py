@@ -14,12 +14,14 @@ Rounds = tuple[tuple[int, ...], ...]  # each rank's task in each round, or IDLE
 IDLE = -1
 _MOST_CELLS = 1024  # along each side of the mask that is clustered
 _MOST_LOAD = 6  # of a rank's links in one round, in blocks: K and V count 2, a Q or a result 1
-_REFINEMENTS = 4
+_REFINEMENTS = 4  # iterations of 2-means for each split
 
 
 @dataclass(frozen=True)
 class AdaptivePlan:
-    order: Tensor  # the token at each place; rank r holds part r
+    """The order of the tokens and the schedule, from `adaptive_plan`."""
+
+    order: Tensor  # the token at each position; rank r holds part r
     rounds: Rounds
     mask: Tensor  # with its rows and columns in that order
     whole: frozenset[int]  # tasks in which nothing is hidden
@@ -30,9 +32,10 @@ class AdaptivePlan:
 
 
 def adaptive_plan(mask: Tensor, ranks: int, order: Tensor | None = None) -> AdaptivePlan:
-    """For a boolean mask `[B or 1, Hq or 1, S, S]`; the same on every rank. It serves every layer that has this mask.
+    """Makes the plan for a boolean mask `[B or 1, Hq or 1, S, S]`; every rank gets the same one.
 
-    `order` defaults to `adaptive_order(mask, ranks)`. With `torch.arange(S)` the split stays contiguous.
+    It serves every layer that has this mask. `order` defaults to `adaptive_order(mask, ranks)`. With `torch.arange(S)`
+    the split stays contiguous.
     """
     length = _checked_length(mask, ranks)
     order = adaptive_order(mask, ranks) if order is None else order.cpu()
@@ -45,7 +48,7 @@ def adaptive_plan(mask: Tensor, ranks: int, order: Tensor | None = None) -> Adap
 
 
 def adaptive_order(mask: Tensor, ranks: int) -> Tensor:
-    """Puts tokens whose rows of the mask are alike on one rank, if that saves rounds, or else tasks."""
+    """Orders the tokens so that those with similar rows of the mask share a rank, if that saves rounds or tasks."""
     length = _checked_length(mask, ranks)
     visible, size = mask.any((0, 1)), -(-length // _MOST_CELLS)
     cells = F.pad(visible, (0, -length % size) * 2).unflatten(0, (-1, size)).unflatten(2, (-1, size)).any((1, 3))
@@ -62,9 +65,9 @@ def adaptive_order(mask: Tensor, ranks: int) -> Tensor:
 
 
 def _bisected(rows: Tensor, members: Tensor, parts: int) -> Tensor:
-    """`members` in `parts` equal clusters, by repeated 2-means.
+    """Orders `members` into `parts` equal clusters, by repeated 2-means.
 
-    All numbers are whole and so exact: principal components could come out differently on two ranks.
+    It computes only with whole numbers, which are exact: principal components could come out differently on two ranks.
     """
     left = len(members) * (parts // 2) // parts
     if not left:
@@ -83,7 +86,7 @@ def _bisected(rows: Tensor, members: Tensor, parts: int) -> Tensor:
 
 @functools.lru_cache(maxsize=64)
 def schedule(tasks: frozenset[int], ranks: int) -> Rounds:
-    """Ranks first take tasks of their own queries, fetching the keys; those left idle borrow another's queries."""
+    """Assigns tasks to ranks in rounds. Ranks first take those of their own queries; idle ones borrow another's."""
     pending, returning = set(tasks), [0] * ranks
     rounds: list[tuple[int, ...]] = []
     while pending or not rounds:

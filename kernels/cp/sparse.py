@@ -8,14 +8,14 @@ from torch import Tensor
 
 from ..indexer_loss import IndexerLoss, LossProblem
 from ..sparse import Gathered, SparseProblem
-from .collectives import all_gather, place_in, reduce_scatter
+from .collectives import all_gather, reduce_scatter, size_and_rank
 
 
 class _Split:
     """Which tokens of `[B,S,D]` each rank holds."""
 
     def __init__(self, keys: Tensor, group: Any, zigzag: bool) -> None:
-        self.group, (ranks, rank), share = group, place_in(group), keys.shape[1]
+        self.group, (ranks, rank), share = group, size_and_rank(group), keys.shape[1]
         if zigzag and share % 2:
             raise ValueError(f"{share * ranks} tokens do not split into 2 * ranks = {2 * ranks} chunks; pad them")
         self.order = torch.arange(share * ranks, device=keys.device)
@@ -53,9 +53,10 @@ def sparse_mla_attention(
     zigzag: bool = False,
     local: Gathered | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`out` and `lse [B,S/ranks,H]`. Tokens are split contiguously, or zigzag; `indices` holds global positions.
+    """Runs sparse MLA over all ranks' keys, and returns this rank's `out` and `lse [B,S/ranks,H]`.
 
-    The gradient of `sinks` is this rank's part, as for any replicated parameter.
+    Tokens are split contiguously, or zigzag; `indices` holds global positions. The gradient of `sinks` is this rank's
+    part, as for any replicated parameter.
     """
     _check(q, kv, indices)
     split, width = _Split(kv, group, zigzag), q.shape[-1]
@@ -90,7 +91,7 @@ class _SparseMla(torch.autograd.Function):
 
 
 class _AllKeys(torch.autograd.Function):
-    """In float32, so that the ranks' gradients are added before they are rounded."""
+    """Gathers the keys as float32, so that the ranks' gradients are added before they are rounded."""
 
     @staticmethod
     def forward(ctx: Any, share: Tensor, split: _Split) -> Tensor:
@@ -103,6 +104,8 @@ class _AllKeys(torch.autograd.Function):
 
 
 class SharedLoss:
+    """Does the work of `indexer_loss`, as a class so that a variant can change `count`."""
+
     def __call__(
         self, problem: LossProblem, group: Any, length: int | None, zigzag: bool, local: IndexerLoss | None = None
     ) -> Tensor:
@@ -116,7 +119,7 @@ class SharedLoss:
         return (local or IndexerLoss())(problem.but(k=keys, loss_mask=kept, count=count))
 
     def count(self, kept: Tensor, group: Any) -> Tensor:
-        """The mean is over the rows of all ranks."""
+        """Counts the kept rows of all ranks, since the mean is over all of them."""
         count = kept.sum()
         dist.all_reduce(count, group=group)
         return count
@@ -137,6 +140,6 @@ def indexer_loss(
     zigzag: bool = False,
     local: IndexerLoss | None = None,
 ) -> Tensor:
-    """This rank's part of the loss: the parts add up to the whole. Rows from `length` on are padding."""
+    """Returns this rank's part of the loss; the ranks' parts add up to the whole. Rows from `length` on are padding."""
     problem = LossProblem(q, k, w, indices, target, q.shape[-1] ** -0.5 if scale is None else scale, coeff, loss_mask)
     return SharedLoss()(problem, group, length, zigzag, local)

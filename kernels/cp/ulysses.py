@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .algorithm import Algorithm, Block, Job, Queries
 from .arguments import check_inputs, check_share, document_lengths, offsets_of, whole_mask
-from .collectives import all_to_all, place_in
+from .collectives import all_to_all, size_and_rank
 from .local import Documents, LocalKernel
 from .ring import masked_ring_attention, ring_attention
 
@@ -21,8 +21,8 @@ Attention = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 _TOKENS, _HEADS = 1, 2
 
 
-class _Trade(torch.autograd.Function):
-    """Each head goes to `copies` ranks."""
+class _AllToAll(torch.autograd.Function):
+    """A differentiable all-to-all, in which each head goes to `copies` ranks."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Any, split: int, join: int, copies: int) -> Tensor:
@@ -39,28 +39,31 @@ class _Trade(torch.autograd.Function):
 
 def on_own_heads(attend: Attention, q: Tensor, k: Tensor, v: Tensor, group: Any) -> tuple[Tensor, Tensor]:
     """Runs `attend` on this rank's heads of all the group's tokens. KV heads that do not divide are repeated."""
-    ranks = place_in(group)[0]
+    ranks = size_and_rank(group)[0]
     if q.shape[_HEADS] % ranks:
         raise ValueError(f"Ulysses gives each rank whole heads, and {q.shape[_HEADS]} do not divide by {ranks} ranks")
     copies = ranks // math.gcd(ranks, k.shape[_HEADS])
-    kv = _Trade.apply(torch.cat([k, v], -1), group, _HEADS, _TOKENS, copies)
-    out, lse = attend(_Trade.apply(q, group, _HEADS, _TOKENS, 1), *kv.split([k.shape[-1], v.shape[-1]], -1))
-    return _Trade.apply(out, group, _TOKENS, _HEADS, 1), all_to_all(lse.mT, group, _TOKENS, _HEADS).mT
+    kv = _AllToAll.apply(torch.cat([k, v], -1), group, _HEADS, _TOKENS, copies)
+    out, lse = attend(_AllToAll.apply(q, group, _HEADS, _TOKENS, 1), *kv.split([k.shape[-1], v.shape[-1]], -1))
+    return _AllToAll.apply(out, group, _TOKENS, _HEADS, 1), all_to_all(lse.mT, group, _TOKENS, _HEADS).mT
 
 
 def own_heads(mask: Tensor, group: Any) -> Tensor:
-    ranks, rank = place_in(group)
+    """Returns the part of a mask for the heads that this rank gets."""
+    ranks, rank = size_and_rank(group)
     return mask if mask.shape[1] == 1 else mask.tensor_split(ranks, 1)[rank]
 
 
 def axes_of(mesh: Any) -> tuple[Any, Any]:
-    """The groups across and within the rows of a mesh."""
+    """Returns the groups across and within the rows of a mesh."""
     if mesh.ndim != 2:
         raise ValueError(f"mesh must have two axes, the ring's and then Ulysses'; its shape is {list(mesh.shape)}")
     return mesh.get_group(0), mesh.get_group(1)
 
 
-class _Alone(Algorithm[Block]):
+class _OneBlock(Algorithm[Block]):
+    """Calls the local kernel once, with no communication."""
+
     def forward(self, job: Job[Block], q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
         return job.forward(job.layout, q, kv)
 
@@ -80,9 +83,12 @@ def ulysses_attention(
     causal: bool = False,
     local: LocalKernel | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """On `[B,S/ranks,H,D]` with the whole `mask`, or on `[T/ranks,H,D]` with `cu_seqlens`; split contiguously."""
+    """Runs Ulysses on `[B,S/ranks,H,D]` with the whole `mask`, or on `[T/ranks,H,D]` with `cu_seqlens`.
+
+    Tokens are split contiguously.
+    """
     check_inputs(q, k, v, "BSHD" if cu_seqlens is None else "THD")
-    ranks, block = place_in(group)[0], Block(causal=causal)
+    ranks, block = size_and_rank(group)[0], Block(causal=causal)
     if cu_seqlens is not None:
         if mask is not None:
             raise ValueError("mask and cu_seqlens cannot be combined: put the documents in the mask")
@@ -92,7 +98,7 @@ def ulysses_attention(
     elif mask is not None:
         mask = own_heads(whole_mask(mask, len(q), q.shape[2], q.shape[1] * ranks), group)
         block = Block(mask=mask.tril() if causal else mask)
-    attend = functools.partial(_Alone(), layout=block, group=group, scale=scale, local=local)
+    attend = functools.partial(_OneBlock(), layout=block, group=group, scale=scale, local=local)
     if cu_seqlens is None:
         return on_own_heads(attend, q, k, v, group)
     out, lse = on_own_heads(attend, q[None], k[None], v[None], group)
@@ -109,7 +115,10 @@ def hybrid_attention(
     causal: bool = False,
     local: LocalKernel | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """On `[B,S/ranks,H,D]`. The sequence is split zigzag over the mesh's rows, and each row's share contiguously."""
+    """Runs a ring across a mesh's rows and Ulysses within each, on `[B,S/ranks,H,D]`.
+
+    The sequence is split zigzag over the rows, and each row's share contiguously.
+    """
     check_inputs(q, k, v, "BSHD")
     ring, row = axes_of(mesh)
     attend = functools.partial(ring_attention, group=ring, scale=scale, causal=causal, local=local)
@@ -128,7 +137,10 @@ def masked_hybrid_attention(
     length: int | None = None,
     local: LocalKernel | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """On `[B,S/ranks,H,D]`, split contiguously over the whole mesh; the rest is as for `masked_ring_attention`."""
+    """Runs `masked_ring_attention` across a mesh's rows and Ulysses within each, on `[B,S/ranks,H,D]`.
+
+    The sequence is split contiguously over the whole mesh.
+    """
     check_inputs(q, k, v, "BSHD")
     ring, row = axes_of(mesh)
     if mask is not None:

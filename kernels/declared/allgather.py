@@ -1,3 +1,5 @@
+"""The all-gather kernel of `kernels.allgather`."""
+
 from typing import Any
 
 from torch import Tensor

@@ -18,7 +18,7 @@ _CAUSAL = {"causal": [True]}
 
 
 def _mesh(ranks: int) -> dict[str, int]:
-    """Two ranks to a row; three where only that divides."""
+    """Returns the mesh's shape: rows of two ranks if that divides, else of three, else of one."""
     row = next(n for n in (2, 3, 1) if ranks % n == 0)
     return {"ring": ranks // row, "ulysses": row}
 
@@ -118,7 +118,7 @@ def hybrid_cp(q: Tensor, k: Tensor, v: Tensor, *, mesh: Any, scale: float, causa
 def hybrid_mask_cp(
     q: Tensor, k: Tensor, v: Tensor, *, mesh: Any, seqlens: Tensor, scale: float, causal: bool, mask: Mask
 ) -> Results:
-    """The hybrid under any mask, hiding the padding itself"""
+    """Ulysses within a ring, under any mask, hiding the padding itself"""
     length = int(seqlens[0])
     return cp.masked_hybrid_attention(q, k, v, mesh=mesh, mask=mask, scale=scale, causal=causal, length=length)
 
@@ -133,7 +133,7 @@ def hamilton_cp(q: Tensor, k: Tensor, v: Tensor, *, group: Any, scale: float) ->
 def hamilton_packed_cp(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, *, group: Any, scale: float
 ) -> Results:
-    """The same within packed documents"""
+    """Full attention within packed documents, over several rings at once"""
     return cp.hamilton_attention(q, k, v, cu_seqlens_q, group=group, scale=scale)
 
 
@@ -143,6 +143,8 @@ def _square(mask: Mask, length: int, device: torch.device | str) -> Tensor:
 
 
 def _clustered(parts: Callable[[int], int]) -> dict[str, Any]:
+    """Returns the keywords of `kernel` that split the tokens by `adaptive_order`, into `parts(ranks)` clusters."""
+
     def partition(cu_seqlens: Tensor, ranks: int, rank: int, mask: Mask) -> Tensor:
         length = int(cu_seqlens[-1])
         order = torch.arange(length) if mask is None else cp.adaptive_order(_square(mask, length, "cpu"), parts(ranks))
@@ -152,7 +154,7 @@ def _clustered(parts: Callable[[int], int]) -> dict[str, Any]:
 
 
 def _plan(q: Tensor, mask: Mask, causal: bool, ranks: int, parts: int) -> Any:
-    """A partition is not told of `causal`, so only the schedule takes that into account."""
+    """Makes the adaptive plan. A partition is not told of `causal`, so only the schedule takes that into account."""
     visible = _square(mask, q.shape[1] * ranks, q.device)
     order = torch.arange(visible.shape[-1]) if mask is None else cp.adaptive_order(visible, parts)
     return cp.adaptive_plan(visible.tril() if causal else visible, parts, order)

@@ -1,3 +1,5 @@
+"""Top-k, the indexer and its loss in plain PyTorch. Each `declare_*` also serves their variants."""
+
 from collections.abc import Callable
 from typing import Any
 

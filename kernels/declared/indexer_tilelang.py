@@ -1,3 +1,5 @@
+"""The indexer and its loss of `kernels.tilelang`, with each back end."""
+
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +13,7 @@ _SCRATCH_BYTES = 2**19
 
 
 def declare_backend(backend: str, **keywords: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """The indexer and its loss."""
+    """Declares the indexer and its loss with this back end."""
 
     def indexer(
         q: Tensor,

@@ -10,6 +10,7 @@ from ...fixtures import Case, Space, attention_inputs
 
 
 def strided(kind: str, *tensors: str) -> Callable[[Case], bool]:
+    """Returns a predicate: whether any of these tensors has strides of this kind."""
     return lambda case: any(case.strides.get(name) == kind for name in tensors)
 
 
@@ -36,7 +37,7 @@ def has_a_very_low_row(case: Case) -> bool:
 
 
 def _sdpa_inputs(case: Case) -> tuple[dict[str, Tensor], Tensor]:
-    """The inputs and which keys are visible, with causal aligned top left as SDPA has it."""
+    """Returns the case's inputs and which keys are visible, with causal aligned top left as SDPA has it."""
     case = case.one_period()
     inputs = attention_inputs(case, Space(causal_align="top_left"))
     visible = torch.ones(case.q_len, case.kv_len, dtype=torch.bool)

@@ -1,3 +1,5 @@
+"""Sparse and compressed MLA in plain PyTorch."""
+
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +13,7 @@ from ..sparse import Gathered, SparseProblem
 def declare_sparse(
     implementation: Callable[[SparseProblem], tuple[Tensor, Tensor]], summary: str = "", **keywords: Any
 ) -> Callable[..., Any]:
-    """Declares a gathering kernel, or a variant of one, with every option of its op."""
+    """Declares a sparse MLA kernel, with every option of its op."""
 
     def sparse(
         q: Tensor,
@@ -31,6 +33,8 @@ def declare_sparse(
 
 
 def declare_compressed(implementation: Lowered, summary: str = "", **keywords: Any) -> Callable[..., Any]:
+    """Declares a compressed MLA kernel, with every option of its op."""
+
     def compressed(
         q: Tensor,
         kv: Tensor,
@@ -68,10 +72,13 @@ def declare_compressed(implementation: Lowered, summary: str = "", **keywords: A
 
 
 def gathered(q: Tensor, kv: Tensor, indices: Tensor, *, scale: float, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Calls `Gathered` with the arguments that `Lowered` passes."""
     return Gathered()(SparseProblem(q, kv, indices, scale, q.shape[-1], sinks))
 
 
 torch_sparse_mla = declare_sparse(Gathered(), "Sparse MLA in plain PyTorch, with every option", deterministic=True)
-torch_compressed_mla = declare_compressed(Lowered(gathered), "Compressed MLA on top of it", deterministic=True)
+torch_compressed_mla = declare_compressed(
+    Lowered(gathered), "Compressed MLA on top of torch_sparse_mla", deterministic=True
+)
 
 QUICK = ["torch_sparse_mla", "torch_compressed_mla"]

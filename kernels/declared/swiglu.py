@@ -1,3 +1,5 @@
+"""SwiGLU in plain PyTorch, with and without quantisation."""
+
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +23,7 @@ def declare(implementation: Callable[[Rows], Tensor], summary: str = "", **keywo
 
 
 def declare_quant(implementation: Quantising, summary: str = "", **keywords: Any) -> Callable[..., Any]:
-    """The same for one that quantises."""
+    """Declares a quantising SwiGLU kernel with every option."""
 
     def function(
         x: Tensor,
@@ -43,6 +45,6 @@ def declare_quant(implementation: Quantising, summary: str = "", **keywords: Any
 
 
 fused_swiglu = declare(Fused(), "SwiGLU and its backward in plain PyTorch, with every option", deterministic=True)
-fused_swiglu_quant = declare_quant(Quantising(), "Its forward, quantised to every format", deterministic=True)
+fused_swiglu_quant = declare_quant(Quantising(), "SwiGLU's forward, quantised to every format", deterministic=True)
 
 QUICK = ["fused_swiglu", "fused_swiglu_quant"]

@@ -25,7 +25,7 @@ _NEEDS: dict[str, Any] = {"requires": ["liger_kernel", "triton"], "devices": _DE
 )
 def liger_swiglu(x: Tensor) -> Tensor:
     """Liger-Kernel's SwiGLU on separate gate and up tensors"""
-    if reason := liger.obstacle(liger.SPLIT, x):
+    if reason := liger.why_unsupported(liger.SPLIT, x):
         raise Unsupported(reason)
     return liger.split(x)
 
@@ -33,6 +33,6 @@ def liger_swiglu(x: Tensor) -> Tensor:
 @kernel("swiglu", deterministic=True, **_NEEDS)
 def liger_fused_swiglu(x: Tensor) -> Tensor:
     """Liger-Kernel's SwiGLU on one fused tensor"""
-    if reason := liger.obstacle(liger.FUSED, x):
+    if reason := liger.why_unsupported(liger.FUSED, x):
         raise Unsupported(reason)
     return liger.fused(x)

@@ -1,3 +1,5 @@
+"""SwiGLU in TileLang."""
+
 from torch import Tensor
 
 from ...verify import kernel
@@ -22,7 +24,7 @@ def tilelang_swiglu_quant(
     format: str,
     round_scale: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Its forward, quantised to block FP8"""
+    """SwiGLU's forward in TileLang, quantised to block FP8"""
     return swiglu.swiglu_quant(
         x,
         weight=weight,

@@ -1,3 +1,5 @@
+"""FlashAttention's algorithm in plain PyTorch."""
+
 from collections.abc import Callable
 from typing import Any
 
@@ -50,4 +52,4 @@ def declare(implementation: Tiled, summary: str = "", **keywords: Any) -> Callab
 
 
 tiled_attention = declare(Tiled(), "FlashAttention's algorithm in plain PyTorch, with every option", deterministic=True)
-tiled_varlen_attention = declare(Packed(), "The same for packed documents", deterministic=True)
+tiled_varlen_attention = declare(Packed(), "tiled_attention for packed documents", deterministic=True)

@@ -12,7 +12,7 @@ from ..tilelang.attention_tiles import WIDEST, choose_tiles
 
 
 def _budget(case: Case) -> int:
-    """Padded copies of the tensors, and a few numbers for each query: nothing for a pair of a query and a key."""
+    """Bounds the scratch memory: padded copies and a few numbers for each query, but nothing of size Sq x Sk."""
     dtype = getattr(torch, str(case.dtype))
     width = max(choose_tiles(case.head_dim, case.value_dim, dtype, device).key_width for device in ("cpu", "cuda"))
     per_entry = (case.q_len * case.heads * 3 + case.kv_len * case.kv_heads * 4) * (width * dtype.itemsize + 8)
@@ -48,6 +48,6 @@ def tilelang_varlen_attention(
     max_seqlen_q: int,
     max_seqlen_k: int,
 ) -> tuple[Tensor, Tensor]:
-    """The same for packed documents"""
+    """FlashAttention-2 in TileLang, for packed documents"""
     longest = {"max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k}
     return varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, scale=scale, causal=causal, **longest)

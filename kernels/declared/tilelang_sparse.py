@@ -20,7 +20,7 @@ _NOT_ATOMIC = ["out", "lse", "dq", "dsinks"]
 
 
 def _budget(case: Case, deterministic: bool) -> int:
-    """Padded copies, the slots' keys and a float32 dkv; and for a fixed order, at most `SCRATCH_BYTES`."""
+    """Bounds the scratch memory: padded copies, the slots' keys, a float32 dkv, and what the ordered sum holds."""
     dtype, rows = getattr(torch, str(case.dtype)), case.batch * case.q_len
 
     def on(device: str) -> int:
@@ -46,13 +46,15 @@ def declare(summary: str, atomic: bool, deterministic: bool | list[str]) -> Call
 
 
 tilelang_sparse_mla = declare("Sparse MLA in TileLang; repeats bit for bit", atomic=False, deterministic=True)
-tilelang_sparse_mla_atomic = declare("The same, adding dkv with atomics", atomic=True, deterministic=_NOT_ATOMIC)
+tilelang_sparse_mla_atomic = declare(
+    "Sparse MLA in TileLang, adding dkv with atomics", atomic=True, deterministic=_NOT_ATOMIC
+)
 tilelang_compressed_mla = declare_compressed(
     Lowered(sparse_mla), "Compressed MLA on top of tilelang_sparse_mla", deterministic=True, **_KEYWORDS
 )
 tilelang_compressed_mla_atomic = declare_compressed(
     Lowered(functools.partial(sparse_mla, deterministic=False)),
-    "The same, adding dkv with atomics",
+    "Compressed MLA on top of tilelang_sparse_mla_atomic",
     deterministic=_NOT_ATOMIC,
     **_KEYWORDS,
 )

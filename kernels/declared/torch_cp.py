@@ -40,6 +40,8 @@ def _flash_backward(*arguments: Any, scale: float) -> tuple[Tensor, ...]:
 
 @contextlib.contextmanager
 def _flash_on_the_cpu() -> Iterator[None]:
+    """Registers the CPU's fused kernel as flash's operator, and makes SDPA call that operator."""
+
     def scaled_dot_product_attention(*tensors: Tensor, is_causal: bool, scale: float, enable_gqa: bool) -> Tensor:
         return aten._scaled_dot_product_flash_attention(*tensors, 0.0, is_causal, scale=scale)[0]
 
@@ -55,6 +57,7 @@ def _flash_on_the_cpu() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _context(balanced: bool, rotation: str, mesh: Any) -> Iterator[None]:
+    """Enters torch's `context_parallel`, with these options and the flash back end."""
     from torch.distributed.tensor.experimental import _attention, context_parallel  # slow to import
 
     # It insists on a buffer to split, though q, k and v are split already.
@@ -94,7 +97,7 @@ _FLASH: dict[str, Any] = {
     **_FLASH,
 )
 def torch_context_parallel(q: Tensor, k: Tensor, v: Tensor, *, mesh: Any, scale: float) -> Tensor:
-    """torch's context_parallel round flash SDPA, as it is by default: load-balanced, with keys all-gathered"""
+    """torch's context_parallel around flash SDPA, as it is by default: load-balanced, with keys all-gathered"""
     return _sdpa(q, k, v, scale, True)
 
 
@@ -102,5 +105,5 @@ def torch_context_parallel(q: Tensor, k: Tensor, v: Tensor, *, mesh: Any, scale:
 def torch_context_parallel_unbalanced(
     q: Tensor, k: Tensor, v: Tensor, *, mesh: Any, scale: float, causal: bool
 ) -> Tensor:
-    """The same without load balancing, and with keys passed round by all-to-all"""
+    """torch's context_parallel without load balancing, and with keys passed round by all-to-all"""
     return _sdpa(q, k, v, scale, causal)

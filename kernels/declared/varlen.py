@@ -8,7 +8,7 @@ from .. import torch_varlen
 from .known import NAN_MISSES_DV, NOT_POSITIVE, OVERFLOWS
 
 
-def _outruns_the_keys(case: Case) -> bool:
+def _window_exceeds_the_keys(case: Case) -> bool:
     keys = max(case.kv_lens)
     return bool(case.window and not case.causal and not 0 <= case.window[1] < keys and max(case.q_lens) > keys + 1)
 
@@ -22,7 +22,7 @@ def _outruns_the_keys(case: Case) -> bool:
     rounds=["partials"],  # under GQA each query head's dK and dV are stored before they are added
     deterministic=["out", "lse", "dk", "dv"],
     known=[
-        (_outruns_the_keys, "values", "a window's right side is cut to the longest document's keys"),
+        (_window_exceeds_the_keys, "values", "a window's right side is cut to the longest document's keys"),
         (lambda c: c.q_len > sum(c.q_lens), "poison", "rows after the last document get uninitialised gradients"),
         (
             lambda c: max(c.q_lens) == 1 and c.q_len != c.batch and c.heads > c.kv_heads,

@@ -15,7 +15,7 @@ from ..cp.sparse import SharedLoss
 from ..indexer_loss import LossProblem
 from .catalogue import plant
 from .maths import OFFSETS, RANGE
-from .memory import BREAKDOWNS
+from .memory import CRASHES
 from .ring import Ring, declare_ring
 from .state import HISTORY, RACES
 
@@ -60,6 +60,7 @@ class MetadataCachedByIdentity(AllGather):
 
 
 def _flooring_zigzag(cu_seqlens: Tensor, ranks: int, rank: int) -> list[int]:
+    """Splits zigzag with each chunk's size rounded down, which loses the remainder."""
     tokens: list[int] = []
     for start, end in itertools.pairwise(cu_seqlens.tolist()):
         size = (end - start) // (2 * ranks)
@@ -85,7 +86,7 @@ class PaddingTakenAsSpreadEvenly(Ring):
 
 @plant(OFFSETS, r"global rank", using=declare_ring)
 class ChunksChosenByGlobalRank(Ring):
-    """A rank finds its place in the sequence by its global rank, not its rank in the group."""
+    """A rank finds its position in the sequence by its global rank, not its rank in the group."""
 
     def position(self, job: Job) -> int:
         return dist.get_rank() % job.ranks
@@ -135,7 +136,7 @@ class ReducedRing(Ring):
         return True
 
 
-@plant(BREAKDOWNS, r"in all_reduce #1 .*(has|have) returned", using=declare_ring)
+@plant(CRASHES, r"in all_reduce #1 .*(has|have) returned", using=declare_ring)
 class IdleRankSkipsACollective(ReducedRing):
     """A rank that holds only padding skips a collective of the backward."""
 

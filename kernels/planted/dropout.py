@@ -16,6 +16,8 @@ DROPOUT = "dropout"
 
 
 class Dropping:
+    """Draws the dropout pattern. Each step is a method, so that a fault can change one."""
+
     def seed(self) -> int:
         return int(torch.randint(2**62, ()))
 
@@ -23,7 +25,7 @@ class Dropping:
         return torch.rand(shape, generator=torch.Generator().manual_seed(seed))
 
     def factors(self, shape: torch.Size, rate: float, seed: int, backward: bool) -> Tensor:
-        """0 for a dropped weight."""
+        """Returns what each weight is multiplied by: 0 if it is dropped, else 1 / (1 - rate)."""
         return (self.uniform(shape, seed, backward) >= rate) / (1 - rate)
 
 
@@ -39,6 +41,8 @@ class _Drop(torch.autograd.Function):
 
 
 def declare_dropping(how: Dropping) -> Callable[..., Any]:
+    """Declares plain attention whose dropout pattern comes from `how`."""
+
     @kernel("attention", layout="bhsd", causal_align="top_left")
     def dropping(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bool, dropout: float = 0.0) -> Tensor:
         keys, values = (x.float().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))

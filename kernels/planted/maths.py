@@ -16,7 +16,7 @@ OFFSETS, PRECISION = "offsets", "precision"
 
 
 class Misread(Tiled):
-    """Solves another problem than the one it was given, forward and backward alike."""
+    """Changes the problem with `misread` before it solves it, in the forward and the backward alike."""
 
     def misread(self, p: Problem) -> Problem:
         return p
@@ -32,6 +32,7 @@ class OnePair(Tiled):
     """Flips the visibility of one key for some queries."""
 
     def flipped(self, p: Problem, backward: bool) -> tuple[slice, int, bool] | None:
+        """Returns the queries, the key and whether they see it; or None to change nothing."""
         raise NotImplementedError
 
     def visible(self, p: Problem, keys: slice, backward: bool) -> Tensor:

@@ -12,16 +12,17 @@ from ...verify import kernel
 from ..tiled import Gradients, Problem, Tiled
 from .catalogue import plant
 
-STRIDES, MEMORY, OVERFLOW, BREAKDOWNS = "strides", "memory", "32-bit overflow", "crashes and hangs"
+STRIDES, MEMORY, OVERFLOW, CRASHES = "strides", "memory", "32-bit overflow", "crashes and hangs"
 
 
-def pointed_at(x: Tensor, start: int, count: int) -> Tensor:
-    """`count` elements from `x.data_ptr() + start`, with no bounds check, as a C kernel would see them."""
+def raw_memory(x: Tensor, start: int, count: int) -> Tensor:
+    """Returns `count` elements from `x.data_ptr() + start`, with no bounds check, as a C kernel would see them."""
     memory = (ctypes.c_char * (count * x.element_size())).from_address(x.data_ptr() + start * x.element_size())
     return torch.frombuffer(memory, dtype=x.dtype)
 
 
 def taken_as_contiguous(x: Tensor) -> Tensor:
+    """Reads `x` from its storage as if it were contiguous, with zeros past the storage's end."""
     available = x.untyped_storage().nbytes() // x.element_size() - int(x.storage_offset())
     flat = x.as_strided([min(available, x.numel())], [1])
     return torch.nn.functional.pad(flat, (0, x.numel() - len(flat))).view(x.shape)
@@ -52,7 +53,7 @@ class HeadsRoundedUpToATile(Tiled):
         out = torch.empty_like(result, memory_format=torch.contiguous_format).copy_(result)
         if p.q.shape[2] % 16 == 8:
             count = 8 * min(out.shape[-1], 64)
-            pointed_at(out, out.numel(), count).copy_(pointed_at(p.q, p.q.numel(), count))
+            raw_memory(out, out.numel(), count).copy_(raw_memory(p.q, p.q.numel(), count))
         return out, lse
 
 
@@ -63,7 +64,7 @@ class TailReadAndMultipliedByZero(Tiled):
     def forward(self, p: Problem) -> tuple[Tensor, Tensor]:
         out, lse = super().forward(p)
         if p.v.shape[1] % self.tile and p.v.is_contiguous():
-            out[-1, :, -1] += 0 * pointed_at(p.v, p.v.numel(), p.v.shape[-1])
+            out[-1, :, -1] += 0 * raw_memory(p.v, p.v.numel(), p.v.shape[-1])
         return out, lse
 
 
@@ -75,7 +76,7 @@ class ZeroAddedBeforeTheStart(Tiled):
         gradients = super().backward(p, out, lse, grad_out)
         gradients["v"] = torch.zeros(gradients["v"].shape).add_(gradients["v"])
         if p.causal and gradients["v"].numel() > 1:
-            row = pointed_at(gradients["v"], -4, 4)
+            row = raw_memory(gradients["v"], -4, 4)
             row[row.abs() < torch.finfo(torch.float32).tiny] = 0  # an atomic add flushes subnormals
         return gradients
 
@@ -118,12 +119,14 @@ _SCRATCH = 2**24
 
 
 def tiled_budget(case: Any) -> int:
-    """The scratch buffer, and a generous bound on the tiled kernel's own float32 copies and tiles."""
+    """Bounds the scratch memory: the scratch buffer, and generously the tiled kernel's float32 copies and tiles."""
     width, tokens = case.head_dim + case.value_dim + Tiled.tile, case.q_len + case.kv_len
     return _SCRATCH + 48 * case.batch * case.heads * (tokens * width + bool(case.bias) * case.q_len * case.kv_len)
 
 
 class WithScratch(Tiled):
+    """Holds a scratch buffer of `_SCRATCH` bytes during the backward, whatever the batch."""
+
     def scratch_rows(self, p: Problem) -> int:
         return _SCRATCH // len(p.q)
 
@@ -142,7 +145,7 @@ class ScratchBudgetForgetsTheBatch(WithScratch):
         return _SCRATCH
 
 
-@plant(BREAKDOWNS, r"SIGSEGV")
+@plant(CRASHES, r"SIGSEGV")
 class NullPointerWithOneQuery(Tiled):
     """The decode path, taken for a single query, follows a null pointer."""
 
@@ -152,7 +155,7 @@ class NullPointerWithOneQuery(Tiled):
         return super().forward(p)
 
 
-@plant(BREAKDOWNS, r"did not return")
+@plant(CRASHES, r"did not return")
 class IdleWorkerNeverArrives(Tiled):
     """With a single query one worker has nothing to do and leaves; the others wait for it at a barrier."""
 

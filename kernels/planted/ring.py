@@ -1,4 +1,4 @@
-"""The declaration of the masked ring's variants, which hide padding themselves and so take `seqlens`."""
+"""Declares variants of the masked ring. They hide padding themselves, and so take `seqlens`."""
 
 from collections.abc import Callable
 from typing import Any

@@ -13,7 +13,7 @@ from ..declared.sparse import declare_compressed, declare_sparse, gathered, torc
 from ..sparse import Gathered, SparseProblem
 from .catalogue import CORRECT, plant
 from .maths import EMPTY, OFFSETS, OPTION, PRECISION, TAILS
-from .memory import MEMORY, pointed_at
+from .memory import MEMORY, raw_memory
 
 sparse = functools.partial(plant, using=declare_sparse)
 compressed = functools.partial(plant, using=declare_compressed)
@@ -28,7 +28,7 @@ class NarrowScatter(Gathered):
 
 
 class EagerGather(Gathered):
-    """Whole tensors in the input's dtype, and autograd."""
+    """Computes on whole tensors in the input's dtype, with autograd."""
 
     def __call__(self, problem: SparseProblem) -> tuple[Tensor, Tensor]:
         p, slots = problem, self.slots(problem, backward=False)
@@ -55,7 +55,7 @@ class Budgeted(Gathered):
 
 
 def gather_budget(case: Case) -> int:
-    """A block is copied a few times on its way, and the gradients are first held in float32."""
+    """Bounds `Budgeted`'s scratch memory: a few copies of a block, and the gradients in float32."""
     row = case.batch * case.topk * 4 * (case.heads + case.head_dim)
     whole = case.batch * (case.q_len * (4 * case.heads * case.head_dim + 8 * case.topk) + case.kv_len * case.head_dim)
     return 6 * max(Budgeted.BUDGET, row) + 4 * whole + 2**16
@@ -85,7 +85,7 @@ class EmptyIndexUsedAsAddress(Gathered):
     def gather(self, p: SparseProblem, slots: Tensor) -> Tensor:
         keys = super().gather(p, slots)
         if p.kv.is_contiguous():
-            keys[0, slots[0] < 0] = pointed_at(p.kv, -p.kv.shape[-1], p.kv.shape[-1]).float()
+            keys[0, slots[0] < 0] = raw_memory(p.kv, -p.kv.shape[-1], p.kv.shape[-1]).float()
         return keys
 
 
@@ -138,7 +138,7 @@ class HeadGroupNotPadded(Gathered):
     def backward(self, p: SparseProblem, out: Tensor, lse: Tensor, grad_out: Tensor) -> dict[str, Tensor]:
         gradients = super().backward(p, out, lse, grad_out)
         if p.q.shape[2] % 16 == 8:
-            pointed_at(gradients["q"], p.q.numel(), 8 * min(p.q.shape[3], 64)).fill_(1)
+            raw_memory(gradients["q"], p.q.numel(), 8 * min(p.q.shape[3], 64)).fill_(1)
         return gradients
 
 

@@ -13,7 +13,7 @@ from ..declared.swiglu import declare, fused_swiglu
 from ..swiglu import Fused, Rows
 from .catalogue import CORRECT, plant
 from .maths import EMPTY, OFFSETS, OPTION, PRECISION, RANGE, TAILS
-from .memory import BREAKDOWNS, MEMORY, STRIDES, taken_as_contiguous
+from .memory import CRASHES, MEMORY, STRIDES, taken_as_contiguous
 
 CORRECT |= {
     "fused_swiglu": fused_swiglu,
@@ -42,7 +42,7 @@ class SwigluWidenedInPlace(Fused):
         return wide
 
 
-@_plant(BREAKDOWNS, r"did not return")
+@_plant(CRASHES, r"did not return")
 class SwigluIdleWorkersSkipTheBarrier(Fused):
     """Workers with no live row return before the barrier that comes ahead of the zero fill. The others wait."""
 

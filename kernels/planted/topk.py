@@ -10,11 +10,13 @@ from .maths import EMPTY, OFFSETS, RANGE, TAILS
 
 
 class _Shuffled(TopK):
-    """int64 indices in a random order, with the number of keys in the spare slots."""
+    """Returns int64 indices in a random order, with the number of keys in the spare slots."""
 
     def __call__(self, scores: Tensor, starts: Tensor, ends: Tensor, k: int) -> Tensor:
         keys = scores.shape[1]
-        flipped = super().__call__(scores.flip(1), keys - ends, keys - starts, k).long()  # other winners of ties
+        flipped = (
+            super().__call__(scores.flip(1), keys - ends, keys - starts, k).long()
+        )  # so that ties go the other way
         return (keys - 1 - flipped)[:, torch.randperm(k)]
 
 

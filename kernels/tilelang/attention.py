@@ -19,10 +19,11 @@ Gradients = tuple[Tensor, Tensor, Tensor]
 def attention(
     q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None, causal: bool = False, mask: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """`out [B,Sq,Hq,Dv]`, differentiable, and the natural-log `lse [B,Hq,Sq]`; 0 and -inf for a row that sees no key.
+    """Returns `out [B,Sq,Hq,Dv]`, differentiable, and the natural-log `lse [B,Hq,Sq]`.
 
     Takes `q [B,Sq,Hq,D]`, `k [B,Sk,Hkv,D]` and `v [B,Sk,Hkv,Dv]`. `causal` is aligned bottom right. `mask` is bool,
-    True where visible, and broadcasts to `[B,Hq,Sq,Sk]`. All results repeat bit for bit.
+    True where visible, and broadcasts to `[B,Hq,Sq,Sk]`. A row that sees no key gives 0 and -inf. All results repeat
+    bit for bit.
     """
     return _Attention.apply(q, k, v, mask, Plan.batched(q, k, v, scale, causal, mask))
 
@@ -39,7 +40,7 @@ def varlen_attention(
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The same within each document of `q [Tq,Hq,D]`, `k` and `v`; `lse` is `[Hq,Tq]`.
+    """Runs `attention` within each document of `q [Tq,Hq,D]`, `k` and `v`; `lse` is `[Hq,Tq]`.
 
     The offsets are int32 and rise from 0. Rows after the last document give zeros. Given both longest lengths, a call
     on a GPU trusts them and the offsets, and does not wait for the device.
@@ -51,7 +52,7 @@ def varlen_attention(
 def attention_forward(
     q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None, causal: bool = False, mask: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """`attention` without autograd."""
+    """Runs `attention` without autograd."""
     return Plan.batched(q, k, v, scale, causal, mask).forward(q, k, v)
 
 
@@ -67,7 +68,7 @@ def attention_backward(
     causal: bool = False,
     mask: Tensor | None = None,
 ) -> Gradients:
-    """dq, dk and dv. If `out` and `lse` cover more keys than these, the results are these keys' part."""
+    """Returns dq, dk and dv. If `out` and `lse` cover more keys than these, the results are these keys' part."""
     return Plan.batched(q, k, v, scale, causal, mask).backward(q, k, v, out, lse, grad_out)
 
 
@@ -86,6 +87,7 @@ class Plan:
 
     @staticmethod
     def batched(q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool, mask: Tensor | None) -> "Plan":
+        """Checks a batch, and describes it as documents of equal length."""
         scale = _validate(q, k, v, "B,S,H,D", scale)
         (batch, q_len, heads, _), k_len = q.shape, k.shape[1]
         if mask is not None:
@@ -109,12 +111,14 @@ class Plan:
         longest_q: int | None,
         longest_k: int | None,
     ) -> "Plan":
+        """Checks packed documents, and describes them."""
         scale, shape = _validate(q, k, v, "T,H,D", scale), (max(cu_seqlens_q.numel(), 1),)
         longest_q = _longest("q", cu_seqlens_q, shape, q, longest_q)
         longest_k = _longest("k", cu_seqlens_k, shape, k, longest_k)
         return Plan(dense(cu_seqlens_q), dense(cu_seqlens_k), longest_q, longest_k, scale, causal, spare_rows=True)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Launches the forward kernel, and returns `out` and `lse`."""
         tiles = choose_tiles(q.shape[-1], v.shape[-1], q.dtype, q.device.type)
         out = q.new_empty(*q.shape[:-1], tiles.value_width)
         lse = q.new_empty(q.shape[-2], *q.shape[:-2], dtype=torch.float32)
@@ -127,6 +131,7 @@ class Plan:
         return cropped(out, v.shape[-1]), lse.movedim(0, -2).contiguous()
 
     def backward(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, grad_out: Tensor) -> Gradients:
+        """Launches the kernel for dq and the one for dk and dv, and returns the three."""
         for name, x in {"out": out, "grad_out": grad_out}.items():
             require(name, x, (*q.shape[:-1], v.shape[-1]), q.dtype, q.device)
         require("lse", lse, (*q.shape[:-3], q.shape[-2], q.shape[-3]), torch.float32, q.device)
@@ -147,7 +152,7 @@ class Plan:
 
     @functools.cached_property
     def _arguments(self) -> tuple[Any, ...]:
-        """Those that every kernel takes. The mask is read where it lies, so a broadcast one is never expanded."""
+        """Returns the arguments that every kernel takes. The mask is read by its strides, and never expanded."""
         device, mask = self.cu_seqlens_q.device, self.mask
         if mask is None:
             flags, strides = (torch.empty(4, dtype=dtype, device=device) for dtype in (torch.uint8, torch.int64))
@@ -179,7 +184,7 @@ def _packed(x: Tensor, width: int) -> Tensor:
 
 
 def _validate(q: Tensor, k: Tensor, v: Tensor, axes: str, scale: float | None) -> float:
-    """Returns the scale."""
+    """Checks the shapes, dtypes and devices, and returns the scale."""
     if any(x.dim() != len(axes.split(",")) for x in (q, k, v)):
         raise ValueError(f"q, k and v must be [{axes}]; got {', '.join(str(list(x.shape)) for x in (q, k, v))}")
     require_alike(q=q, k=k, v=v)
@@ -196,6 +201,7 @@ def _validate(q: Tensor, k: Tensor, v: Tensor, axes: str, scale: float | None) -
 
 
 def _longest(name: str, offsets: Tensor, shape: tuple[int], tokens: Tensor, claimed: int | None) -> int:
+    """Returns the longest document's length. It checks the offsets, unless they are on a GPU and a length is given."""
     require(f"cu_seqlens_{name}", offsets, shape, torch.int32, tokens.device)
     if claimed is not None and offsets.is_cuda:
         return max(int(claimed), 1)

@@ -14,7 +14,7 @@ from .target import program
 
 
 def _shapes(T: Any, widths: Tiles) -> tuple[tuple[Any, ...], ...]:
-    """Of q, k, v, out, lse, the offsets and the mask."""
+    """Returns the symbolic shapes of q, k, v, out, lse, the offsets and the mask."""
     q_len, k_len, heads, kv_heads, offsets = map(T.dynamic, ("q_len", "k_len", "heads", "kv_heads", "offsets"))
     q, out = (q_len, heads, widths.key_width), (q_len, heads, widths.value_width)
     k, v = (k_len, kv_heads, widths.key_width), (k_len, kv_heads, widths.value_width)
@@ -27,6 +27,7 @@ def _operand(T: Any, tile: Tile, dtype: str) -> Any:
 
 @program(FAST_MATH)
 def forward_program(T: Any, widths: Tiles, dtype: str) -> Any:
+    """Builds the forward. A block keeps a tile of one head's queries, and loops over the keys."""
     Q, K, V, OUT, LSE, OFFSETS, FLAGS = _shapes(T, widths)
     (M, N, _), D, Dv = widths.forward, widths.key_width, widths.value_width
     steps, softmax_step, by_rows = Steps(T), online_softmax(T, M, N), T.GemmWarpPolicy.FullRow
@@ -92,6 +93,7 @@ def forward_program(T: Any, widths: Tiles, dtype: str) -> Any:
 
 @program(FAST_MATH)
 def dq_program(T: Any, widths: Tiles, dtype: str) -> Any:
+    """Builds the kernel for dq. A block keeps a tile of one head's queries, and loops over the keys."""
     Q, K, V, OUT, LSE, OFFSETS, FLAGS = _shapes(T, widths)
     (M, N, _), D, Dv = widths.dq, widths.key_width, widths.value_width
     steps, by_rows = Steps(T), T.GemmWarpPolicy.FullRow
@@ -154,7 +156,7 @@ def dq_program(T: Any, widths: Tiles, dtype: str) -> Any:
 
 @program(FAST_MATH)
 def dkv_program(T: Any, widths: Tiles, dtype: str) -> Any:
-    """A block walks over the queries of every head that shares its keys, in order."""
+    """Builds the kernel for dk and dv. A block keeps a tile of keys, and loops over every query that uses them."""
     Q, K, V, OUT, LSE, OFFSETS, FLAGS = _shapes(T, widths)
     (N, M, _), D, Dv = widths.dkv, widths.key_width, widths.value_width
     steps, by_rows = Steps(T), T.GemmWarpPolicy.FullRow

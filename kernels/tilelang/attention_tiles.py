@@ -8,7 +8,7 @@ WIDEST = 576
 
 
 class Tile(NamedTuple):
-    """A block keeps `own` tokens of one kind, and walks over the other kind `walked` at a time."""
+    """A block keeps `own` queries (or keys), and loops over the keys (or queries), `walked` at a time."""
 
     own: int
     walked: int
@@ -40,12 +40,13 @@ CPU = tuple(Tiles(width, width, *[Tile(32, 16)] * 3) for width in (128, WIDEST))
 
 
 def choose_tiles(head_dim: int, value_dim: int, dtype: torch.dtype, device_type: str) -> Tiles:
+    """Returns the narrowest tiles that hold these head sizes."""
     table = CPU if device_type != "cuda" else GPU_FLOAT32 if dtype == torch.float32 else GPU_16_BIT
     return next(tiles for tiles in table if head_dim <= tiles.key_width and value_dim <= tiles.value_width)
 
 
 class Document(NamedTuple):
-    """The one that a block works on. Its query i sees keys up to `i + reach`."""
+    """The document that a block works on. Its query i sees keys up to `i + reach`."""
 
     number: Any
     q_start: Any
@@ -61,7 +62,7 @@ class Steps:
     def __init__(self, T: Any) -> None:
         @T.macro
         def locate(block: Any, lanes: Any, tiles: Any, cu_q: Any, cu_k: Any, causal: Any) -> Any:
-            """The block's document, tile and head. Heads come first: tiles then start in the order of their cost.
+            """Returns the block's document, tile and head. Heads vary fastest, so tiles start in order of cost.
 
             `lanes` counts heads. TileLang renames a size after the parameter, and on the CPU finds sizes by name.
             """
@@ -77,7 +78,7 @@ class Steps:
 
         @T.macro
         def load(tiles: Any, stage: Any, source: Any, start: Any, length: Any, first: Any, head: Any) -> None:
-            """Zeros past the document's end, since 0 times a neighbour's NaN would not be 0."""
+            """Loads a tile, with zeros past the document's end, since 0 times a neighbour's NaN would not be 0."""
             for i, c in T.Prefetch(*tiles.shape[-2:]):
                 tiles[(i, c) if stage is None else (stage, i, c)] = T.if_then_else(
                     first + i < length, source[start + first + i, head, c], T.cast(0, tiles.dtype)

@@ -51,7 +51,7 @@ int32_t multiply(int32_t m, int32_t n, int32_t depth, int32_t stride, int32_t cl
 
 
 class Gpu:
-    """Adds a hand-made pipeline: `T.Pipelined` unrolls into three copies of its body, and takes as long to compile."""
+    """TileLang's language, plus prefetching by hand: `T.Pipelined` makes three copies of its body, slow to compile."""
 
     on_gpu = True
 
@@ -59,14 +59,14 @@ class Gpu:
         return getattr(language, name)
 
     def Prefetch(self, *extents: Any) -> Any:
-        """A parallel loop whose copies into shared memory may be under way until `wait_for_prefetches`."""
+        """Opens a parallel loop whose copies into shared memory may be under way until `wait_for_prefetches`."""
         return language.Parallel(*extents, annotations={"parallel_async_without_async_commit_wait": True})
 
     def wait_for_prefetches(self) -> None:
         _wait_for_prefetches()
 
     def gemm(self, a: Any, b: Any, c: Any, transpose_A: bool = False, transpose_B: bool = False, **more: Any) -> Any:
-        """Tensor cores would cut float32 to TF32, so float32 in shared memory is multiplied without them."""
+        """Runs `T.gemm`, but multiplies float32 in shared memory without tensor cores, which would cut it to TF32."""
         left, right = _Matrix(a, transpose_A), _Matrix(b, transpose_B)
         if all(x.buffer.dtype == "float32" and "shared" in x.buffer.scope() for x in (left, right)):
             return _multiply_in_float32(left, right, _Matrix(c), more.get("clear_accum", False))
@@ -74,10 +74,12 @@ class Gpu:
 
 
 class Cpu(Gpu):
+    """The same language for the CPU: parallel loops run serially, and shared memory and fragments are local arrays."""
+
     on_gpu = False
 
     def __init__(self, bfloat16: bool) -> None:
-        self._prelude = _MULTIPLY + _HALF_IS_BFLOAT16 * bfloat16
+        self._prelude = _MULTIPLY + _HALF_IS_BFLOAT16 if bfloat16 else _MULTIPLY
 
     def Kernel(self, *blocks: Any, threads: int | None = None, prelude: str = "") -> Any:
         return language.Kernel(*blocks, prelude=self._prelude + prelude)

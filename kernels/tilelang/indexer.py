@@ -34,9 +34,10 @@ def indexer_scores(
     ends: Tensor | None = None,
     backend: str = "tilelang",
 ) -> Tensor:
-    """Float32 `scores [B,Sq,Sk]` for `q [B,Sq,H,D]`, `k [B,Sk,D]` and `w [B,Sq,H]`; minus infinity for no candidate.
+    """Returns float32 `scores [B,Sq,Sk]` for `q [B,Sq,H,D]`, `k [B,Sk,D]` and `w [B,Sq,H]`.
 
-    The options are those of the op `indexer`. Gradients come from `indexer_loss`.
+    A key that is not a candidate scores minus infinity. The options are those of the op `indexer`. Gradients come from
+    `indexer_loss`.
     """
     p = _problem(q, k, w, 1, scale, causal, window, ratio, starts, ends, backend)
     return _scores(p, *Indexer().ranges(p), backend)
@@ -58,7 +59,7 @@ def indexer(
     backend: str = "tilelang",
     scratch_bytes: int = SCRATCH_BYTES,
 ) -> Tensor:
-    """Int32 `indices [B,Sq,topk]`: each query's best keys in rising order, then -1.
+    """Returns int32 `indices [B,Sq,topk]`: each query's best keys in rising order, then -1.
 
     It holds about `scratch_bytes` of scores at a time, and at least those of one query in each batch entry.
     """
@@ -66,7 +67,7 @@ def indexer(
     (starts, ends), (batch, kv_len) = Indexer().ranges(p), k.shape[:2]
     indices = q.new_full((*q.shape[:2], topk), -1, dtype=torch.int32)
     step = max(1, scratch_bytes // max(_BYTES_PER_SCORE * batch * kv_len, 1))
-    for rows in (slice(start, start + step) for start in range(0, q.shape[1] * bool(k.numel()), step)):
+    for rows in (slice(start, start + step) for start in range(0, q.shape[1] if k.numel() else 0, step)):
         scores = _scores(p.but(q=q[:, rows], w=w[:, rows]), starts[:, rows], ends[:, rows], backend)
         chosen = Indexer.select(scores, starts[:, rows], ends[:, rows], topk)
         chosen = chosen.masked_fill(chosen < 0, kv_len).sort().values
@@ -88,9 +89,9 @@ def indexer_loss(
     backend: str = "tilelang",
     scratch_bytes: int = SCRATCH_BYTES,
 ) -> Tensor:
-    """The op `indexer_loss`: a float32 scalar, differentiable in `q`, `k` and `w`.
+    """Computes the op `indexer_loss`: a float32 scalar, differentiable in `q`, `k` and `w`.
 
-    An index that is no key is an empty slot. `count` replaces N; under context parallelism pass that of all ranks.
+    An index outside the keys is an empty slot. `count` replaces N; under context parallelism pass that of all ranks.
     TileLang's backward holds `scratch_bytes` of terms of dk at a time, and at least those of one query.
     """
     _validate(q, k, w, backend)
@@ -124,7 +125,7 @@ def _scores(p: IndexerProblem, starts: Tensor, ends: Tensor, backend: str) -> Te
 
 
 class _Loss(torch.autograd.Function):
-    """Batch entries are laid end to end, so the kernels see only rows and keys."""
+    """The loss in TileLang. Batch entries are laid end to end, so the kernels see only rows and keys."""
 
     @staticmethod
     def forward(ctx: Any, p: LossProblem, scratch_bytes: int, q: Tensor, k: Tensor, w: Tensor) -> Tensor:

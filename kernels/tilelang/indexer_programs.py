@@ -11,7 +11,7 @@ HEADS, SLOTS = 32, 64  # the tile of the kernels that gather keys
 
 @program()
 def all_scores(T: Any, width: int, dtype: Any) -> Any:
-    """Heads take turns on one tile of scores, so nothing is reduced across threads.
+    """Builds the kernel that scores every key. A block adds up one head after another, so threads share no sum.
 
     `spans [B, query tiles, 2]` bounds the ranges of each tile of queries. Scores out of range are minus infinity.
     """
@@ -52,7 +52,10 @@ def all_scores(T: Any, width: int, dtype: Any) -> Any:
 
 @program()
 def chosen_scores(T: Any, width: int, dtype: Any) -> Any:
-    """Each group of heads' part of the scores at `addresses`: whole tiles of rows of `k`, or -1 for zeros."""
+    """Builds the kernel that scores the keys at `addresses`, giving each group of heads' part.
+
+    `addresses` holds whole tiles of rows of `k`, and -1 reads as zeros.
+    """
     rows, kv_len, heads, groups, slots = (T.dynamic(x) for x in ("rows", "kv_len", "heads", "groups", "slots"))
 
     @T.prim_func
@@ -85,7 +88,10 @@ def chosen_scores(T: Any, width: int, dtype: Any) -> Any:
 
 @program()
 def chosen_gradients(T: Any, width: int, dtype: Any) -> Any:
-    """For a gradient of the scores of `gain[row] * grad[row]`. `places` and `spill` are those of `ordered_sum`."""
+    """Builds the backward of `chosen_scores`, whose gradient arrives as `gain[row] * grad[row]`.
+
+    `places` and `spill` are those of `ordered_sum`.
+    """
     rows, kv_len, heads, groups, slots = (T.dynamic(x) for x in ("rows", "kv_len", "heads", "groups", "slots"))
     planned_rows, spill_rows = T.dynamic("planned_rows"), T.dynamic("spill_rows")
 

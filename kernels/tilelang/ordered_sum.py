@@ -3,7 +3,7 @@
 
 Queries go in chunks. Of the slots of a chunk that name one key, the first adds its gradient straight to the key's: it
 is the only writer. The others store theirs, in the order of a stable sort, and a second kernel adds those up. The more
-keys there are, the fewer slots take the detour. Fixed-point atomics would need no buffer, but no one scale for a key
+keys there are, the fewer slots are stored. Fixed-point atomics would need no buffer, but no one scale for a key
 keeps both its large and its small channels.
 """
 
@@ -27,7 +27,7 @@ class Chunk(NamedTuple):
 
 
 def least_bytes(groups: int, slots: int, width: int) -> int:
-    """The scratch memory of one query."""
+    """Returns the scratch memory that one query needs."""
     return groups * slots * (4 * width + _PLAN_BYTES)
 
 
@@ -53,7 +53,7 @@ def in_order(keys: Tensor, groups: int, totals: Tensor, budget: int) -> Iterator
 
 
 def _plan(keys: Tensor, groups: int, per_chunk: int) -> tuple[Tensor, Tensor, Tensor]:
-    """For each chunk: its keys in order, at the first of each key how many more follow, and `Chunk.places`."""
+    """Returns for each chunk its sorted keys, how many repeats follow the first of each, and `Chunk.places`."""
     keys = F.pad(keys, (0, 0, 0, -len(keys) % per_chunk), value=-1).repeat_interleave(groups, 0)
     ordered, order = keys.view(-1, per_chunk * groups * keys.shape[1]).sort(stable=True)
     position = torch.arange(ordered.shape[1], dtype=torch.int32, device=keys.device)
@@ -65,6 +65,7 @@ def _plan(keys: Tensor, groups: int, per_chunk: int) -> tuple[Tensor, Tensor, Te
 
 @program()
 def add_spilled_program(T: Any, width: int) -> Any:
+    """Builds the kernel that adds each key's stored gradients to its total, in order."""
     slots, kv_rows = T.dynamic("slots"), T.dynamic("kv_rows")
 
     @T.prim_func

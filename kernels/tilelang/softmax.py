@@ -15,7 +15,7 @@ FAST_MATH = {"tl.enable_fast_math": True}
 
 
 def online_softmax(T: Any, rows: int, columns: int) -> Any:
-    """A step that turns base-2 `scores` into weights, and gives the factor by which earlier ones `shrink`."""
+    """Returns a macro that turns a tile of base-2 `scores` into weights, and sets `shrink`, which rescales the sums."""
 
     @T.macro
     def step(scores: Any, peak: Any, total: Any, shrink: Any) -> None:
@@ -62,7 +62,7 @@ def row_dots_program(T: Any, dtype: str) -> Any:
 
 
 def row_dots(x: Tensor, y: Tensor) -> Tensor:
-    """`(x * y).sum(-1)` in float32, with no temporary. The tensors are dense, and 64 divides their last axis."""
+    """Returns `(x * y).sum(-1)` in float32, with no temporary. Both are dense, and 64 divides their last axis."""
     dots = x.new_empty(x.shape[:-1], dtype=torch.float32)
     shape = (dots.numel(), -1, 64)
     row_dots_program(x.dtype)(x.view(shape), y.view(shape), dots.view(-1))
@@ -70,16 +70,17 @@ def row_dots(x: Tensor, y: Tensor) -> Tensor:
 
 
 def widened(x: Tensor, width: int) -> Tensor:
-    """Dense, with zeros after its channels up to `width`."""
+    """Returns `x` dense, with its channels padded with zeros to `width`."""
     return dense(x if x.shape[-1] == width else F.pad(x.detach(), (0, width - x.shape[-1])))
 
 
 def cropped(x: Tensor, width: int) -> Tensor:
+    """Undoes `widened`."""
     return x if x.shape[-1] == width else x[..., :width].clone(memory_format=torch.contiguous_format)
 
 
 def require_alike(**tensors: Tensor) -> None:
-    """One dtype that the kernels take, and one device."""
+    """Checks that the tensors share one device, and one dtype that the kernels take."""
     (first, like), *others = tensors.items()
     if like.dtype not in DTYPES:
         raise ValueError(f"{first} has dtype {like.dtype}; use float32, bfloat16 or float16")
@@ -88,6 +89,7 @@ def require_alike(**tensors: Tensor) -> None:
 
 
 def require(name: str, x: Tensor, shape: tuple[int, ...] | None, dtype: torch.dtype, device: torch.device) -> None:
+    """Raises `ValueError` unless `x` has this dtype and device, and this shape if one is given."""
     if shape is not None and x.shape != shape:
         raise ValueError(f"{name} has shape {list(x.shape)}, expected {list(shape)}")
     if x.dtype != dtype:

@@ -29,7 +29,7 @@ def sparse_mla(
     deterministic: bool = True,
     scratch_bytes: int = SCRATCH_BYTES,
 ) -> tuple[Tensor, Tensor]:
-    """`out [B,S,H,value_dim]`, differentiable, and the natural-log `lse [B,S,H]`, which includes the sink.
+    """Returns `out [B,S,H,value_dim]`, differentiable, and the natural-log `lse [B,S,H]`, which includes the sink.
 
     Takes `q [B,S,H,D]`, `kv [B,Skv,D]` and int32 `indices [B,S,K]`; the values are `kv[..., :value_dim]`. A slot is
     empty if its index is not a row of `kv`, if it is past `topk_length [B,S]`, or, with `causal`, if its index is above
@@ -102,6 +102,7 @@ def _gradients(
     scale: float,
     budget: int | None,
 ) -> tuple[Tensor, Tensor]:
+    """Returns dq and a float32 dkv: summed in a fixed order within `budget`, or with atomics if that is None."""
     dq, dkv = torch.empty_like(q), torch.zeros_like(kv, dtype=torch.float32)
 
     def launch(rows: slice, places: Tensor, spill: Tensor) -> None:
@@ -123,7 +124,7 @@ def _flattened(q: Tensor, kv: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor]:
 
 
 def _keys(indices: Tensor, kv_len: int, topk_length: Tensor | None, causal: bool, tile: int) -> Tensor:
-    """`[B * S, whole tiles]`: rows of the flattened `kv`, and -1 in every slot that does not count."""
+    """Returns `[B * S, whole tiles]`: each slot's row of the flattened `kv`, or -1 for an empty slot."""
     batch, q_len, topk = indices.shape
 
     def count(*bounds: int) -> Tensor:
@@ -137,6 +138,7 @@ def _keys(indices: Tensor, kv_len: int, topk_length: Tensor | None, causal: bool
 
 
 def _steps(keys: Tensor, tile: int) -> Tensor:
+    """Returns for each query the number of tiles of slots up to the last one in use."""
     in_use = keys.unflatten(1, (-1, tile)).amax(2) >= 0
     return (in_use * torch.arange(1, in_use.shape[1] + 1, dtype=torch.int32, device=keys.device)).amax(1)
 
@@ -144,7 +146,7 @@ def _steps(keys: Tensor, tile: int) -> Tensor:
 def _validate(
     q: Tensor, kv: Tensor, indices: Tensor, value_dim: int | None, sinks: Tensor | None, topk_length: Tensor | None
 ) -> int:
-    """Returns `value_dim`."""
+    """Checks the shapes, dtypes and devices, and returns `value_dim`."""
     if (q.dim(), kv.dim(), indices.dim()) != (4, 3, 3):
         got = ", ".join(str(list(x.shape)) for x in (q, kv, indices))
         raise ValueError(f"expected q [B,S,H,D], kv [B,Skv,D] and indices [B,S,K]; got {got}")

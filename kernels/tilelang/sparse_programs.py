@@ -29,12 +29,13 @@ class Tiles(NamedTuple):
     threads: int
 
     def pieces(self, channels: int) -> list[tuple[int, int, int]]:
-        """The number, start and size of each run of channels that has buffers of its own. The values' come first."""
+        """Splits the channels into runs with buffers of their own, values first: each one's number, start and size."""
         starts = [*range(0, self.value_width, channels), *range(self.value_width, self.key_width, channels)]
         return [(n, start, stop - start) for n, (start, stop) in enumerate(pairwise([*starts, self.key_width]))]
 
 
 def choose_tiles(head_dim: int, value_dim: int, dtype: torch.dtype, device_type: str) -> Tiles:
+    """Returns the narrowest tiles that hold these head sizes."""
     widths = GPU_WIDTHS if device_type == "cuda" else CPU_WIDTHS
     key, value = next(pair for pair in widths if head_dim <= pair[0] and value_dim <= pair[1])
     if device_type != "cuda":
@@ -47,6 +48,7 @@ def choose_tiles(head_dim: int, value_dim: int, dtype: torch.dtype, device_type:
 
 @program(FAST_MATH)
 def forward_program(T: Any, tiles: Tiles, dtype: str) -> Any:
+    """Builds the forward: an online softmax over tiles of gathered keys, with the next tile loading meanwhile."""
     rows, heads, kv_rows, topk = (T.dynamic(name) for name in ("rows", "heads", "kv_rows", "topk"))
     H, L = tiles.heads, tiles.slots
     pieces = tiles.pieces(512)
@@ -121,7 +123,10 @@ def forward_program(T: Any, tiles: Tiles, dtype: str) -> Any:
 
 @program(FAST_MATH)
 def backward_program(T: Any, tiles: Tiles, dtype: str) -> Any:
-    """A slot's gradient is stored in row `places[row, group, slot]` of `spill`, or, if that is 0, added to `dkv`."""
+    """Builds the backward.
+
+    A slot's gradient is stored in row `places[row, group, slot]` of `spill`, or, if that is 0, added to `dkv`.
+    """
     rows, heads, kv_rows, topk = (T.dynamic(name) for name in ("rows", "heads", "kv_rows", "topk"))
     planned = tuple(T.dynamic(f"planned_{name}") for name in ("rows", "groups", "slots"))
     spill_rows = T.dynamic("spill_rows")

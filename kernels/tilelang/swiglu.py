@@ -20,7 +20,7 @@ _LANES = 8  # 16 bytes of a 16-bit dtype
 def swiglu(
     x: Tensor, *, weight: Tensor | None = None, clamp: float | None = None, group_counts: Tensor | None = None
 ) -> Tensor:
-    """`silu(min(gate, clamp)) * clip(up, -clamp, clamp) * weight`, differentiable in `x` and `weight`."""
+    """Returns `silu(min(gate, clamp)) * clip(up, -clamp, clamp) * weight`, differentiable in `x` and `weight`."""
     wants_dweight = weight is not None and weight.requires_grad and torch.is_grad_enabled()
     return _SwiGLU.apply(x, weight, clamp, group_counts, wants_dweight)
 
@@ -35,7 +35,7 @@ def swiglu_quant(
     round_scale: bool = False,
     output_origin: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """`y [T,H]` in FP8, `y_scale [T,ceil(H/128)]` and, if asked for, the unweighted activation `y_origin`.
+    """Returns `y [T,H]` in FP8, `y_scale [T,ceil(H/128)]` and, if asked for, the unweighted activation `y_origin`.
 
     Autograd reaches `x` only through `y_origin`, since it would hold the gradient of `y` in FP8. Whatever consumes `y`
     passes its gradient to `swiglu_backward`.
@@ -54,7 +54,10 @@ def swiglu_backward(
     clamp: float | None = None,
     group_counts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """`dx`, and `dweight` if `y_origin` is given: the activation **without** the weight. At the limit `dx` is 0."""
+    """Returns `dx`, and `dweight` if given `y_origin`: the activation **without** the weight.
+
+    At the clamp's limit `dx` is 0.
+    """
     call = _Call(x, weight, clamp, group_counts)
     for name, given in (("grad_out", grad_out), ("y_origin", y_origin)):
         _check(name, given, call.shape, x.dtype, x.device)
@@ -68,7 +71,7 @@ def swiglu_backward(
 
 
 class _Call:
-    """The inputs, checked, and as the programs take them."""
+    """Checks the inputs, and holds them as the programs take them."""
 
     def __init__(self, x: Tensor, weight: Tensor | None, clamp: float | None, group_counts: Tensor | None) -> None:
         if x.dim() != 2 or x.shape[1] % 2 or not x.shape[1] or x.dtype not in DTYPES:

@@ -32,7 +32,7 @@ def _lengths(T: Any, *names: str) -> list[Any]:
 
 
 def _clamped(T: Any, gate: Any, up: Any, limit: Any) -> tuple[Any, Any]:
-    """In float32. A minimum would swallow NaN."""
+    """Clamps the gate and the value, in float32. It selects, since a minimum would swallow NaN."""
     gate, up = T.cast(gate, "float32"), T.cast(up, "float32")
     return T.Select(gate > limit, limit, gate), T.Select(up > limit, limit, T.Select(up < -limit, -limit, up))
 
@@ -54,6 +54,7 @@ def _fp8_byte(T: Any, x: Any, element: str) -> Any:
 
 @program(_PASSES)
 def swiglu_forward(T: Any, dtype: str, lanes: int) -> Any:
+    """Builds the forward, which also writes the unweighted activation if `keeps_origin`."""
     tokens, chunks, weights, kept = _lengths(T, "tokens", "chunks", "weights", "kept")
     tile = STEP // lanes
 
@@ -93,6 +94,7 @@ def swiglu_forward(T: Any, dtype: str, lanes: int) -> Any:
 
 @program(_PASSES)
 def swiglu_backward(T: Any, dtype: str, lanes: int) -> Any:
+    """Builds the backward: dx, with zeros in the rows not in use, and dweight if `has_origin`."""
     tokens, chunks, weights, kept, sums = _lengths(T, "tokens", "chunks", "weights", "kept", "sums")
     tile = STEP // lanes
 
@@ -154,6 +156,7 @@ def swiglu_backward(T: Any, dtype: str, lanes: int) -> Any:
 
 @program(_PASSES)
 def swiglu_quant(T: Any, dtype: str, lanes: int) -> Any:
+    """Builds the forward that quantises to FP8, with a scale for every `GROUP` channels."""
     tokens, chunks, weights, kept, groups = _lengths(T, "tokens", "chunks", "weights", "kept", "groups")
     tile, shape = STEP // GROUP, (STEP // GROUP, GROUP // lanes, lanes)
 

@@ -55,14 +55,14 @@ _VECTOR_FLAGS = {"AVX2": ["-mavx2", "-mf16c"], "AVX512": ["-mavx512bw", "-mavx51
 
 
 def missing() -> str | None:
-    """Why these kernels cannot run here, if they cannot. Imports nothing."""
+    """Returns why these kernels cannot run here, or None if they can. It does not import TileLang."""
     if importlib.util.find_spec("tilelang") is None:
         return "TileLang is not installed; install kernvet's `tilelang` extra"
     return None
 
 
 def dense(x: Tensor) -> Tensor:
-    """`x` as a kernel takes it: contiguous and 16-byte aligned. Copies only if it must."""
+    """Returns `x` as a kernel takes it: contiguous and 16-byte aligned. Copies only if it must."""
     x = x.detach().contiguous()
     return x.clone() if x.data_ptr() % 16 else x
 
@@ -87,6 +87,7 @@ class Variant:
     keywords: tuple[tuple[str, Hashable], ...]
 
     def __call__(self, *arguments: Tensor | float) -> None:
+        """Launches the program on the device of its first tensor, and compiles it on first use."""
         device = next(x.device for x in arguments if isinstance(x, Tensor))
         if device.type == "cuda":
             with torch.cuda.device(device.index):
@@ -97,7 +98,7 @@ class Variant:
             raise ValueError(f"TileLang kernels run on cuda or cpu, not on {device.type}")
 
     def compile_only(self, arch: str = "sm_90a") -> Build:
-        """Needs nvcc, but no GPU."""
+        """Compiles for `arch`, and returns the CUDA source and what it uses. Needs nvcc, but no GPU."""
         with _tilelang() as tilelang, tempfile.TemporaryDirectory() as folder:
             from tilelang.contrib import nvcc
 
@@ -152,7 +153,7 @@ def program(passes: Mapping[str, Hashable] | None = None) -> Callable[[Callable[
 @functools.cache
 def _architecture(device: int) -> str:
     major, minor = torch.cuda.get_device_capability(device)
-    return f"sm_{major}{minor}{'a' * (major >= 9)}"
+    return f"sm_{major}{minor}{'a' if major >= 9 else ''}"
 
 
 @functools.cache
@@ -173,7 +174,7 @@ def _compiled(variant: Variant, arch: str | None) -> Callable[..., None]:
 
 @contextlib.contextmanager
 def _tilelang() -> Iterator[Any]:
-    """The package, without its two lines of log for each kernel."""
+    """Imports TileLang, and silences the two lines that it logs for each kernel."""
     if reason := missing():
         raise ImportError(reason)
     import tilelang
