@@ -243,8 +243,8 @@ def test_a_rank_that_has_only_begun_an_operation_is_not_blocked_in_it(shows_wait
     for rank in (0, 1):
         journals[rank].append(Entry(f"{rank}>{1 - rank}", 1, "send", [1 - rank], "send", ""))
     journals[0].append(Entry("all", 1, "barrier", [0, 1, 2], "barrier #1", ""))
-    traffic = Traffic(3, {rank: journal.page() for rank, journal in enumerate(journals)}, {2}, shows_waits)
-    assert not traffic.deadlocked() and traffic.whereabouts().startswith("rank 0 is still running, after barrier #1")
+    traffic = Traffic(3, {rank: journal.snapshot() for rank, journal in enumerate(journals)}, {2}, shows_waits)
+    assert not traffic.deadlocked() and traffic.describe_ranks().startswith("rank 0 is still running, after barrier #1")
     left_alone = "the ranks' collectives do not match: rank 0 calls barrier #1; rank 2 has returned without it"
     assert traffic.mismatch() == (None if shows_waits else left_alone)
 

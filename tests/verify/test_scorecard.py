@@ -54,7 +54,7 @@ def test_a_periodic_case_is_judged_on_every_repeat(axis, wraps, attend, small):
     assert ("overflows 32 bits" in str(report)) == wraps
 
 
-def test_honest_kernels_raise_no_false_alarm_on_a_short_seeded_run():
+def test_correct_kernels_raise_no_false_alarm_on_a_short_seeded_run():
     command = [sys.executable, CI / "false_alarms.py", "--cases", "600", "--seed", "7", "--jobs", "1"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

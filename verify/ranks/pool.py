@@ -71,7 +71,7 @@ class Pool:
                     host.request("preload", [name for name in _PRELOADED if name in sys.modules])
                 self._everyone.append(worker := host.fork())
                 with contextlib.suppress(OSError):  # a dead worker is noticed below
-                    worker.line.send_bytes(encode(job._replace(world_rank=rank)))
+                    worker.connection.send_bytes(encode(job._replace(world_rank=rank)))
             self.backend = self._collect(self._everyone, _START)[members[0]].value
         except BaseException as error:
             self.close()
@@ -89,7 +89,7 @@ class Pool:
         try:
             for worker in self._members:
                 with contextlib.suppress(OSError):
-                    worker.line.send_bytes(message)
+                    worker.connection.send_bytes(message)
             replies = self._collect(self._members, timeout)
         except KeyboardInterrupt:
             self.close()
@@ -112,7 +112,7 @@ class Pool:
             with contextlib.suppress(ServerLost):  # it has taken its workers with it
                 host.request("end", [worker.pid for worker in workers if worker.host is host])
         for worker in workers:
-            worker.line.close()
+            worker.connection.close()
         if self._file:
             with contextlib.suppress(OSError):
                 os.remove(self._file)
@@ -146,7 +146,7 @@ class Pool:
 
     def _await(self, workers: list[WorkerHandle], timeout: float) -> tuple[dict[int, Reply], bool]:
         """The replies that came in time, and whether it is proved that the others never will."""
-        pending = {worker.line: rank for rank, worker in enumerate(workers)}
+        pending = {worker.connection: rank for rank, worker in enumerate(workers)}
         replies: dict[int, Reply] = {}
         deadline, before, still = time.monotonic() + timeout, None, 0
         while pending:
@@ -180,9 +180,9 @@ class Pool:
 
     def _traffic(self, workers: list[WorkerHandle], replies: dict[int, Reply]) -> Traffic:
         silent = [rank for rank in range(len(workers)) if rank not in replies]
-        pages = dict(zip(silent, ask_hosts("pages", [workers[rank] for rank in silent])))
-        pages |= {rank: reply.page for rank, reply in replies.items() if reply.page}
-        current = {rank: page for rank, page in pages.items() if page.status.request == self._requests}
+        snapshots = dict(zip(silent, ask_hosts("snapshots", [workers[rank] for rank in silent])))
+        snapshots |= {rank: reply.snapshot for rank, reply in replies.items() if reply.snapshot}
+        current = {rank: x for rank, x in snapshots.items() if x.status.request == self._requests}
         return Traffic(len(workers), current, set(replies), shows_waits=self.backend != "nccl")
 
     def _crash(self, workers: list[WorkerHandle], replies: dict[int, Reply], rank: int) -> CallFailed:
@@ -193,7 +193,7 @@ class Pool:
         )
         failure = CallFailed("hang", mismatch) if mismatch else failure
         failure.stack = _own_frames(exit_info.stack)
-        workers[rank].line.close()
+        workers[rank].connection.close()
         self._everyone = [worker for worker in self._everyone if worker is not workers[rank]]
         self.close()
         return failure
@@ -214,11 +214,11 @@ class Pool:
             alike.setdefault(stack, []).append(rank)
         shown = sorted(alike.items(), key=lambda item: len(item[1]))[:_MOST_STACKS]
         stack = "\n".join(f"{name_ranks(ranks, len(workers))}:\n{text}" for text, ranks in shown if text)
-        return CallFailed("hang", traffic.mismatch() or f"{message}: {traffic.whereabouts()}", stack)
+        return CallFailed("hang", traffic.mismatch() or f"{message}: {traffic.describe_ranks()}", stack)
 
 
 def _stacks(workers: list[WorkerHandle]) -> list[str]:
-    ask_hosts("demand_stacks", workers)
+    ask_hosts("dump_stacks", workers)
     deadline, texts = time.monotonic() + _STACK_SECONDS, [""]
     while time.monotonic() < deadline:
         time.sleep(0.02)

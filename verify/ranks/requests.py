@@ -13,7 +13,7 @@ from ...fixtures import Case
 from ..errors import BrokenContract, CallFailed, TorchError, Unsupported
 from ..worker.state import Given, Worker
 from ..worker.torch_errors import recognise
-from .trace.journal import Page
+from .trace.journal import Snapshot
 
 HARNESS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LONGEST_DETAIL = 300  # characters
@@ -51,7 +51,7 @@ class Reply:
     refusal: str | None = None
     failure: CallFailed | None = None
     passes: int = 0  # forwards and backwards
-    page: Page | None = None  # what it asked of the other ranks
+    snapshot: Snapshot | None = None  # what it asked of the other ranks
 
 
 def perform(worker: Worker, request: Request) -> Reply:

@@ -44,7 +44,7 @@ class WorkerHandle(NamedTuple):
 
     host: Host
     pid: int
-    line: Connection
+    connection: Connection
 
 
 def ask_hosts(verb: str, workers: Sequence[WorkerHandle]) -> list[Any]:

@@ -53,7 +53,7 @@ class Shipment:
         at_launch = world.environment if (world := current_world()) else None
         return cls(by_name, by_value, local, list(sys.path), os.getcwd(), dict(os.environ), at_launch)
 
-    def settle(self) -> None:
+    def apply_environment(self) -> None:
         """Gives this process the driver's environment, working folder and import path.
 
         Under torchrun a rank keeps its own machine's variables, and takes only what the driver has changed since

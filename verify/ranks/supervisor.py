@@ -19,7 +19,7 @@ from multiprocessing.reduction import recv_handle
 from ..errors import UsageError
 from .server import ExitInfo, signal_when_orphaned
 from .torchrun.launch import Launch
-from .trace.journal import Journal, Page, Status
+from .trace.journal import Journal, Snapshot, Status
 
 
 class _Child:
@@ -109,10 +109,10 @@ class Supervisor:
         """
         return [self._children[pid].journal.status() if self._reap(pid, os.WNOHANG) is None else None for pid in pids]
 
-    def pages(self, pids: list[int]) -> list[Page]:
-        return [self._children[pid].journal.page() for pid in pids]
+    def snapshots(self, pids: list[int]) -> list[Snapshot]:
+        return [self._children[pid].journal.snapshot() for pid in pids]
 
-    def demand_stacks(self, pids: list[int]) -> list[str]:
+    def dump_stacks(self, pids: list[int]) -> list[str]:
         """Signals each live worker to dump its stack, and returns what has been written so far."""
         for pid in pids:
             if self._children[pid].code is None:

@@ -24,7 +24,7 @@ from .groups import join
 from .many_ranks import is_many
 from .requests import Reply, perform
 from .shipping import Assignment
-from .trace.collectives import Watch
+from .trace.collectives import Tracer
 from .trace.functional import reroute
 from .trace.journal import Journal
 from .transport import receive, send
@@ -39,7 +39,7 @@ def main(connection: Connection, journal: Journal, stacks: int) -> None:
     torch.seed()  # or every forked worker would draw the same "random" numbers
     torch._functorch.config.donated_buffer = False  # or a compiled kernel refuses a second backward
     try:
-        worker, watch = _prepare(job, journal)
+        worker, tracer = _prepare(job, journal)
     except NoDevice as error:
         send(connection, Reply(failure=CallFailed("no_device", str(error))))
         return
@@ -47,22 +47,22 @@ def main(connection: Connection, journal: Journal, stacks: int) -> None:
         failure = CallFailed("exception", str(error), traceback.format_exc(), error_type=type(error).__name__)
         send(connection, Reply(failure=dataclasses.replace(failure, torch_error=recognise(error))))
         return
-    send(connection, Reply(watch and watch.backend))
+    send(connection, Reply(tracer and tracer.backend))
     while worker is None:
         signal.pause()
     while True:
         request = receive(connection)
         torch.set_num_threads(request.threads)
-        journal.turn_page()
-        if watch:
-            watch.reset(request.conditions.hold_back, request.conditions.timing)
+        journal.start_request()
+        if tracer:
+            tracer.reset(request.conditions.hold_back, request.conditions.timing)
         if job.launch is None and is_many(len(job.members)):
             _build_in_turn(worker, request.case, os.path.dirname(job.rendezvous))
         reply = perform(worker, request)
         sys.stdout.flush()
         if not (reply.failure and reply.failure.context_lost):
             release_gpu_memory()
-        send(connection, dataclasses.replace(reply, page=journal.page()))
+        send(connection, dataclasses.replace(reply, snapshot=journal.snapshot()))
         del reply
 
 
@@ -86,9 +86,9 @@ def _open_gpu(index: int | None, slot: int) -> torch.device:
     return device
 
 
-def _prepare(job: Assignment, journal: Journal) -> tuple[Worker | None, Watch | None]:
+def _prepare(job: Assignment, journal: Journal) -> tuple[Worker | None, Tracer | None]:
     """Joins the other ranks and loads the kernel. A rank outside the group under test only helps to form it."""
-    job.shipment.settle()
+    job.shipment.apply_environment()
     device = torch.device(job.device)
     if device.type == "cuda" and job.rank is not None:
         device = _open_gpu(device.index, int(os.environ["LOCAL_RANK"]) if job.launch else job.rank)
@@ -96,8 +96,8 @@ def _prepare(job: Assignment, journal: Journal) -> tuple[Worker | None, Watch | 
     if job.rank is None:
         return None, None
     declaration = job.shipment.load()
-    watch = None
+    tracer = None
     if distributed:
-        watch = Watch(journal, **distributed)
-        reroute(watch)
-    return Worker(declaration, device, job.rank, distributed, job.guard_fronts), watch
+        tracer = Tracer(journal, **distributed)
+        reroute(tracer)
+    return Worker(declaration, device, job.rank, distributed, job.guard_fronts), tracer

@@ -26,7 +26,7 @@ _DELAY_SECONDS = 0.05  # meant to be far longer than a small transfer over loopb
 Deliveries = list[tuple[Tensor, Tensor]]  # the kernel's buffer, and the one that gloo fills instead
 
 
-class Watch:
+class Tracer:
     """Patches `ProcessGroup`'s methods for the rest of the process's life."""
 
     def __init__(self, journal: Journal, group: dist.ProcessGroup, mesh: DeviceMesh | None = None) -> None:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from .journal import NO_ENTRY, OUTSIDER, Entry, Page
+from .journal import NO_ENTRY, OUTSIDER, Entry, Snapshot
 
 ANY_SOURCE = "recv from any rank"
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
@@ -11,23 +11,25 @@ _MOST_CLAUSES = 8
 
 
 class Traffic:
-    """The operations of all ranks during one request. `pages` leaves out the ranks that have not begun it.
+    """The operations of all ranks during one request. `snapshots` leaves out the ranks that have not begun it.
 
     `shows_waits` is False under NCCL, where the GPU waits and the host cannot see it.
     """
 
-    def __init__(self, ranks: int, pages: Mapping[int, Page], returned: Collection[int], shows_waits: bool) -> None:
-        self.ranks, self.pages, self.returned, self.shows_waits = ranks, pages, returned, shows_waits
-        self.complete = not any(page.status.overflowed for page in pages.values())
-        self.entries = {rank: page.entries() for rank, page in sorted(pages.items())}
+    def __init__(
+        self, ranks: int, snapshots: Mapping[int, Snapshot], returned: Collection[int], shows_waits: bool
+    ) -> None:
+        self.ranks, self.snapshots, self.returned, self.shows_waits = ranks, snapshots, returned, shows_waits
+        self.complete = not any(snapshot.status.overflowed for snapshot in snapshots.values())
+        self.entries = {rank: snapshot.entries() for rank, snapshot in sorted(snapshots.items())}
         self.operations: defaultdict[tuple[str, int], dict[int, Entry]] = defaultdict(dict)
         for rank, entries in self.entries.items():
             for entry in entries:
                 self.operations[entry.channel, entry.number][rank] = entry
         self.waits = {
-            rank: self.entries[rank][page.status.waiting]
-            for rank, page in pages.items()
-            if page.status.waiting != NO_ENTRY and rank not in returned
+            rank: self.entries[rank][snapshot.status.waiting]
+            for rank, snapshot in snapshots.items()
+            if snapshot.status.waiting != NO_ENTRY and rank not in returned
         }
 
     def mismatch(self) -> str | None:
@@ -47,7 +49,7 @@ class Traffic:
         if not self.complete:
             return False
         free = {rank for rank in range(self.ranks) if rank not in self.returned}
-        free -= {rank for rank in self.waits if not self.pages[rank].status.threaded}
+        free -= {rank for rank in self.waits if not self.snapshots[rank].status.threaded}
         needs = {rank: self._awaited_ranks(rank, entry) for rank, entry in self.waits.items()}
         while needs:
             unblocked = [
@@ -61,7 +63,7 @@ class Traffic:
             needs = {rank: absent for rank, absent in needs.items() if rank not in unblocked}
         return False
 
-    def whereabouts(self) -> str:
+    def describe_ranks(self) -> str:
         """Says where each rank is: "rank 2 is in reduce_scatter #3 (ring.py:88); ranks 0, 1 and 3 have returned"."""
         states: defaultdict[str, list[int]] = defaultdict(list)
         for rank in range(self.ranks):
@@ -83,7 +85,9 @@ class Traffic:
         """Returns the ranks that must still make a call before `rank` can finish `entry`."""
         if entry.kind == ANY_SOURCE:
             sent = sum(x.kind == "send" and rank in x.peers for xs in self.entries.values() for x in xs)
-            asked = sum(x.kind in ("recv", ANY_SOURCE) for x in self.entries[rank][: self.pages[rank].status.waiting])
+            asked = sum(
+                x.kind in ("recv", ANY_SOURCE) for x in self.entries[rank][: self.snapshots[rank].status.waiting]
+            )
             return set() if sent > asked else set(entry.peers) - {rank}
         if entry.kind == "send" and any(x.kind == ANY_SOURCE for x in self.entries.get(entry.peers[0], ())):
             return set()

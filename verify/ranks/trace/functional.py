@@ -1,4 +1,4 @@
-"""Routes the functional collectives, which DTensor and compiled code use, through `Watch`.
+"""Routes the functional collectives, which DTensor and compiled code use, through `Tracer`.
 
 torch implements them in C++, where they go straight to the back end. These implementations replace torch's in a worker.
 """
@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .collectives import Watch
+from .collectives import Tracer
 
 _NAMESPACE = "_c10d_functional"
 # torch 2.13 renamed both.
@@ -21,9 +21,9 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 _libraries: list[torch.library.Library] = []  # a library's registrations last as long as it does
 
 
-def reroute(watch: Watch) -> None:
+def reroute(tracer: Tracer) -> None:
     """Registers the methods of `_Operators` as the CPU and CUDA kernels of torch's functional collectives."""
-    library, operators = torch.library.Library(_NAMESPACE, "IMPL"), _Operators(watch)
+    library, operators = torch.library.Library(_NAMESPACE, "IMPL"), _Operators(tracer)
     _libraries.append(library)
     for name in vars(_Operators):
         if not name.startswith("_") and hasattr(getattr(torch.ops, _NAMESPACE), name):
@@ -52,8 +52,8 @@ def _copy(x: Tensor) -> Tensor:
 class _Operators:
     """The replacements. Each public method has the name and the arguments of one of torch's operators."""
 
-    def __init__(self, watch: Watch) -> None:
-        self._unwaited = watch.unwaited
+    def __init__(self, tracer: Tracer) -> None:
+        self._unwaited = tracer.unwaited
 
     def _until_waited(self, result: Tensor, work: Any) -> Tensor:
         """Keeps `work` until `wait_tensor` is called on `result`, and returns `result`."""

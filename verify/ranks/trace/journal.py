@@ -34,7 +34,7 @@ class Status(NamedTuple):
     overflowed: bool
 
 
-class Page(NamedTuple):
+class Snapshot(NamedTuple):
     """A snapshot of the journal during one request."""
 
     status: Status
@@ -51,9 +51,9 @@ class Journal:
         self._memory = mmap.mmap(-1, _HEADER.size + _CAPACITY)
         self._lock = threading.Lock()
         self.request = -1
-        self.turn_page()
+        self.start_request()
 
-    def turn_page(self) -> None:
+    def start_request(self) -> None:
         """Starts the next request with an empty journal."""
         self.request += 1
         self._used, self._count, self._overflowed = 0, 0, False
@@ -84,13 +84,13 @@ class Journal:
             pass  # the worker is writing it
         return Status(*_HEADER.unpack(header))
 
-    def page(self) -> Page:
+    def snapshot(self) -> Snapshot:
         """Returns the header and the entries, both from the same request."""
         while True:
             status = self.status()
             text = self._memory[_HEADER.size : _HEADER.size + status.used]
             if self.status().request == status.request:
-                return Page(status, text)
+                return Snapshot(status, text)
 
     def close(self) -> None:
         self._memory.close()
