@@ -8,7 +8,7 @@ The kernel's own time is that of as many bare calls as the checks make, timed on
 import statistics
 import time
 
-from kernvet.fixtures.attention.cases import make_case
+from kernvet.fixtures.attention.shapes import make_case
 from kernvet.verify.checks.examine import examine
 from kernvet.verify.checks.runner import Runner
 from kernvet.verify.checks.trial import Trial

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from kernvet.fixtures.attention.cases import complete
+from kernvet.fixtures.attention.shapes import complete
 from kernvet.kernels import declared
 from kernvet.refs.partitions import hybrid_zigzag
 from kernvet.verify import KernelFault, UsageError

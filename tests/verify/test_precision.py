@@ -1,6 +1,6 @@
 import pytest
 
-from kernvet.fixtures.attention.cases import complete
+from kernvet.fixtures.attention.shapes import complete
 from kernvet.kernels import styles
 from kernvet.kernels.declared.tiled import declare
 from kernvet.verify.engine.run import verify

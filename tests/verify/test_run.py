@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from kernvet.fixtures.attention.cases import make_case
+from kernvet.fixtures.attention.shapes import make_case
 from kernvet.kernels import styles
 from kernvet.kernels.declared.tiled import declare
 from kernvet.kernels.planted import maths

@@ -36,7 +36,7 @@ def test_the_other_rules_see_a_gross_fault_and_miss_a_dropped_key(cli):
 @pytest.mark.parametrize("wraps", [False, True])
 def test_a_periodic_case_is_judged_on_every_repeat(axis, wraps, attend, small):
     """The machinery of --huge, at a size that any machine has room for."""
-    from kernvet.fixtures.attention.cases import make_case
+    from kernvet.fixtures.attention.shapes import make_case
     from kernvet.verify.engine.run import verify
     from kernvet.verify.report.model import Observer
     from kernvet.verify.settings import Settings

@@ -6,7 +6,7 @@ import torch
 
 from ....fixtures import Case, Space
 from ....fixtures.attention.inputs import bands
-from ....fixtures.attention.named import fit
+from ....fixtures.attention.recipes import fit
 from ...spec.slot import GRAD_OUT, Tensors
 
 
