@@ -8,7 +8,7 @@ The kernel's own time is that of as many bare calls as the checks make, timed on
 import statistics
 import time
 
-from kernvet.fixtures.attention.shapes import make_case
+from kernvet.fixtures.attention.family import VARLEN_ATTENTION
 from kernvet.verify.checks.examine import examine
 from kernvet.verify.checks.runner import Runner
 from kernvet.verify.checks.trial import Trial
@@ -43,9 +43,7 @@ def sample(runner, case, choose):
 
 def main():
     target = resolve_one("allgather_cp")
-    small = make_case(
-        "varlen_attention", target.declaration.space(), "bfloat16", (16, 24, 32), heads=(2, 2), dims=(32, 32), ranks=4
-    )
+    small = VARLEN_ATTENTION.make("bfloat16", {"heads": 2, "head_dim": 32, "ranks": 4}, None, {"q_len": (16, 24, 32)})
     with Executor(target, "cpu", Settings()) as executor:
         for title in ("first case, with the fork server's start", "first case of another pool"):
             start = time.perf_counter()

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from kernvet.fixtures.attention.shapes import complete
+from kernvet.fixtures.attention.family import ATTENTION, VARLEN_ATTENTION
 from kernvet.kernels import declared
 from kernvet.refs.partitions import hybrid_zigzag
 from kernvet.verify import KernelFault, UsageError
@@ -79,7 +79,7 @@ def test_bad_usage_is_not_blamed_on_the_splitter(keywords):
 
 
 def test_shares_of_the_work():
-    causal = complete("attention", "float32", {"q_len": 8, "ranks": 2}, {"causal": True})
+    causal = ATTENTION.make("float32", {"q_len": 8, "ranks": 2}, {"causal": True})
     zigzag, contiguous = declared.ring_cp.__kernvet__, declared.ring_mask_cp.__kernvet__
     assert work_shares(zigzag, causal) == [0.5, 0.5]
     assert work_shares(contiguous, causal) == [10 / 36, 26 / 36]
@@ -97,7 +97,7 @@ def test_shares_of_the_work():
 
 
 def test_shares_of_packed_and_sparse_work():
-    packed = complete("varlen_attention", "float32", {"ranks": 2}, {"causal": True}, {"q_len": (2, 0, 6)})
+    packed = VARLEN_ATTENTION.make("float32", {"ranks": 2}, {"causal": True}, {"q_len": (2, 0, 6)})
     assert work_shares(declared.allgather_contiguous_cp.__kernvet__, packed) == [6 / 24, 18 / 24]
     sparse = declared.sparse_mla_cp.__kernvet__
     case = sparse.op.family.make("float32", {"q_len": 8, "kv_len": 8, "topk": 4, "ranks": 2}, {})

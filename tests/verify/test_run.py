@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from kernvet.fixtures.attention.shapes import make_case
+from kernvet.fixtures.attention.family import ATTENTION
 from kernvet.kernels import styles
 from kernvet.kernels.declared.tiled import declare
 from kernvet.kernels.planted import maths
@@ -110,7 +110,7 @@ def test_real_rounding_that_sparse_results_show_in_few_rows_is_no_fault():
 
     sizes = {"q_len": [3200], "kv_len": [3200], "heads": [1], "head_dim": [128], "value_dim": [128]}
     declared = declare(OutputOnly(), dtypes=["bfloat16"], sizes=sizes, options={"causal": [True]})
-    case = make_case("attention", declared.__kernvet__.space(), "bfloat16", (3200,), dims=(128, 128), values=("coded",))
+    case = ATTENTION.make("bfloat16", {"q_len": 3200, "head_dim": 128}, {"causal": True}, values=("coded",))
     with Executor(Target.of(declared), "cpu", Settings()) as executor:
         trial = Trial(Runner(executor), case)
         assert examine(trial, ()).finding is None and trial.pass_rule.terms
@@ -119,8 +119,8 @@ def test_real_rounding_that_sparse_results_show_in_few_rows_is_no_fault():
 def test_the_heavy_tail_of_many_short_rows_is_no_fault():
     declared = declare(styles.Eager())
     options = {"causal": True, "scale": 1.0, "window": (32, 64), "softcap": 30.0}
-    shape = {"batch": 17, "heads": (65, 65), "dims": (3, 3), "options": options, "seed": 2129692658}
-    case = make_case("attention", declared.__kernvet__.space(), "float16", (9,), (4,), **shape)
+    sizes = {"batch": 17, "q_len": 9, "kv_len": 4, "heads": 65, "head_dim": 3}
+    case = ATTENTION.make("float16", sizes, options, seed=2129692658)
     with Executor(Target.of(declared), "cpu", Settings()) as executor:
         trial = Trial(Runner(executor), case)
         assert examine(trial, ()).finding is None and trial.pass_rule.terms

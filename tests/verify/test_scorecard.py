@@ -36,7 +36,7 @@ def test_the_other_rules_see_a_gross_fault_and_miss_a_dropped_key(cli):
 @pytest.mark.parametrize("wraps", [False, True])
 def test_a_periodic_case_is_judged_on_every_repeat(axis, wraps, attend, small):
     """The machinery of --huge, at a size that any machine has room for."""
-    from kernvet.fixtures.attention.shapes import make_case
+    from kernvet.fixtures.attention.family import ATTENTION
     from kernvet.verify.engine.run import verify
     from kernvet.verify.report.model import Observer
     from kernvet.verify.settings import Settings
@@ -47,7 +47,7 @@ def test_a_periodic_case_is_judged_on_every_repeat(axis, wraps, attend, small):
         read = q.flatten()[torch.arange(q.numel()) % 2**11].view(q.shape) if wraps else q
         return attend(*(x.transpose(1, 2) for x in (read, k, v)))[0].transpose(1, 2)
 
-    period = make_case("attention", wrapping.__kernvet__.space(), "float32", (7,), batch=3, heads=(2, 1), dims=(16, 16))
+    period = ATTENTION.make("float32", {"batch": 3, "q_len": 7, "heads": 2, "kv_heads": 1, "head_dim": 16})
     case = period.replace(period=(axis, period.sizes[axis]), **{axis: 11 * period.sizes[axis]})
     report = verify(Target.of(wrapping), Settings(), Observer(), replayed=[case])
     assert report.verdict == ("fail" if wraps else "pass")

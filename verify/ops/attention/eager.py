@@ -6,17 +6,21 @@ import torch
 
 from ....fixtures import Case, Space
 from ....fixtures.attention.inputs import bands
-from ....fixtures.attention.recipes import fit
+from ....fixtures.attention.recipes import shaped
+from ....fixtures.catalogue import FAMILIES
 from ...spec.slot import GRAD_OUT, Tensors
 
 
 def round_case(op: str, space: Space) -> Case | None:
-    lengths = (128, 128, 256) if op == "varlen_attention" else (512,)
-    shape = {"q_lens": lengths, "batch": 2, "heads": (8, 2), "dims": (128, 128)}
-    return fit(op, space, {**shape, "options": {"causal": True}, "turn": 0}, seed=0)
+    """Returns the case that a usual suite runs: causal GQA at round sizes, as near as `space` allows."""
+    family = FAMILIES[op]
+    lengths = (128, 128, 256) if family.packed else (512,)
+    recipe = shaped(family.packed, lengths, batch=2, heads=(8, 2), dims=(128, 128), options={"causal": True}, turn=0)
+    return family.fit(space, recipe, seed=0)
 
 
 def eager(case: Case, space: Space, inputs: Tensors) -> Tensors:
+    """Computes the output and the gradients with plain PyTorch, in the case's dtype."""
     leaves = [inputs[name].clone().requires_grad_() for name in "qkv"]
     q, k, v = (x.repeat_interleave(case.heads // x.shape[-2], -2).transpose(-2, -3) for x in leaves)
     visible = torch.block_diag(
