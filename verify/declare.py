@@ -123,7 +123,7 @@ def _signature_with_conventions() -> inspect.Signature:
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=convention.default)
         for name, convention in all_conventions().items()
     )
-    return signature.replace(parameters=[*named, *conventions, rest])
+    return signature.replace(parameters=[*named, *conventions, rest.replace(name="misspelt")])
 
 
 kernel.__signature__ = _signature_with_conventions()  # type: ignore[attr-defined]
