@@ -15,6 +15,9 @@ def plain(q, k, v): ...
         ("attention", {"dtypes": ["bf16"]}, plain, "unknown dtype 'bf16'.*bfloat16"),
         ("attention", {"dtypes": []}, plain, "dtypes is empty"),
         ("attention", {"layout": "hbsd"}, plain, "Known: bshd, bhsd, sbhd"),
+        ("attention", {"causal_align": "left"}, plain, "Known: bottom_right, top_left"),
+        ("attention", {"lse_bas": "2"}, plain, "Did you mean 'lse_base'"),
+        ("swiglu", {"empty_index": 0}, lambda x: x, "unknown empty_index 0"),
         ("attention", {"sizes": {"seq_len": [4]}}, plain, "unknown size of attention 'seq_len'"),
         ("attention", {"sizes": {"heads": [0]}}, plain, "positive integers"),
         ("attention", {"options": {"window": [4]}}, plain, r"\(left, right\)"),
@@ -50,6 +53,17 @@ def test_the_function_stays_callable_and_can_be_declared_twice():
     assert first(1, 2, v=3) == second(1, 2, 3) == 6
     assert (first.__name__, first.__doc__) == ("add", "Its own words.")
     assert len(first.__kernvet__.dtypes) == 3
+
+
+def test_a_convention_of_another_op_is_accepted_and_said_to_have_no_effect():
+    @kernel("swiglu", dtypes=["float32"], causal_align="top_left", lse_base=2)
+    def plain_swiglu(x):
+        gate, up = x.chunk(2, -1)
+        return torch.nn.functional.silu(gate) * up
+
+    report = check(plain_swiglu, cases=0, device="cpu")
+    assert plain_swiglu.__kernvet__.conventions == {} and report.verdict == "pass"
+    assert "swiglu has no such convention: causal_align, lse_base" in str(report)
 
 
 def test_errors_in_a_declarations_functions_are_not_the_kernels(small):
