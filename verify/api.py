@@ -1,4 +1,4 @@
-"""`check`, for Python."""
+"""`check`, which verifies a kernel from Python."""
 
 import contextlib
 import warnings
@@ -10,8 +10,16 @@ from .errors import KernelFault, UsageError
 from .report.files import File, ReportFiles
 from .report.model import KernelReport
 from .report.terminal import Live
+from .report.wording import error_text, full_text
 from .settings import DEFAULT_TIMEOUT, Settings, case_names, rank_counts
 from .spec.discovery import Target, resolve_one, stop_if_importing
+
+
+class Report(KernelReport):
+    """The report that `check` returns. `str` gives its full text, whatever `verbose` was."""
+
+    def __str__(self) -> str:
+        return full_text(self)
 
 
 def check(
@@ -28,6 +36,7 @@ def check(
     huge: bool = False,
     strict: bool = False,
     exitfirst: bool = False,
+    verbose: bool = False,
     json: File = None,
     junit: File = None,
     html: File = None,
@@ -37,7 +46,8 @@ def check(
     """Verifies a declared kernel, or the one that a TARGET string names. The keywords are `kernvet check`'s flags.
 
     Raises `KernelFault` if it fails, and `UsageError` if it could run here but nothing was checked; with
-    `raises=False` the report says so instead. `isolate=False` runs the kernel in this process.
+    `raises=False` the report says so instead. `verbose=True` puts the report's full text in those exceptions.
+    `isolate=False` runs the kernel in this process.
     """
     __tracebackhide__ = True
     stop_if_importing()
@@ -61,14 +71,15 @@ def check(
     files = ReportFiles(json, junit, html)
     files.ensure_writable()
     with contextlib.closing(Live(None)) as progress:
-        report = verify(target, settings, progress)
+        report = Report(**vars(verify(target, settings, progress)))
     files.write([report])
+    text = error_text(report, verbose, flag="verbose=True")
     if report.interrupted:
-        raise KeyboardInterrupt(str(report))
+        raise KeyboardInterrupt(text)
     if raises and report.failed:
-        raise KernelFault(str(report), report)
+        raise KernelFault(text, report)
     if raises and report.skipped and report.device:
-        raise UsageError(str(report))
+        raise UsageError(text)
     if raises and report.skipped:
         warnings.warn(f"{report.name} was skipped: {report.skipped}", stacklevel=2)
     return report

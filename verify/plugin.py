@@ -43,6 +43,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: Any) -> "KernelItem | None":
+    """Collects a declared kernel as a test, with its marks."""
     if not is_kernel(obj):
         return None
     item = KernelItem.from_parent(collector, name=name, kernel=obj)
@@ -53,13 +54,16 @@ def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: Any) 
 
 
 class KernelItem(pytest.Item):
+    """The test that verifies one declared kernel."""
+
     def __init__(self, *, kernel: Any, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.kernel: Any = kernel
 
     def runtest(self) -> None:
+        """Runs `check`. The command line's flags override the marks, and a nearer mark overrides a farther one."""
         from .api import check
-        from .report.terminal import remarks
+        from .report.wording import error_text, full_text, qualifiers, verdict_lines
         from .spec.discovery import Target
 
         flags: dict[str, Any] = {}
@@ -74,16 +78,21 @@ class KernelItem(pytest.Item):
             if vars(module).get(self.name) is self.kernel
             else Target.of(self.kernel)
         )
+        verbose = flags.pop("verbose", False) or self.config.getoption("verbose", 0) > 0
         report = check(target, raises=False, **flags)
-        self.user_properties.append((_PROPERTY, "\n".join(remarks(report))))
+        if verbose:
+            self.user_properties.append((_PROPERTY, full_text(report)))
+        elif report.verdict != "pass" or qualifiers(report):
+            self.user_properties.append((_PROPERTY, "\n".join(verdict_lines(report))))
         if report.failed:
-            raise KernelFault(str(report), report)
+            raise KernelFault(error_text(report, verbose), report)
         if report.skipped and report.device:
-            raise UsageError(str(report))
+            raise UsageError(error_text(report, verbose))
         if report.skipped:
             pytest.skip(f"{self.name}: {report.skipped}")
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
+        """Shows kernvet's own text without a traceback, which would only lead into the harness."""
         if isinstance(excinfo.value, KernelFault | UsageError):
             return str(excinfo.value)
         return super().repr_failure(excinfo, style)
@@ -95,9 +104,9 @@ class KernelItem(pytest.Item):
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:
-    """What a green dot would hide: imprecise kernels, known bugs, skipped checks and refusals."""
+    """Lists what a green dot would hide: imprecision, known bugs, skipped checks and refusals; under -v, everything."""
     passed = (report for report in terminalreporter.stats.get("passed", ()) if report.when == "call")
-    texts = [text for report in passed for name, text in report.user_properties if name == _PROPERTY and text]
+    texts = [text for report in passed for name, text in report.user_properties if name == _PROPERTY]
     if texts:
         terminalreporter.section("kernvet")
         for text in texts:

@@ -15,6 +15,7 @@ from kernvet.verify.checks.runner import Runner
 from kernvet.verify.engine.run import verify_case
 from kernvet.verify.ranks.executor import Executor
 from kernvet.verify.report.model import KernelReport, Observer
+from kernvet.verify.report.wording import full_text
 from kernvet.verify.settings import Settings
 from kernvet.verify.spec.discovery import Target
 
@@ -51,7 +52,7 @@ def passes(function, rank_counts, device="cpu"):
                 verify_case(
                     Runner(executor), report, Observer(), case, ["values", "inputs_intact", "determinism"], shrink=False
                 )
-    assert (report.verdict, report.cases) == ("pass", len(SHAPES) * len(rank_counts)), str(report)
+    assert (report.verdict, report.cases) == ("pass", len(SHAPES) * len(rank_counts)), full_text(report)
 
 
 def repeating_every_result(function):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -33,12 +34,34 @@ def test_check_reports_each_kernel_and_replay_follows_the_fix(cli, kernel_file):
     ]
     saved = kernels[0]["failures"][0]["replay"]
     assert f"Replay: kernvet replay {saved}" in result.stdout and "[bold]kept[/] as text" in result.stdout
+    failed, passed = (block.splitlines() for block in result.stdout.split("\n\n"))
+    labels = ["FAIL wrong [values]", "  Cause", "  Smallest case", "  Replay", "wrong"]
+    assert [line.partition(":")[0] for line in failed[:5]] == labels
+    assert passed[0].startswith("right: pass (") and passed[2:] == ["1 kernel failed, 1 passed. Add -v for details."]
 
-    again = cli("replay", saved, "--junit", "again.xml", "--html", "again.html")
+    again = cli("replay", saved, "-v", "--junit", "again.xml", "--html", "again.html")
     assert again.returncode == 1 and "1.1x too large" in again.stdout
+    assert all(text in again.stdout for text in ("Cases per check", "Verdict", "fail: see above", "1 kernel failed."))
     assert all("1.1x too large" in Path(name).read_text() for name in ("again.xml", "again.html"))
     Path("mended").touch()
     assert cli("replay", saved).returncode == 0
+
+
+def test_an_exception_is_told_with_its_line_and_its_declaration_before_the_case(cli, kernel_file):
+    name = kernel_file("""
+        def weights(q, k):
+            return torch.nn.Flatten(0, 0 if q.shape[2] == k.shape[2] else 9)(q)
+
+        @kernel("attention", **SMALL)
+        def ungrouped(q, k, v):
+            weights(q, k)
+            return attend(q, k, v)
+    """)
+    lines = cli("check", name, "--cases", 10).stdout.splitlines()
+    labels = ["  Where", "  Raised in", "  If that is intended, declare", "  Smallest case", "  Replay"]
+    assert [line.partition(":")[0] for line in lines[1:6]] == labels
+    assert re.match(r"  Where: mine.py:\d+ in weights: return torch.nn.Flatten", lines[1])
+    assert lines[2].startswith("  Raised in: torch/nn/") and not any("in ungrouped" in line for line in lines)
 
 
 def test_a_script_without_a_main_guard_runs_once_and_its_failure_replays(cli, kernel_file):

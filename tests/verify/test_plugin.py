@@ -28,10 +28,17 @@ def test_kernels_in_a_test_file_are_tests_under_xdist(pytester, kernel_file, tmp
     result.assert_outcomes(passed=1, failed=2, skipped=1)
     for text in ("out has the wrong sign", "kernvet replay", "refused every case", "it runs on cuda", "no caches here"):
         assert text in result.stdout.str()
+    assert "Cases per check" not in result.stdout.str()
+
+
+def test_pytests_own_verbose_flag_shows_the_rest(pytester, kernel_file, tmp_path):
+    file = tmp_path / kernel_file(KERNELS, "test_mine.py")
+    result = pytester.runpytest_subprocess(file, "-v", "-k", "right or wrong", "--kernvet-cases=1")
+    result.stdout.fnmatch_lines(["test_wrong: fail (*", "Cases per check: *", "right: pass (*", "Cases per check: *"])
 
 
 def test_the_plugin_and_the_command_line_import_nothing_heavy():
-    code = "import sys, kernvet.verify.plugin, kernvet.verify.cli\n"
+    code = "import sys, kernvet.verify.plugin, kernvet.verify.cli.main\n"
     code += "print(*{'torch', 'hypothesis', 'numpy'} & {*sys.modules})"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"
 
@@ -39,5 +46,5 @@ def test_the_plugin_and_the_command_line_import_nothing_heavy():
 def test_the_plugin_adds_only_its_own_few_modules_to_a_pytest_run():
     code = "import sys, pytest; before = {*sys.modules}; import kernvet.verify.plugin; print(*{*sys.modules} - before)"
     added = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    own = {"", ".errors", ".marker", ".plugin", ".ranks", ".ranks.launch", "difflib"}
-    assert {x.removeprefix("kernvet").removeprefix(".verify") for x in added} <= own
+    own = {"", ".errors", ".plugin", ".ranks", ".ranks.torchrun", ".ranks.torchrun.launch", ".spec", ".spec.marker"}
+    assert {x.removeprefix("kernvet").removeprefix(".verify") for x in added} <= own | {"difflib"}

@@ -51,7 +51,7 @@ def test_a_periodic_case_is_judged_on_every_repeat(axis, wraps, attend, small):
     case = period.replace(period=(axis, period.sizes[axis]), **{axis: 11 * period.sizes[axis]})
     report = verify(Target.of(wrapping), Settings(), Observer(), replayed=[case])
     assert report.verdict == ("fail" if wraps else "pass")
-    assert ("overflows 32 bits" in str(report)) == wraps
+    assert any("overflows 32 bits" in x.message for x in report.failures) == wraps
 
 
 def test_correct_kernels_raise_no_false_alarm_on_a_short_seeded_run():

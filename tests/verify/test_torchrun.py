@@ -123,7 +123,7 @@ def test_two_nodes_give_one_report_and_outlive_crashes_and_hangs(torchrun, kerne
     assert "rank 2 is in barrier #2 (mine.py:" in hang["message"] and "ranks 0 and 1 have returned" in hang["message"]
     assert wrong["case"]["sizes"]["ranks"] == 2 and Path(wrong["replay"]).is_file()
     report = Path("out-0").read_text()
-    assert report.count("right (attention): pass") == 1 and "in segfaults" in report and not Path("out-1").read_text()
+    assert report.count("right: pass") == 1 and "in segfaults" in report and not Path("out-1").read_text()
 
 
 def test_pytest_runs_kernels_once_and_other_tests_on_every_rank(torchrun, kernel_file):
@@ -177,7 +177,7 @@ def test_fuzz_and_replay_on_one_node(torchrun, kernel_file, cli, command, status
         cli("check", f"{file}:wrong", "-x")
         arguments = Path(".kernvet").glob("wrong-*.json")
     assert statuses(torchrun([2], "kernvet.verify", command, *arguments)) == [status]
-    assert Path("out-0").read_text().count("Verdict") == 1
+    assert Path("out-0").read_text().count("Add -v for details") == 1
 
 
 def test_somebody_elses_distributed_tests_are_left_alone():

@@ -14,7 +14,7 @@ from ..failures.store import load, replay_plan
 from ..numerics.oracle import Oracle
 from ..numerics.precision import NONE
 from ..ops.catalogue import OPS
-from ..report.model import ensure_writable
+from ..report.atomic import ensure_writable
 from ..settings import Settings
 from ..spec.declaration import Declaration
 from ..spec.discovery import built_in, resolve_one

@@ -6,8 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from rich.text import Text
-
 from ...fixtures import Case
 from ..checks.catalogue import CHECKS
 from ..checks.runner import Runner as KernelRunner
@@ -19,7 +17,8 @@ from ..failures.triage import failure_of
 from ..numerics.precision import NONE
 from ..ranks.executor import Executor
 from ..report.model import Failure, KernelReport, Observer
-from ..report.terminal import console, failure_lines
+from ..report.terminal import console, verdict_text
+from ..report.wording import case_lines, closing_line
 from ..settings import Settings
 from ..spec.declaration import Declaration
 from ..spec.discovery import Target
@@ -32,7 +31,6 @@ from .strides import Strides, check_strides, usable_strides
 _ON_LARGE_CASES = ("values", "inputs_intact", "determinism", "memory")
 _NEED_A_SEED = ("history", "nan")  # they build relatives of the case
 _TIMING_SECONDS = 0.3
-_STYLES = {"pass": "bold green", "imprecise": "bold yellow", "skipped": "dim"}
 
 
 @dataclass(frozen=True)
@@ -65,9 +63,9 @@ class Result:
 class Runner(contextlib.ExitStack):
     """Keeps each kernel's workers from case to case."""
 
-    def __init__(self, settings: Settings, any_size: bool = False) -> None:
+    def __init__(self, settings: Settings, any_size: bool = False, verbose: bool = False) -> None:
         super().__init__()
-        self.settings, self.any_size, self.out = settings, any_size, console()
+        self.settings, self.any_size, self.verbose, self.out = settings, any_size, verbose, console()
         self.reports: list[KernelReport] = []
         self._faults: list[KernelReport] = []
         self._executors: dict[int, Executor] = {}
@@ -133,14 +131,12 @@ class Runner(contextlib.ExitStack):
         """Prints a finished case, and keeps its report."""
         self.reports.append(report)
         self.say(title, report.verdict, report.skipped or details)
-        for failure in (*report.failures, *report.known, *filter(None, [report.imprecision])):
-            self.out.print("\n".join(f"  {line}" for line in failure_lines(report, failure)), soft_wrap=True)
-        for note in notes_of(report):
-            self.out.print(f"  {note}", soft_wrap=True)
+        for line in case_lines(report, self.verbose):
+            self.out.print(f"  {line}", soft_wrap=True)
 
     def say(self, title: str, verdict: str, details: str) -> None:
-        verdict_text = verdict, _STYLES.get(verdict, "bold red")
-        self.out.print(Text.assemble(f"{title}: ", verdict_text, f" ({details})" * bool(details)), soft_wrap=True)
+        """Prints one line: a title, a verdict in its colour, and any details in brackets."""
+        self.out.print(verdict_text(title, verdict, f" ({details})" if details else ""), soft_wrap=True)
 
     def blame_file(self, name: str, op: str, problem: str) -> None:
         """For the report files. Having a device makes it an error there, not a skip."""
@@ -150,9 +146,12 @@ class Runner(contextlib.ExitStack):
         """Prints the count of each verdict, and returns the exit status."""
         counts, faults_in_file = Counter(report.verdict for report in self.reports), len(self._faults)
         words = [f"{count} {verdict}" for verdict, count in counts.items()]
-        words += [f"{faults_in_file} wrong in the file itself"] * bool(faults_in_file) + ["interrupted"] * interrupted
+        if faults_in_file:
+            words.append(f"{faults_in_file} wrong in the file itself")
+        if interrupted:
+            words.append("interrupted")
         unchecked = counts["skipped"] == len(self.reports)
-        self.out.print(f"\n{', '.join(words)}." + " Nothing was checked." * unchecked, soft_wrap=True)
+        self.out.print(closing_line(", ".join(words), unchecked, self.verbose), soft_wrap=True)
         self.reports += self._faults
         if any(report.failed for report in self.reports):
             return 1

@@ -23,6 +23,7 @@ from .shared import (
     Seed,
     Strict,
     Timeout,
+    Verbose,
     prepare,
 )
 
@@ -34,6 +35,7 @@ _FORMAT_PACKAGES = ("openpyxl", "gguf", "safetensors", "charset_normalizer")
 
 @contextlib.contextmanager
 def _format_packages() -> Iterator[None]:
+    """Turns the failed import of a file format's package into a `UsageError` that says what to install."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -66,6 +68,7 @@ def run(
     ranks: Ranks = None,
     device: Device = None,
     strict: Strict = False,
+    verbose: Verbose = False,
     json: Json = None,
     junit: Junit = None,
     html: Html = None,
@@ -84,7 +87,7 @@ def run(
 
     flags = SheetFlags(sheet, rows, output)
     try:
-        with _format_packages(), Runner(settings, any_size) as runner:
+        with _format_packages(), Runner(settings, any_size, verbose) as runner:
             kind, targets = kind_of(file), resolve(target) if target else []
             if kind in ("csv", "xlsx"):
                 status, times = run_sheet(runner, file, kind, targets, overrides or [], flags)

@@ -10,8 +10,9 @@ import typer
 
 from ..errors import UsageError
 from ..ranks.torchrun.world import current_world
+from ..report.atomic import write_json
 from ..report.files import CASE_FILE_SUFFIXES, ReportFiles
-from ..report.model import environment, write_json
+from ..report.versions import environment
 from ..settings import DEFAULT_TIMEOUT, Settings, case_names
 from ..spec.discovery import Target, built_in, resolve
 from . import case_commands
@@ -31,6 +32,7 @@ from .shared import (
     Seed,
     Strict,
     Timeout,
+    Verbose,
     prepare,
     verify_and_exit,
 )
@@ -79,6 +81,7 @@ def check(
     huge: Huge = False,
     strict: Strict = False,
     exitfirst: ExitFirst = False,
+    verbose: Verbose = False,
     json: Json = None,
     junit: Junit = None,
     html: Html = None,
@@ -105,7 +108,7 @@ def check(
     chosen = _kernels(targets or [])
     if everything or not targets:
         chosen += built_in(quick=not everything)
-    verify_and_exit(chosen, settings, files)
+    verify_and_exit(chosen, settings, files, verbose)
 
 
 @app.command()
@@ -121,6 +124,7 @@ def fuzz(
     huge: Huge = False,
     strict: Strict = False,
     exitfirst: ExitFirst = False,
+    verbose: Verbose = False,
     json: Json = None,
     junit: Junit = None,
     html: Html = None,
@@ -136,8 +140,8 @@ def fuzz(
     if len(chosen) > 1 and cases is None and seconds is None:
         names = ", ".join(target.name for target in chosen)
         raise UsageError(f"without a limit only the first of {names} would be fuzzed; name one, or give --seconds")
-    print(f"Fuzzing with --seed {seed}. Ctrl-C stops and reports.\n", flush=True)
-    verify_and_exit(chosen, settings, files)
+    print(f"Fuzzing with --seed {seed}. Ctrl-C stops and reports.", flush=True)
+    verify_and_exit(chosen, settings, files, verbose)
 
 
 @app.command()
@@ -148,6 +152,7 @@ def replay(
     compile_timeout: CompileTimeout = None,
     device: Device = None,
     strict: Strict = False,
+    verbose: Verbose = False,
     json: Json = None,
     junit: Junit = None,
     html: Html = None,
@@ -163,7 +168,7 @@ def replay(
     chosen, saved_device = replay_plan(file, saved, target)
     limits: dict[str, Any] = {"timeout": timeout, "compile_timeout": compile_timeout, "fuzz": saved.check == "nan"}
     settings = Settings(ranks=(saved.case.ranks,), device=device or saved_device, strict=strict, **limits)
-    verify_and_exit([chosen], settings, files, [*saved.after, saved.case])
+    verify_and_exit([chosen], settings, files, verbose, [*saved.after, saved.case])
 
 
 @app.command("list")
@@ -194,6 +199,7 @@ def selftest(
 
 
 def _kernels(targets: list[str]) -> list[Target]:
+    """Returns the kernels that the TARGETs name, and points a saved failure or a case file to its own command."""
     for text in (text for text in targets if Path(text).is_file()):
         if text.lower().endswith((".json", *CASE_FILE_SUFFIXES)):
             command = "replay" if text.lower().endswith(".json") else "run"
@@ -202,6 +208,7 @@ def _kernels(targets: list[str]) -> list[Target]:
 
 
 def main() -> None:
+    """Runs the command line. A `UsageError` is printed without a traceback, and exits with 2."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a CI job that is cancelled still gets its report
     try:
         app(prog_name="kernvet")

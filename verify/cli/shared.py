@@ -1,7 +1,6 @@
 """What the commands share: their flags, and how they run kernels, report and exit. Importing it needs no torch."""
 
 import contextlib
-import signal
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
@@ -9,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 
 from ..ranks.server import shared_server
+from ..report.exit_status import exit_status
 from ..report.files import ReportFiles
-from ..report.model import KernelReport, Measurement, exit_status
+from ..report.model import KernelReport
 from ..settings import COMPILE_FACTOR, DEFAULT_CASES, Settings, rank_counts
 from ..spec.discovery import Target
 
@@ -46,14 +46,17 @@ Device = Annotated[
 ]
 Huge = Annotated[bool, typer.Option("--huge", help="Add cases past 2^31 and 2^32 elements.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Count imprecise as a failure.")]
-ExitFirst = Annotated[bool, typer.Option("--exitfirst", "-x", help="Leave each kernel at its first failure.")]
+ExitFirst = Annotated[bool, typer.Option("--exitfirst", "-x", help="Stop each kernel at its first failure.")]
+Verbose = Annotated[
+    bool, typer.Option("--verbose", "-v", help="Also print what each check covered, patterns and whole stacks.")
+]
 Json = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report as JSON.")]
 Junit = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report as JUnit XML, for CI.")]
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report as one self-contained page.")]
 
 
 def prepare(files: ReportFiles, ranks: str | None = None, **flags: Any) -> Settings:
-    """Refuses bad flags and paths before any time is spent."""
+    """Checks the flags and the report paths before any time is spent, and starts the workers' fork server."""
     settings = Settings(ranks=rank_counts(ranks), **flags)
     files.ensure_writable()
     shared_server()  # it imports torch while this process does
@@ -61,35 +64,21 @@ def prepare(files: ReportFiles, ranks: str | None = None, **flags: Any) -> Setti
 
 
 def verify_and_exit(
-    targets: Sequence[Target], settings: Settings, files: ReportFiles, replayed: Sequence["Case"] = ()
+    targets: Sequence[Target], settings: Settings, files: ReportFiles, verbose: bool, replayed: Sequence["Case"] = ()
 ) -> NoReturn:
+    """Verifies each kernel in turn and exits with the run's status. Reports what it has even if a kernel raises."""
     from ..engine.run import verify
-    from ..report.terminal import Live, console
+    from ..report.terminal import Live, console, print_closing
 
     reports: list[KernelReport] = []
     try:
-        with contextlib.closing(Live(console())) as live:
+        with contextlib.closing(Live(console(), verbose)) as live:
             for target in targets:
                 reports.append(verify(target, settings, live, replayed))
                 if reports[-1].interrupted:
                     break
     finally:
-        publish(reports, files)
-    leave(reports, endless=settings.fuzz)
-
-
-def publish(reports: Sequence[KernelReport], files: ReportFiles, benchmark: Sequence[Measurement] = ()) -> None:
-    """Prints the table of verdicts, and writes the files that were asked for."""
-    from ..report.terminal import console, print_table
-
-    if reports:
-        print_table(console(), reports)
-    if reports or benchmark:
-        files.write(reports, benchmark)
-
-
-def leave(reports: Sequence[KernelReport], endless: bool = False) -> NoReturn:
-    """Ctrl-C is how an `endless` run is meant to end."""
-    status = exit_status(reports)
-    unfinished = any(report.interrupted for report in reports) and not endless
-    raise typer.Exit(128 + signal.SIGINT if unfinished and status != 1 else status)
+        if reports:
+            print_closing(console(), reports, len(targets), verbose)
+            files.write(reports)
+    raise typer.Exit(exit_status(reports))

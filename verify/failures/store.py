@@ -13,7 +13,9 @@ from ...fixtures import Case
 from ..checks.catalogue import CHECKS
 from ..errors import UsageError, unknown
 from ..ops.catalogue import OPS
-from ..report.model import FORMAT, Failure, environment, write_json
+from ..report.atomic import write_json
+from ..report.model import Failure
+from ..report.versions import FORMAT, environment
 from ..settings import MOST_RANKS
 from ..spec.discovery import Target, resolve_one, shortest_path
 

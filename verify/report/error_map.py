@@ -20,13 +20,17 @@ WRONG = 3
 
 @dataclass(frozen=True)
 class Axis:
-    words: tuple[str, str]
+    """One side of the grid."""
+
+    words: tuple[str, str]  # its name, singular and plural
     length: int
     step: int  # entries per cell; a power of two, so that cells do not straddle tiles
 
 
 @dataclass(frozen=True)
 class ErrorMap:
+    """The error of one result on one case, as a grid of levels."""
+
     output: str
     case: Case
     columns: Axis
@@ -41,7 +45,7 @@ class ErrorMap:
 
 
 def error_map(op: Op, case: Case, mismatch: Mismatch, owners: Tensor | None = None) -> ErrorMap | None:
-    """None for a result that has no axis to draw. `owners` has the rank of each token."""
+    """Reduces a mismatch to a grid, or returns None if it has no axis to draw. `owners` has each token's rank."""
     errors = mismatch.wrong if mismatch.errors is None else mismatch.errors
     slot = op.slot(mismatch.output)
     if errors is None or not errors.numel() or not 0 < errors.dim() <= len(slot.axes):

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..errors import UsageError
-from .model import FORMAT, KernelReport, Measurement, ensure_writable, environment, json_text, write_text
+from .atomic import ensure_writable, json_text, write_text
+from .model import KernelReport, Measurement
+from .versions import FORMAT, environment
 
 File = str | os.PathLike[str] | None
 CASE_FILE_SUFFIXES = (".xlsx", ".csv", ".gguf", ".safetensors")
@@ -13,6 +15,8 @@ CASE_FILE_SUFFIXES = (".xlsx", ".csv", ".gguf", ".safetensors")
 
 @dataclass(frozen=True)
 class ReportFiles:
+    """Where to write each kind of report; None leaves it out."""
+
     json: File = None
     junit: File = None
     html: File = None
@@ -22,6 +26,7 @@ class ReportFiles:
         return {kind: path for kind, path in vars(self).items() if path is not None}
 
     def ensure_writable(self) -> None:
+        """Raises `UsageError` for a path that cannot be written, is given twice or looks like a case file."""
         taken: dict[str, str] = {}
         for kind, path in self.paths.items():
             if not isinstance(path, str | os.PathLike):
@@ -33,7 +38,7 @@ class ReportFiles:
             ensure_writable(path)
 
     def write(self, reports: Sequence[KernelReport], benchmark: Sequence[Measurement] = ()) -> None:
-        """A file that cannot be written does not cost the others."""
+        """Writes every file that it can, and then raises `UsageError` for those that it could not."""
         problems = []
         for kind, path in self.paths.items():
             text = _text(kind, reports, benchmark)
@@ -46,6 +51,7 @@ class ReportFiles:
 
 
 def _text(kind: str, reports: Sequence[KernelReport], benchmark: Sequence[Measurement]) -> str:
+    """Renders one kind of report. The renderers are imported late, so that `--help` does not wait for them."""
     if kind == "junit":
         from .junit import junit_xml
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from .model import Failure, KernelReport, printable
-from .terminal import cases, failure_lines, summary_lines
+from .model import Failure, KernelReport
+from .wording import cases, detail_lines, failure_lines, printable
 
 _TOTALS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
@@ -21,6 +21,7 @@ class _Test:
 
 
 def junit_xml(reports: Sequence[KernelReport]) -> str:
+    """Returns the XML document for these reports."""
     root = Element("testsuites", name="kernvet")
     root.extend(_suite(report) for report in reports)
     for total in ("tests", "failures", "errors"):
@@ -41,7 +42,7 @@ def _suite(report: KernelReport) -> Element:
             SubElement(properties, "property", name=name, value=str(value))
     for test in tests:
         seen[test.name] += 1  # readers merge test cases of one name
-        name = test.name + f" ({seen[test.name]})" * (seen[test.name] > 1)
+        name = test.name if seen[test.name] == 1 else f"{test.name} ({seen[test.name]})"
         # Checks share their calls, so the kernel's time goes to the first; some readers add up the cases' times.
         time = f"{report.seconds if test is tests[0] else 0:.3f}"
         element = SubElement(suite, "testcase", classname=f"kernvet.{report.name}", name=name, time=time)
@@ -49,13 +50,15 @@ def _suite(report: KernelReport) -> Element:
             SubElement(element, test.outcome, message=test.message).text = test.text or test.message
         else:
             SubElement(element, "system-out").text = test.text or test.message
-    SubElement(suite, "system-out").text = "\n".join(summary_lines(report))
+    SubElement(suite, "system-out").text = "\n".join(detail_lines(report))
     return suite
 
 
 def _tests(report: KernelReport) -> Iterator[_Test]:
+    """Yields a kernel's test cases: its checks, then its rounding, refusals and interruption."""
+
     def about(name: str, outcome: str | None, failure: Failure, message: str) -> _Test:
-        return _Test(name, outcome, message, "\n".join(failure_lines(report, failure)))
+        return _Test(name, outcome, message, "\n".join(failure_lines(report, failure, verbose=True)))
 
     if report.skipped and not report.failures:
         yield _Test("values", "error" if report.device else "skipped", report.skipped)

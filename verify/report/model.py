@@ -1,24 +1,18 @@
-"""What a run found, as objects and as JSON."""
+"""What a run found, as objects and as JSON, and the observer that is told of it. Importing this needs no torch."""
 
-import json
-import os
-import platform
-import re
-import tempfile
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-from ..errors import UsageError
 
 if TYPE_CHECKING:
     from ...fixtures import Case
     from .error_map import ErrorMap
 
-FORMAT = 1
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+NOT_REPRODUCED = "it did not show again in new processes: a race, or state from earlier calls"
+
+
+class Detail(str):
+    """A note that does not qualify the verdict, so only verbose output prints it. Other notes are always printed."""
 
 
 @dataclass
@@ -31,20 +25,20 @@ class Failure:
     symptom: str
     case: "Case"
     cause: str = ""
-    declaration: str = ""  # that would make it go away
-    patterns: list[str] = field(default_factory=list)
-    needs: list[str] = field(default_factory=list)
-    unusual: list[str] = field(default_factory=list)
+    declaration: str = ""  # keywords of `kernel` with which it would not fail
+    patterns: list[str] = field(default_factory=list)  # in where the wrong elements lie
+    needs: list[str] = field(default_factory=list)  # traits of the case that shrinking could not remove
+    unusual: list[str] = field(default_factory=list)  # inputs that only fuzzing draws
     stack: str = ""
     first_case: "Case | None" = None  # before shrinking
     after: "list[Case]" = field(default_factory=list)  # must run first, in the same process
-    steady: bool = True
+    steady: bool = True  # whether it reproduced in a new process
     known: str | None = None  # the reason, if the declaration knows of it
     count: int = 1  # cases that failed in this way
     seconds: float = 0.0  # into the run, when it was first seen
     replay: str | None = None  # the saved file
     replay_command: str | None = None
-    maps: "list[ErrorMap]" = field(default_factory=list, repr=False)  # for the page alone
+    maps: "list[ErrorMap]" = field(default_factory=list, repr=False)  # only for the HTML report
 
     @property
     def shrunk(self) -> bool:
@@ -52,15 +46,15 @@ class Failure:
 
     @property
     def message(self) -> str:
-        """All that is known, in a few sentences."""
+        """The symptom and the whole diagnosis, as sentences."""
         sentences = [self.symptom, *(f"{label}: {text}" for label, text in self.explanations())]
         return ". ".join(sentence.rstrip(".") for sentence in sentences) + "."
 
     def explanations(self) -> list[tuple[str, str]]:
-        unsteady = "" if self.steady else "it did not show again in new processes: a race, or state from earlier calls"
+        """Returns the parts of the diagnosis that this failure has, each with its label."""
         lines = {
             "Cause": self.cause,
-            "Pattern": "; ".join(filter(None, [*self.patterns, unsteady])),
+            "Pattern": "; ".join(self.patterns if self.steady else [*self.patterns, NOT_REPRODUCED]),
             "Needs": ", ".join(need for need in self.needs if need not in self.unusual),
             "Unusual input": ", ".join(self.unusual),
             "If that is intended, declare": self.declaration,
@@ -92,7 +86,7 @@ class Workload:
 
 @dataclass
 class KernelReport:
-    """`verdict` is pass, imprecise, fail or skipped. `cases` counts those that were judged and could have failed."""
+    """What verifying one kernel found. `cases` counts those that were judged and could have failed."""
 
     name: str
     op: str
@@ -126,6 +120,7 @@ class KernelReport:
 
     @property
     def verdict(self) -> str:
+        """One of pass, imprecise, fail and skipped."""
         if self.failures:
             return "fail"
         return "skipped" if self.skipped else "imprecise" if self.rounds else "pass"
@@ -137,10 +132,11 @@ class KernelReport:
 
     @property
     def failed(self) -> bool:
+        """Whether the kernel fails the run, as an imprecise one does under `strict`."""
         return self.verdict == "fail" or (self.strict and self.verdict == "imprecise")
 
     def count(self, case: "Case") -> None:
-        """Notes that a case was judged."""
+        """Adds a judged case to the counts."""
         self.cases += 1
         self.dtypes[str(case.dtype)] += 1
         self.ranks[case.ranks] += 1
@@ -163,11 +159,6 @@ class KernelReport:
             "known": [failure.to_json() for failure in self.known],
             "seconds": round(self.seconds, 3),
         }
-
-    def __str__(self) -> str:
-        from .terminal import plain_text
-
-        return plain_text(self)
 
 
 def _by_number(cases: Counter[int]) -> dict[str, int]:
@@ -195,76 +186,16 @@ class Measurement:
 
 
 class Observer:
-    """Is told how a run goes."""
+    """Receives the events of a run. This base class ignores them."""
 
-    def started(self, report: KernelReport, total: int | None) -> None: ...
+    def started(self, report: KernelReport, total: int | None) -> None:
+        """Called before a kernel's first case. `total` is the number of cases, if that is known."""
 
-    def advanced(self, report: KernelReport, doing: str = "") -> None: ...
+    def advanced(self, report: KernelReport, doing: str = "") -> None:
+        """Called after each case; or, with `doing`, before other slow work such as shrinking."""
 
-    def failed(self, report: KernelReport, failure: Failure) -> None: ...
+    def failed(self, report: KernelReport, failure: Failure) -> None:
+        """Called once for each distinct failure, when it has been diagnosed."""
 
-    def finished(self, report: KernelReport) -> None: ...
-
-
-def exit_status(reports: Sequence[KernelReport]) -> int:
-    """A kernel that is meant for another device may be skipped beside others; one that could run must be checked."""
-    if any(report.failed for report in reports):
-        return 1
-    unchecked = [report for report in reports if report.verdict == "skipped"]
-    return 2 if len(unchecked) == len(reports) or any(report.device for report in unchecked) else 0
-
-
-def environment() -> dict[str, str]:
-    """The versions that a result may depend on."""
-    import importlib.metadata
-
-    import torch
-
-    versions = {"torch": str(torch.__version__), "python": platform.python_version()}
-    try:
-        return {"kernvet": importlib.metadata.version("kernvet"), **versions}
-    except importlib.metadata.PackageNotFoundError:  # a checkout on the path
-        return versions
-
-
-def printable(text: str) -> str:
-    """Spells out the control characters and lone surrogates, which XML cannot hold and a terminal would obey."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
-
-
-def ensure_writable(path: str | os.PathLike[str]) -> None:
-    """Called before a run, so that a mistyped path does not cost its results."""
-    file = Path(path)
-    try:
-        if file.is_dir():
-            raise IsADirectoryError(21, "it is a folder")
-        if file.suffix == ".py":
-            raise UsageError(f"refusing to write a report over {file}; give the report's own path, such as report.json")
-        if not file.exists() or file.is_file():
-            file.parent.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=file.parent).close()
-    except OSError as error:
-        raise UsageError(f"cannot write {file}: {error.strerror}") from error
-
-
-def write_json(path: str | os.PathLike[str], data: Any) -> None:
-    write_text(path, json_text(data))
-
-
-def json_text(data: Any) -> str:
-    return json.dumps(data, indent=1, ensure_ascii=False) + "\n"
-
-
-def write_text(path: str | os.PathLike[str], text: str) -> None:
-    """Whole or not at all, also when two processes write the same file."""
-    file = Path(path)
-    if file.is_symlink() or (file.exists() and not file.is_file()):  # such as /dev/stdout
-        file.write_text(text, encoding="utf-8", errors="backslashreplace")
-        return
-    file.parent.mkdir(parents=True, exist_ok=True)
-    draft = file.with_name(f".{file.name}.{os.getpid()}")
-    try:
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)
+    def finished(self, report: KernelReport) -> None:
+        """Called when the report is complete, also for a kernel that was skipped."""

@@ -1,8 +1,7 @@
-"""Reports for people: progress, failures and the closing table. Users' words are always text, never markup."""
+"""Printing to the terminal: colours, progress and the table. What users wrote is always text, never markup."""
 
 import os
 import time
-from collections import Counter
 from collections.abc import Sequence
 
 from rich import box
@@ -11,128 +10,50 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from .model import Failure, KernelReport, Observer, printable
+from . import wording
+from .model import Failure, KernelReport, Observer
 
-_STYLES = {"pass": "bold green", "imprecise": "bold yellow", "fail": "bold red", "skipped": "dim"}
-MEANINGS = {
-    "pass": "right on every case that ran, to within expected rounding",
-    "imprecise": "right, but it rounds more than it declares; a failure only with --strict",
-    "fail": "see above",
-    "skipped": "not checked, so not passed",
-}
-_SAVED_OUTCOMES = {"fails": "still fails", "passes": "now passes", "refused": "is now refused"}
+_RED, _YELLOW = "bold red", "bold yellow"
+_STYLES = {"pass": "bold green", "imprecise": _YELLOW, "fail": _RED, "skipped": "dim"}
 _SHORT_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 _SECONDS_BETWEEN_LINES = 15
 
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """After `| head` has had enough, the report files and the exit status must still be right."""
+        """Discards further output, so that a run piped into `head` still writes its files and has the right status."""
         with open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), self.file.fileno())
 
 
 def console(stderr: bool = False) -> Console:
+    """Returns a console that prints text as it is, and is at least 120 columns wide in a pipe or a log."""
     made = _Console(stderr=stderr, highlight=False, markup=False, emoji=False)
     if not made.is_terminal:
         made.width = max(made.width, 120)
     return made
 
 
-def failure_details(failure: Failure) -> list[tuple[str, str]]:
-    labelled = [("Known bug", failure.known), *failure.explanations()]
-    labelled += [("Smallest case" if failure.shrunk else "Case", str(failure.case))]
-    labelled += [("After", str(case)) for case in failure.after[:3]]
-    return [(label, text) for label, text in labelled if text]
-
-
-def failure_lines(report: KernelReport, failure: Failure) -> list[str]:
-    label = "KNOWN" if failure.known else "IMPRECISE" if failure.kind == "imprecise" else "FAIL"
-    lines = [f"{label} {report.name} [{failure.check}]: {failure.symptom}"]
-    lines += [f"  {label}: {text}" for label, text in failure_details(failure)]
-    lines += [f"    {line}" for line in failure.stack.splitlines()]
-    return [*map(printable, lines + [f"  Replay: {failure.replay_command}"] * bool(failure.replay_command))]
-
-
-def summary_lines(report: KernelReport) -> list[str]:
-    """What was and was not covered."""
-    if report.device is None:
-        return []
-    counts = ", ".join(f"{name} {count}" for name, count in report.checks.items())
-    return [*map(printable, [f"Cases per check: {counts}."] * bool(counts) + efforts(report) + gaps(report))]
-
-
-def efforts(report: KernelReport) -> list[str]:
-    """What the run did and measured, besides its cases."""
-    lines = [report.workload.summary] if report.workload else []
-    if report.repeats:
-        lines.append(f"{report.repeats} repeats were compared bit for bit, up to {report.most_repeats} of one case.")
-    if report.saved:
-        outcomes = ", ".join(f"{path} {_SAVED_OUTCOMES[outcome]}" for path, outcome in report.saved.items())
-        lines.append(f"Saved failures ran first: {outcomes}.")
-    return lines
-
-
-def gaps(report: KernelReport) -> list[str]:
-    lines = []
-    if report.not_run:
-        lines.append("Not run: " + "; ".join(f"{name} ({why})" for name, why in report.not_run.items()) + ".")
-    if report.uninformative:
-        lines.append(f"Not counted: {cases(report.uninformative)} that a result of all zeros would have passed.")
-    return lines + _caveats(report)
-
-
-def headline(reports: Sequence[KernelReport]) -> str:
-    """Such as "1 kernel failed, 3 passed"."""
-    verdicts = Counter(report.verdict for report in reports)
-    words = {"fail": "failed", "imprecise": "imprecise", "pass": "passed", "skipped": "skipped"}
-    (count, word), *others = ((verdicts[verdict], word) for verdict, word in words.items() if verdicts[verdict])
-    return ", ".join([f"{count} kernel{'s' * (count != 1)} {word}", *(f"{count} {word}" for count, word in others)])
-
-
-def remarks(report: KernelReport) -> list[str]:
-    """What qualifies a verdict that is not a failure; often nothing."""
-    lines = _caveats(report)
-    if report.imprecision:
-        lines.insert(0, f"{report.imprecision.cause}. If that is intended, declare {report.imprecision.declaration}")
-    return (
-        [f"{report.name}: {report.verdict} ({cases(report.cases)})", *(f"  {line}" for line in lines)] if lines else []
+def verdict_text(title: str, verdict: str, rest: str = "") -> Text:
+    """Returns "title: verdict" and the rest, with the verdict in its colour. A word that is no verdict is red."""
+    return Text.assemble(
+        f"{wording.printable(title)}: ", (verdict, _STYLES.get(verdict, _RED)), wording.printable(rest)
     )
 
 
-def _caveats(report: KernelReport) -> list[str]:
-    lines = [f"Check {name} is skipped: {why}" for name, why in report.skipped_checks.items()]
-    lines += [f"Refused {cases(count)}: {why}" for why, count in report.refused.most_common(5)]
-    if rest := sum(count for _, count in report.refused.most_common()[5:]):
-        lines.append(f"Refused {cases(rest)} for other reasons.")
-    lines += [f"Known bug in {x.check}, seen on {cases(x.count)}: {x.known}" for x in report.known]
-    return lines + report.notes
+def print_closing(out: Console, reports: Sequence[KernelReport], planned: int, verbose: bool) -> None:
+    """Prints the line of counts, after the table if `verbose`. `planned` kernels would have run, if uninterrupted."""
+    if verbose:
+        _print_table(out, reports)
+    counts = wording.verdict_counts(reports)
+    if planned > len(reports):
+        counts += f", {planned - len(reports)} not run"
+    nothing_checked = all(report.verdict == "skipped" for report in reports)
+    out.print(wording.closing_line(counts, nothing_checked, verbose), soft_wrap=True)
 
 
-def cases(count: int) -> str:
-    return f"{count} case{'s' * (count != 1)}"
-
-
-def plain_text(report: KernelReport) -> str:
-    lines = [f"{report.name}: {report.verdict} ({report.skipped or cases(report.cases)})"]
-    for failure in report.faults:
-        lines += failure_lines(report, failure)
-    return printable("\n".join([*lines, *summary_lines(report)]))
-
-
-def details(report: KernelReport) -> str:
-    if report.verdict == "fail":
-        checks = ", ".join(dict.fromkeys(failure.check for failure in report.failures))
-        return f"{checks}: {cases(report.failed_cases)} failed"
-    parts = [report.skipped or "", f"needs rounds={report.rounds}".replace("'", '"') * bool(report.rounds)]
-    parts += [f"{len(report.known)} known bug{'s' * (len(report.known) > 1)}" * bool(report.known)]
-    parts += [f"{report.refused.total()} refused" * bool(report.refused)]
-    parts += ["interrupted" * (report.interrupted and not report.fuzz and not report.skipped)]
-    parts += [f"skips {', '.join(report.skipped_checks)}" * bool(report.skipped_checks)]
-    return "; ".join(filter(None, parts))
-
-
-def print_table(out: Console, reports: Sequence[KernelReport]) -> None:
+def _print_table(out: Console, reports: Sequence[KernelReport]) -> None:
+    """Prints a row for each kernel, and what each verdict in the table means."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for title in ("Kernel", "Verdict", "Cases", "Device", "Dtypes", "Ranks", "Time"):
         table.add_column(
@@ -144,72 +65,117 @@ def print_table(out: Console, reports: Sequence[KernelReport]) -> None:
     table.add_column("Notes")
     for report in reports:
         dtypes = " ".join(short for name, short in _SHORT_DTYPES.items() if name in report.dtypes)
-        ranks = ",".join(map(str, sorted(report.ranks)))
-        facts = (
-            (str(report.cases), report.device, dtypes, ranks, f"{report.seconds:.0f} s") if report.device else ("",) * 5
+        facts = [str(report.cases), report.device, dtypes, wording.rank_list(report), f"{report.seconds:.0f} s"]
+        table.add_row(
+            Text(report.name),
+            Text(report.verdict, _STYLES[report.verdict]),
+            *(fact if report.device else "" for fact in facts),
+            Text(wording.printable(wording.table_notes(report))),
         )
-        table.add_row(Text(report.name), Text(report.verdict, _STYLES[report.verdict]), *facts, Text(details(report)))
     out.print(table)
-    for verdict in (verdict for verdict in MEANINGS if any(report.verdict == verdict for report in reports)):
-        out.print(Text.assemble((verdict, _STYLES[verdict]), f": {MEANINGS[verdict]}"), soft_wrap=True)
+    for name, verdict in wording.VERDICTS.items():
+        if any(report.verdict == name for report in reports):
+            out.print(Text.assemble((name, _STYLES[name]), f": {verdict.meaning}"), soft_wrap=True)
+
+
+class _ProgressLine:
+    """Shows progress on standard error: a bar on a terminal, and otherwise a line now and then."""
+
+    def __init__(self, name: str, total: int | None) -> None:
+        self.errors, self.total, self.done, self.last_line = console(stderr=True), total, 0, time.monotonic()
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+        self.bar = Progress(*columns, console=self.errors, transient=True, redirect_stdout=False, refresh_per_second=4)
+        self.task = self.bar.add_task(name, total=total)
+
+    def show(self) -> None:
+        if self.errors.is_terminal:
+            self.bar.start()
+
+    def hide(self) -> None:
+        if self.errors.is_terminal:
+            self.bar.stop()
+
+    def advance(self, report: KernelReport, doing: str) -> None:
+        """Counts a case, unless the run is `doing` something else."""
+        if not doing:
+            self.done += 1
+        parts = [f"case {self.done} of {self.total}" if self.total else f"case {self.done}"]
+        if report.failed_cases:
+            parts.append(f"{report.failed_cases} failed")
+        if doing:
+            parts.append(doing)
+        status = f"{report.name}: {', '.join(parts)}"
+        if self.errors.is_terminal:
+            self.bar.update(self.task, completed=self.done, description=status)
+        elif time.monotonic() - self.last_line > _SECONDS_BETWEEN_LINES:
+            self.last_line = time.monotonic()
+            self.errors.print(status, soft_wrap=True)
 
 
 class Live(Observer):
-    """Prints failures as they are found, and progress on standard error: a bar, or else a line now and then."""
+    """Prints failures as they are found, and each kernel's verdict. With `out=None` it only shows progress."""
 
-    def __init__(self, out: Console | None) -> None:
-        self.out, self.errors = out, console(stderr=True)
-        self._bar: Progress | None = None
-        self._printed: dict[int, str] = {}
+    def __init__(self, out: Console | None, verbose: bool = False) -> None:
+        self.out, self.verbose = out, verbose
+        self._progress: _ProgressLine | None = None
+        self._after_blank = True  # or at the start: a failure needs no blank line before it
+        self._held: list[tuple[KernelReport, Failure]] = []
+        self._printed: dict[int, str] = {}  # the declaration that was printed, by the id of its failure
 
     def started(self, report: KernelReport, total: int | None) -> None:
-        self._total, self._done, self._last_line = total, 0, time.monotonic()
-        if self.errors.is_terminal:
-            columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
-            self._bar = Progress(
-                *columns, console=self.errors, transient=True, redirect_stdout=False, refresh_per_second=4
-            )
-            self._task = self._bar.add_task(report.name, total=total)
-            self._bar.start()
+        self._progress = _ProgressLine(report.name, total)
+        self._progress.show()
 
     def advanced(self, report: KernelReport, doing: str = "") -> None:
-        self._done += not doing
-        status = f"{report.name}: case {self._done}" + f" of {self._total}" * bool(self._total)
-        status += f", {report.failed_cases} failed" * bool(report.failed_cases) + f", {doing}" * bool(doing)
-        if self._bar:
-            self._bar.update(self._task, completed=self._done, description=status)
-        elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
-            self._last_line = time.monotonic()
-            self.errors.print(status, soft_wrap=True)
+        if self._progress:
+            self._progress.advance(report, doing)
 
     def failed(self, report: KernelReport, failure: Failure) -> None:
-        if self.out is None:
+        if failure.known and not self.verbose:
             return
-        if self._bar:
-            self._bar.stop()
-        heading, *rest = failure_lines(report, failure)
-        style = "bold yellow" if failure.known or failure.kind == "imprecise" else "bold red"
-        self.out.print(Text.assemble((heading, style), "".join(f"\n{line}" for line in rest), "\n"), soft_wrap=True)
-        self._printed[id(failure)] = failure.declaration
-        if self._bar:
-            self._bar.start()
+        if failure.kind == "exception" and not report.fuzz:
+            # The declaration that excludes its class of cases is known only at the end. Fuzzing may have no end.
+            self._held.append((report, failure))
+        else:
+            self._print_failure(report, failure)
 
     def finished(self, report: KernelReport) -> None:
         self.close()
-        if self.out is None or report.device is None:
+        if self.out is None:
             return
-        if report.imprecision and not report.failures:
-            self.failed(report, report.imprecision)
-        lines = summary_lines(report)
-        for failure in report.failures:  # what only the whole run could tell
-            if failure.declaration != self._printed.get(id(failure), failure.declaration):
-                lines.append(
-                    f"It raised on a whole class of cases. If those are not supported, declare {failure.declaration}"
-                )
-        heading = Text.assemble((report.name, "bold"), f" ({report.op}): ", (report.verdict, _STYLES[report.verdict]))
-        self.out.print(heading + "".join(f"\n  {line}" for line in dict.fromkeys(lines)) + "\n", soft_wrap=True)
+        for failure in wording.shown_as_failures(report, self.verbose):
+            if id(failure) not in self._printed:
+                self._print_failure(report, failure)
+        heading, *lines = wording.verdict_lines(report)
+        if self.verbose and report.device:
+            lines = [f"  {line}" for line in (f"Op: {report.op}.", *wording.detail_lines(report))]
+        late = [x.declaration for x in report.failures if x.declaration not in ("", self._printed[id(x)])]
+        lines += [wording.late_declaration(declaration) for declaration in dict.fromkeys(late)]
+        text, start = Text("\n".join([heading, *lines])), len(wording.printable(report.name)) + len(": ")
+        text.stylize(_STYLES[report.verdict], start, start + len(report.verdict))
+        self._after_blank = self.verbose or bool(self._printed)
+        self.out.print(text + "\n" if self._after_blank else text, soft_wrap=True)
+        self._printed.clear()
 
     def close(self) -> None:
-        if self._bar:
-            self._bar.stop()
-            self._bar = None
+        """Removes the progress bar and prints the failures that were held back, also after a run that raised."""
+        if self._progress:
+            self._progress.hide()
+            self._progress = None
+        while self._held:
+            self._print_failure(*self._held.pop(0))
+
+    def _print_failure(self, report: KernelReport, failure: Failure) -> None:
+        if self.out is None:
+            return
+        if self._progress:
+            self._progress.hide()
+        heading, *rest = wording.failure_lines(report, failure, self.verbose)
+        style = _YELLOW if failure.known or failure.kind == "imprecise" else _RED
+        if not self._after_blank:
+            self.out.print()
+        self._after_blank = False
+        self.out.print(Text.assemble((heading, style), *(f"\n{line}" for line in rest)), soft_wrap=True)
+        self._printed[id(failure)] = failure.declaration
+        if self._progress:
+            self._progress.show()

@@ -16,8 +16,9 @@ from rich.table import Table
 from ..engine.run import verify
 from ..errors import unknown
 from ..ranks.executor import Executor
-from ..report.model import FORMAT, Failure, KernelReport, Observer
+from ..report.model import Failure, KernelReport, Observer
 from ..report.terminal import console
+from ..report.versions import FORMAT
 from ..settings import Settings
 from ..spec.discovery import Target
 from . import peers

@@ -12,6 +12,8 @@ _MOST_TILES = 32
 
 @dataclass(frozen=True)
 class Bar:
+    """One row of the benchmark chart, with its lengths in per cent."""
+
     measurement: Measurement
     forward: float
     backward: float
@@ -19,7 +21,7 @@ class Bar:
 
 
 def cell_paths(heat: ErrorMap) -> dict[int, str]:
-    """One SVG path for each level above the lowest, which is the background. Neighbours in a row are merged."""
+    """Returns an SVG path for each level but the lowest, which is the background. Merges equal cells in a row."""
     paths: dict[int, list[str]] = {}
     columns, rows = heat.columns, heat.rows or Axis(("", ""), 1, 1)
     for row, levels in enumerate(heat.levels):
@@ -32,7 +34,7 @@ def cell_paths(heat: ErrorMap) -> dict[int, str]:
 
 
 def tile_width(heat: ErrorMap) -> int | None:
-    """64, the usual tile, unless that would give no border or too many."""
+    """Returns the width of the tiles to draw, if any: the usual 64, unless that gives no border or too many."""
     if not heat.tokens or heat.documents is None:
         return None
     longest = max(end - start for start, end in itertools.pairwise(heat.documents or [0, heat.columns.length]))
@@ -43,7 +45,7 @@ def tile_width(heat: ErrorMap) -> int | None:
 
 
 def borders(heat: ErrorMap) -> dict[str, list[int]]:
-    """Tiles start anew in each document, as they do in a packed kernel."""
+    """Returns where tiles, ranks and documents begin. Tiles restart in each document, as in a packed kernel."""
     documents, tile = heat.documents or [0, heat.columns.length], tile_width(heat)
     tiles = [x for start, end in itertools.pairwise(documents) for x in range(start, end, tile)[1:]] if tile else []
     ranks = [start for start, _ in heat.ranks or ()] if len(heat.ranks or ()) <= MOST_BORDERS else []
@@ -53,13 +55,13 @@ def borders(heat: ErrorMap) -> dict[str, list[int]]:
 
 
 def rank_spans(heat: ErrorMap) -> list[tuple[int, float]]:
-    """Each run's rank and width."""
+    """Returns the rank and the width of each run of tokens that one rank holds."""
     runs = itertools.pairwise([*(heat.ranks or ()), (heat.columns.length, 0)])
     return [(rank, percent(end - start, heat.columns.length)) for (start, rank), (end, _) in runs]
 
 
 def ticks(axis: Axis, most: int) -> list[tuple[int, float]]:
-    """Round entries, each with the place of its middle."""
+    """Returns up to `most` round indices to label an axis with, each with the position of its middle."""
     step = 1
     while axis.length > step * most:
         step *= 2
@@ -67,13 +69,14 @@ def ticks(axis: Axis, most: int) -> list[tuple[int, float]]:
 
 
 def legend(heat: ErrorMap) -> dict[int, str]:
+    """Returns the label of each level that the map uses."""
     if not heat.graded:
         return {0: "right", WRONG: "wrong"}
     return {level: LEVELS[level] for level in sorted({0}.union(*heat.levels))}
 
 
 def bars(benchmark: Sequence[Measurement]) -> dict[str, list[Bar]]:
-    """By case. Each case has its own scale: it is the kernels that are compared."""
+    """Returns the bars of each case. A case has its own scale, since the chart compares kernels, not cases."""
     cases: dict[str, list[Bar]] = {}
     for case in dict.fromkeys(row.case for row in benchmark):
         rows = [row for row in benchmark if row.case == case]
@@ -87,4 +90,5 @@ def bars(benchmark: Sequence[Measurement]) -> dict[str, list[Bar]]:
 
 
 def percent(part: float | None, whole: float) -> float:
+    """Returns `part` in per cent of `whole`, or 0 if either is missing."""
     return round(100 * part / whole, 3) if part and whole else 0.0

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 import jinja2
 
-from .. import terminal
+from .. import wording
 from ..error_map import WRONG
-from ..model import KernelReport, Measurement, environment, printable
+from ..model import KernelReport, Measurement
+from ..versions import environment
 from . import drawing
 
 
 def render(reports: Sequence[KernelReport], benchmark: Sequence[Measurement] = ()) -> str:
+    """Returns the whole page."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -18,10 +20,10 @@ def render(reports: Sequence[KernelReport], benchmark: Sequence[Measurement] = (
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals.update(display=terminal, drawing=drawing, WRONG=WRONG)
+    templates.globals.update(wording=wording, drawing=drawing, WRONG=WRONG)
     templates.filters.update(number="{:,}".format, milliseconds=_milliseconds)
     page = templates.get_template("report.html")
-    return printable(page.render(reports=reports, benchmark=benchmark, environment=environment()))
+    return wording.printable(page.render(reports=reports, benchmark=benchmark, environment=environment()))
 
 
 def _milliseconds(time: float) -> str:
