@@ -114,7 +114,7 @@ def _extent(report: KernelReport) -> str:
 
 
 def _under_verdict(report: KernelReport) -> list[str]:
-    lines = []
+    lines: list[str] = []
     if report.verdict == "imprecise" and not (report.strict and report.imprecision):  # that is shown as a failure
         example = report.imprecision
         advice = [("Cause", example.cause), (_DECLARE, example.declaration)] if example else []
