@@ -9,6 +9,7 @@ from ...fixtures.sampling import examples
 from ..errors import unknown
 from ..ops.catalogue import OPS
 from ..ranks.many_ranks import ManyRanks
+from ..report.model import Detail
 from ..settings import Settings
 from ..spec.op import Op
 
@@ -26,9 +27,8 @@ class Plan:
         named = self._models() if settings.case else op.family.named(space)
         self.named = [case for case in named if op.family.admits(space, case)]
         if outside := len(named) - len(self.named):
-            self.notes.append(
-                f"{outside} of {len(named)} named cases were skipped: they lie outside the declaration or --ranks."
-            )
+            note = f"{outside} of {len(named)} named cases were skipped: they lie outside the declaration or --ranks."
+            self.notes.append(note if settings.case else Detail(note))  # with --case, the user asked for them
         many = ManyRanks(op, space, device)
         self.directed = op.family.directed(many.rest, device) if self.draws != 0 and many.rest.ranks else []
         if not settings.case:

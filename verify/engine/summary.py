@@ -9,6 +9,7 @@ from ..checks.examine import Outcome
 from ..checks.trial import Trial
 from ..failures.diagnosis.exclusions import excluding_declaration
 from ..failures.triage import Failures
+from ..report.model import Detail
 from ..spec.declaration import Known
 from .workload import workload
 
@@ -76,7 +77,7 @@ class Summary:
                 f"Without effect, as {declaration.op.name} has no such convention: {', '.join(foreign)}."
             )
         if report.interrupted:
-            report.notes.append("Interrupted.")
+            report.notes.append(Detail("Interrupted."))
         if not report.cases:
             report.skipped = f"nothing was checked: {self._why_nothing()}"
         elif report.cases == sum(x.count for x in report.known if x.check == "values"):
