@@ -13,7 +13,20 @@ ROOT = Path(__file__).parent.parent
 FOLDERS = ["refs", "fixtures", "verify", "kernels"]
 # Lowest first. A module imports only from its own layer and from those before it.
 VERIFY = [
-    *("errors", "settings", "spec", "numerics", "worker", "ranks", "checks", "ops", "report", "failures", "engine"),
+    *(
+        "stacks",
+        "errors",
+        "settings",
+        "spec",
+        "numerics",
+        "worker",
+        "ranks",
+        "checks",
+        "ops",
+        "report",
+        "failures",
+        "engine",
+    ),
     *("declare", "casefiles", "bench", "selftest", "api", "cli", "plugin", "__main__", "__init__"),
 ]
 HARNESS = ["spec", "numerics", "worker", "ranks", "checks", "report", "failures", "engine", "declare", "bench"]

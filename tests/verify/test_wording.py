@@ -13,8 +13,8 @@ from kernvet.verify import KernelFault, check, kernel
 from kernvet.verify.report import wording
 from kernvet.verify.report.exit_status import exit_status
 from kernvet.verify.report.model import Detail, Failure, KernelReport
-from kernvet.verify.report.stacks import places
 from kernvet.verify.report.terminal import Live, print_closing
+from kernvet.verify.stacks import places_in_dump, places_of_exception
 
 CASE = Case("attention", "float32", {"q_len": 3})
 LIBRARY = f'  File "{torch.__file__}", line 7 in wait'
@@ -102,13 +102,13 @@ def test_fuzzing_prints_an_exception_at_once_and_its_declaration_at_the_end():
     assert out.file.getvalue().count("FAIL") == 1 and "declare dtypes=['float32']" in out.file.getvalue()
 
 
-def test_a_traceback_gives_the_innermost_own_frame_and_ignores_one_in_the_message():
+def test_a_traceback_gives_the_innermost_own_frame():
     def inner():
         torch.nn.Linear(3, 3)(torch.zeros(2))
 
     with pytest.raises(RuntimeError) as caught:
         inner()
-    (place,) = places("".join(traceback.format_tb(caught.tb)) + 'RuntimeError: from\n  File "other.py", line 1, in f')
+    (place,) = places_of_exception(traceback.extract_tb(caught.tb))
     assert (place.frame.function, place.frame.source) == ("inner", "torch.nn.Linear(3, 3)(torch.zeros(2))")
     assert str(place.raised_in).startswith("torch/nn/modules/linear.py:")
 
@@ -119,17 +119,24 @@ def test_a_traceback_gives_the_innermost_own_frame_and_ignores_one_in_the_messag
         ("", []),
         (f'Fatal Python error\n{LIBRARY}\n  File "a.py", line 2 in f\n  File "a.py", line 9 in g', ["a.py:2 in f"]),
         (LIBRARY, ["torch/__init__.py:7 in wait"]),
-        (
-            f'rank 0:\n{LIBRARY}\n  File "a.py", line 2 in f\nranks 1..3:\n  File "a.py", line 5 in f',
-            ["rank 0 at a.py:2 in f", "ranks 1..3 at a.py:5 in f"],
-        ),
     ],
 )
 def test_a_crash_or_a_hang_keeps_one_frame_of_each_stack(stack, expected):
-    failure = failure_with("hang", stack=stack)
+    failure = failure_with("hang", stack=stack, places=places_in_dump(stack))
     short, full = (wording.failure_lines(report_with(), failure, verbose) for verbose in (False, True))
     assert short[1:-1] == [f"  Where: {text}" for text in expected]
     assert full[2:] == [f"    {line}" for line in stack.splitlines()]
+
+
+def test_a_deadlock_says_where_the_ranks_are():
+    @kernel("attention", partition="contiguous", backward=False, devices=["cpu"])
+    def waits(q, k, v, *, group):
+        if group.rank() == 0:
+            torch.distributed.barrier(group)
+        return q.new_zeros(*q.shape[:-1], v.shape[-1])
+
+    with pytest.raises(KernelFault, match=r"Where: rank 0 at \S*test_wording.py:\d+ in waits"):
+        check(waits, ranks=2, cases=0, exitfirst=True)
 
 
 @pytest.mark.parametrize(

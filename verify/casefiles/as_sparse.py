@@ -10,7 +10,7 @@ from ...refs.band import Band
 from ..ops.catalogue import OPS
 from ..spec.declaration import Declaration
 from ..spec.slot import GRAD_OUT, Tensors
-from .runner import Form
+from .file_run import Form
 
 _REWRITTEN = "Run as sparse_mla: the sequences lie end to end, and each slot that the mask mode hides holds -1."
 

@@ -25,7 +25,7 @@ from ..spec.registry import all_conventions
 from ..spec.slot import GRAD_OUT, Slot, Tensors
 from ..worker.conventions import from_kernel
 from .describe import case_from, input_dtype, names_of, op_named, switched_on, texts_of
-from .runner import Form
+from .file_run import Form
 from .stored import Stored, stand_in
 
 _ANSWER = "expected_"

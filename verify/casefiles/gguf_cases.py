@@ -19,7 +19,7 @@ from ..numerics.precision import NONE
 from ..spec.slot import GRAD_OUT, Tensors
 from ..worker import conventions
 from .describe import made, switched_on
-from .runner import Form
+from .file_run import Form
 from .stored import Stored
 
 FORWARD, BACKWARD, SWIGLU = "flash_attention", "flash_attention_backward", "swiglu"

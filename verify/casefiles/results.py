@@ -11,8 +11,8 @@ from ...fixtures.casefiles import cells, sheet
 from ..engine.timing import Timing, spread
 from ..errors import UsageError
 from ..report.model import Measurement
+from .file_run import Result, notes_of
 from .rows import Request
-from .runner import Result, notes_of
 
 COLUMNS = (
     *("verdict", "kernel", "device", "determinism", "forward_ms", "backward_ms", "peak_memory_mib"),

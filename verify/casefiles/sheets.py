@@ -15,9 +15,9 @@ from ..spec.discovery import Target
 from .as_sparse import sparse_forms
 from .choose import default_kernels, is_compiled, is_deterministic
 from .describe import flag_fields
+from .file_run import FileRun, Form, Result, Task, fail
 from .results import Results, claim, determinism
 from .rows import Request, chosen, known_columns, read_rows
-from .runner import Form, Result, Runner, Task, fail
 
 _MOST_PROBLEMS = 20  # that are printed
 
@@ -30,11 +30,13 @@ class SheetFlags:
 
 
 def run_sheet(
-    runner: Runner, path: Path, kind: str, targets: Sequence[Target], overrides: Sequence[str], flags: SheetFlags
+    file_run: FileRun, path: Path, kind: str, targets: Sequence[Target], overrides: Sequence[str], flags: SheetFlags
 ) -> tuple[int, list[Measurement]]:
     """Runs the rows and writes the result sheet. Returns the exit status and the times."""
     table = sheet.read(path, kind, set(map(cells.key, known_columns())), flags.sheet)
-    requests, notes = read_rows(table, flag_fields(overrides, "--set", known_columns()), targets, runner.settings.seed)
+    requests, notes = read_rows(
+        table, flag_fields(overrides, "--set", known_columns()), targets, file_run.settings.seed
+    )
     if not requests:
         raise BadFile("none of its rows describes a case")
     requests = chosen(requests, flags.rows)
@@ -48,28 +50,28 @@ def run_sheet(
     if overrides:
         notes.append(f"In every row, {' '.join(overrides)}.")
     for line in (*notes, *_window_hints(requests), *(f"Invalid: {problem}" for problem in problems)):
-        runner.out.print(line, soft_wrap=True)
+        file_run.out.print(line, soft_wrap=True)
 
     results, interrupted = Results(claim(path, kind, flags.output), table, requests), False
     try:
         results.save()
         for request in requests:
             if request.case:
-                result = _run_row(runner, request, request.case, targets)
+                result = _run_row(file_run, request, request.case, targets)
                 results.add(request, result)
-                runner.tell(result.report, request.title, _figures(result))
+                file_run.tell(result.report, request.title, _figures(result))
     except KeyboardInterrupt:
         interrupted = True
     finally:
         results.save()
-    _print_overheads(runner, results)
+    _print_overheads(file_run, results)
     for request in invalid:
-        runner.blame_file(request.title, "", str(request.problem))
-    status = runner.conclude(interrupted)
-    runner.out.print(f"Results: {results.path}", soft_wrap=True)
+        file_run.blame_file(request.title, "", str(request.problem))
+    status = file_run.conclude(interrupted)
+    file_run.out.print(f"Results: {results.path}", soft_wrap=True)
     if left := [x.row.number for x in requests if x.case and x.row.number not in results.finished]:
         rest = ",".join(map(str, left)) if flags.rows else f"{left[0]}-"
-        runner.out.print(f"To run the rest, use --rows {rest}", soft_wrap=True)
+        file_run.out.print(f"To run the rest, use --rows {rest}", soft_wrap=True)
     return status, results.measurements()
 
 
@@ -106,10 +108,10 @@ def _forms(request: Request, case: Case, declaration: Declaration) -> Iterator[F
         yield f"it is a kernel for {declaration.op.name}, not {wanted}"
 
 
-def _run_row(runner: Runner, request: Request, case: Case, targets: Sequence[Target]) -> Result:
+def _run_row(file_run: FileRun, request: Request, case: Case, targets: Sequence[Target]) -> Result:
     forms = functools.partial(_forms, request, case)
     task = Task(request.title, case.op, forms, needs_backward=request.cann_op == cann.GRADIENT, timed=True)
-    result = runner.run(task, _kernels(request, case, targets))
+    result = file_run.run(task, _kernels(request, case, targets))
     if request.deterministic and result.timing and (varying := result.timing.varying) and not result.report.failures:
         symptom = f"the row asks for determinism, but the bits of {', '.join(varying)} differ from call to call"
         fail(result.report, Failure("determinism", "wrong", varying[0], symptom, result.case or case))
@@ -125,7 +127,7 @@ def _figures(result: Result) -> str:
     return ", ".join(words)
 
 
-def _print_overheads(runner: Runner, results: Results) -> None:
+def _print_overheads(file_run: FileRun, results: Results) -> None:
     if not (overheads := results.overheads()):
         return
     lines = ["", "Overhead of determinism, in the backward's time and in peak memory:"]
@@ -133,4 +135,4 @@ def _print_overheads(runner: Runner, results: Results) -> None:
         lines.append(f"  {x.row.title} over {x.other.title}: time {x.time:+.1%}, memory {x.memory:+.1%} ({x.kernels})")
     lines.append(f"  Time: {spread_in_words([x.time for x in overheads])}")
     lines.append(f"  Memory: {spread_in_words([x.memory for x in overheads])}")
-    runner.out.print("\n".join(lines), soft_wrap=True)
+    file_run.out.print("\n".join(lines), soft_wrap=True)

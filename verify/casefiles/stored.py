@@ -29,7 +29,7 @@ from ..spec.discovery import Target
 from ..spec.op import Op
 from ..spec.slot import GRAD_OUT, Tensors
 from ..worker.state import Given
-from .runner import Form
+from .file_run import Form
 
 CAPTURED = "captured"
 

@@ -13,11 +13,11 @@ from ..spec.discovery import Target
 from .choose import default_kernels
 from .cost import too_large
 from .describe import flag_fields
-from .runner import Runner, Task
+from .file_run import FileRun, Task
 from .stored import CAPTURED, Reference, Stored, stand_in
 
 
-def _read_gguf(runner: Runner, path: Path, overrides: Sequence[str]) -> list[Stored]:
+def _read_gguf(file_run: FileRun, path: Path, overrides: Sequence[str]) -> list[Stored]:
     from ...fixtures.casefiles import infinicore
     from .gguf_cases import to_stored
 
@@ -28,7 +28,7 @@ def _read_gguf(runner: Runner, path: Path, overrides: Sequence[str]) -> list[Sto
         try:
             cases.append(to_stored(f"test.{number}", test))
         except NotImplementedError as error:
-            runner.tell(runner.report(f"test.{number}", test.op, skipped=str(error)), f"test.{number}")
+            file_run.tell(file_run.report(f"test.{number}", test.op, skipped=str(error)), f"test.{number}")
         except BadFile as error:
             raise BadFile(f"test.{number}: {error}") from error
     return cases
@@ -49,53 +49,55 @@ def _read_safetensors(path: Path, overrides: Sequence[str], targets: Sequence[Ta
     return cases
 
 
-def run_tensor_file(runner: Runner, path: Path, kind: str, targets: Sequence[Target], overrides: Sequence[str]) -> int:
-    cases = _read_gguf(runner, path, overrides) if kind == "gguf" else _read_safetensors(path, overrides, targets)
+def run_tensor_file(
+    file_run: FileRun, path: Path, kind: str, targets: Sequence[Target], overrides: Sequence[str]
+) -> int:
+    cases = _read_gguf(file_run, path, overrides) if kind == "gguf" else _read_safetensors(path, overrides, targets)
     command = ["kernvet", "run", str(path), *(word for text in overrides for word in ("--set", text))]
     interrupted = False
     try:
         for stored in cases:
-            _run_case(runner, stored, stored.name or path.name, targets, command)
+            _run_case(file_run, stored, stored.name or path.name, targets, command)
     except KeyboardInterrupt:
         interrupted = True
-    return runner.conclude(interrupted)
+    return file_run.conclude(interrupted)
 
 
-def _run_case(runner: Runner, stored: Stored, name: str, targets: Sequence[Target], command: list[str]) -> None:
+def _run_case(file_run: FileRun, stored: Stored, name: str, targets: Sequence[Target], command: list[str]) -> None:
     op = OPS[stored.case.op]
-    device = choose_device(stand_in(op).declaration, runner.settings.device) or "cpu"
+    device = choose_device(stand_in(op).declaration, file_run.settings.device) or "cpu"
     for line in (f"{name}: {op.name} {_shown(stored)}", *(f"  {note}" for note in stored.notes)):
-        runner.out.print(line, soft_wrap=True)
-    if large := not runner.any_size and too_large(op, stored.case, device):
-        runner.tell(runner.report(name, op.name, skipped=f"{large}; --any-size runs it anyway"), "  all")
+        file_run.out.print(line, soft_wrap=True)
+    if large := not file_run.any_size and too_large(op, stored.case, device):
+        file_run.tell(file_run.report(name, op.name, skipped=f"{large}; --any-size runs it anyway"), "  all")
         return
     try:
-        reference = Reference(op, stored, device, runner.settings)
+        reference = Reference(op, stored, device, file_run.settings)
     except BadFile as error:
-        runner.say("  inputs", "invalid", str(error))
-        return runner.blame_file(name, op.name, str(error))
+        file_run.say("  inputs", "invalid", str(error))
+        return file_run.blame_file(name, op.name, str(error))
     if stored.answers:
         sound, sentence = reference.cross_check()
-        runner.say("  answers", "pass" if sound else "wrong", sentence)
+        file_run.say("  answers", "pass" if sound else "wrong", sentence)
         if not sound:
-            runner.blame_file(name, op.name, sentence)
+            file_run.blame_file(name, op.name, sentence)
     if stored.results:
-        report = runner.report(f"{CAPTURED}[{name}]", op.name, device)
+        report = file_run.report(f"{CAPTURED}[{name}]", op.name, device)
         reference.judge(report)
-        runner.tell(report, f"  {CAPTURED} {', '.join(stored.results)}")
+        file_run.tell(report, f"  {CAPTURED} {', '.join(stored.results)}")
     del reference
 
     task = Task(name, op.name, stored.forms, stored.needs_backward)
     fitting = [target for target in targets if target.declaration.op is op]
     if targets and not fitting:
         why = f"{targets[0].name} is a kernel for {targets[0].declaration.op.name}"
-        runner.tell(runner.report(name, op.name, skipped=why), "  TARGET")
+        file_run.tell(file_run.report(name, op.name, skipped=why), "  TARGET")
     for kernels in [[x] for x in fitting] if targets else [] if stored.results else [default_kernels(op.name)]:
-        result = runner.run(task, kernels)
+        result = file_run.run(task, kernels)
         locator = result.target.locator if result.target else None
         for failure in result.report.failures:
             failure.replay_command = shlex.join([*command[:3], *filter(None, [locator]), *command[3:]])
-        runner.tell(result.report, f"  {result.target.name if result.target else 'kernel'}")
+        file_run.tell(result.report, f"  {result.target.name if result.target else 'kernel'}")
 
 
 def _shown(stored: Stored) -> str:

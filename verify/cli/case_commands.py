@@ -81,25 +81,25 @@ def run(
         files, ranks, timeout=timeout, compile_timeout=compile_timeout, seed=seed, device=device, strict=strict
     )
     from ...fixtures.casefiles.files import BadFile, kind_of
-    from ..casefiles.runner import Runner
+    from ..casefiles.file_run import FileRun
     from ..casefiles.sheets import SheetFlags, run_sheet
     from ..casefiles.tensor_files import run_tensor_file
 
     flags = SheetFlags(sheet, rows, output)
     try:
-        with _format_packages(), Runner(settings, any_size, verbose) as runner:
+        with _format_packages(), FileRun(settings, any_size, verbose) as file_run:
             kind, targets = kind_of(file), resolve(target) if target else []
             if kind in ("csv", "xlsx"):
-                status, times = run_sheet(runner, file, kind, targets, overrides or [], flags)
+                status, times = run_sheet(file_run, file, kind, targets, overrides or [], flags)
             elif flags != SheetFlags():
                 raise UsageError(f"--sheet, --rows and --output are for sheets, and {file} is a {kind} file")
             else:
-                status, times = run_tensor_file(runner, file, kind, targets, overrides or []), []
+                status, times = run_tensor_file(file_run, file, kind, targets, overrides or []), []
     except BadFile as error:
         raise UsageError(f"{file}: {error}") from error
     except PermissionError as error:
         raise UsageError(f"cannot read {error.filename or file}: {error.strerror}") from error
-    files.write(runner.reports, times)
+    files.write(file_run.reports, times)
     raise typer.Exit(status)
 
 

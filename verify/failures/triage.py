@@ -24,9 +24,11 @@ _WIDE_ENOUGH = 256  # tokens of a heat map
 
 def failure_of(finding: Finding) -> Failure:
     """Puts a finding into words."""
-    stack = finding.failed_call.stack if finding.failed_call else ""
-    seen = finding.check, finding.kind, finding.output, finding.sentence(), finding.case
-    return Failure(*seen, cause=finding.cause, declaration=finding.declaration, stack=stack)
+    failure = Failure(finding.check, finding.kind, finding.output, finding.sentence(), finding.case)
+    failure.cause, failure.declaration = finding.cause, finding.declaration
+    if error := finding.failed_call:
+        failure.stack, failure.places = error.stack, error.places
+    return failure
 
 
 class Failures:

@@ -15,6 +15,7 @@ from ..errors import BrokenContract, CallFailed, NoDevice, TorchError, Unsupport
 from ..spec.declaration import Declaration
 from ..spec.discovery import BUILT_IN
 from ..spec.signature import keywords_of
+from ..stacks import places_in_dump
 from .requests import HARNESS, Reply, Request
 from .server import ServerLost, WorkerHandle, ask_hosts, shared_server
 from .shipping import Assignment, Shipment, Unshippable
@@ -193,6 +194,7 @@ class Pool:
         )
         failure = CallFailed("hang", mismatch) if mismatch else failure
         failure.stack = _own_frames(exit_info.stack)
+        failure.places = places_in_dump(failure.stack)
         workers[rank].connection.close()
         self._everyone = [worker for worker in self._everyone if worker is not workers[rank]]
         self.close()
@@ -208,13 +210,14 @@ class Pool:
             else f"the kernel hung: it did not return within {timeout:.3g} s"
         )
         if len(workers) == 1:
-            return CallFailed("hang", message, stacks[0])
+            return CallFailed("hang", message, stacks[0], places=places_in_dump(stacks[0]))
         alike: dict[str, list[int]] = {}
         for rank, stack in zip(silent, stacks):
             alike.setdefault(stack, []).append(rank)
         shown = sorted(alike.items(), key=lambda item: len(item[1]))[:_MOST_STACKS]
         stack = "\n".join(f"{name_ranks(ranks, len(workers))}:\n{text}" for text, ranks in shown if text)
-        return CallFailed("hang", traffic.mismatch() or f"{message}: {traffic.describe_ranks()}", stack)
+        places = [place for text, ranks in shown for place in places_in_dump(text, name_ranks(ranks, len(workers)))]
+        return CallFailed("hang", traffic.mismatch() or f"{message}: {traffic.describe_ranks()}", stack, places=places)
 
 
 def _stacks(workers: list[WorkerHandle]) -> list[str]:

@@ -11,6 +11,7 @@ import torch
 
 from ...fixtures import Case
 from ..errors import BrokenContract, CallFailed, TorchError, Unsupported
+from ..stacks import places_of_exception
 from ..worker.state import Given, Worker
 from ..worker.torch_errors import recognise
 from .trace.journal import Snapshot
@@ -69,10 +70,12 @@ def perform(worker: Worker, request: Request) -> Reply:
         if torch_error is TorchError.REENTRANT_CHECKPOINT and not worker.accumulates:
             worker.accumulates = True
             return perform(worker, request)
+        frames = _kernels_frames(error)
         failure = CallFailed(
             "exception",
             next(iter(str(error).strip().splitlines()), "")[:_LONGEST_DETAIL],
-            _kernels_stack(error),
+            "".join([*traceback.format_list(frames), *traceback.format_exception_only(error)]).rstrip(),
+            places=places_of_exception(frames),
             error_type=type(error).__name__,
             torch_error=torch_error,
             context_lost=_context_is_lost(worker.device),
@@ -80,11 +83,10 @@ def perform(worker: Worker, request: Request) -> Reply:
         return Reply(failure=failure)
 
 
-def _kernels_stack(error: BaseException) -> str:
+def _kernels_frames(error: BaseException) -> list[traceback.FrameSummary]:
     """The traceback without the harness's frames."""
     frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if not frame.filename.startswith((HARNESS, contextlib.__file__))]
-    return "".join([*traceback.format_list(theirs), *traceback.format_exception_only(error)]).rstrip()
+    return [frame for frame in frames if not frame.filename.startswith((HARNESS, contextlib.__file__))]
 
 
 def _context_is_lost(device: torch.device) -> bool:

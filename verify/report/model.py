@@ -1,8 +1,11 @@
 """What a run found, as objects and as JSON, and the observer that is told of it. Importing this needs no torch."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+
+from ..stacks import Place
 
 if TYPE_CHECKING:
     from ...fixtures import Case
@@ -39,6 +42,7 @@ class Failure:
     replay: str | None = None  # the saved file
     replay_command: str | None = None
     maps: "list[ErrorMap]" = field(default_factory=list, repr=False)  # only for the HTML report
+    places: Sequence[Place] = field(default=(), repr=False)  # in `stack`, for the short report
 
     @property
     def shrunk(self) -> bool:
@@ -62,7 +66,7 @@ class Failure:
         return [(label, text) for label, text in lines.items() if text]
 
     def to_json(self) -> dict[str, Any]:
-        plain = {name: value for name, value in vars(self).items() if name != "maps"}
+        plain = {name: value for name, value in vars(self).items() if name not in ("maps", "places")}
         return plain | {
             "message": self.message,
             "seconds": round(self.seconds, 3),

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from .model import NOT_REPRODUCED, Detail, Failure, KernelReport
-from .stacks import places
 
 
 class Verdict(NamedTuple):
@@ -71,8 +70,8 @@ def _why(failure: Failure) -> list[tuple[str, str]]:
 
 def _where(failure: Failure) -> Iterable[tuple[str, str]]:
     """Yields the user's innermost frame of each stack, and the library's frame that raised, if there is one."""
-    for place in places(failure.stack):
-        text = f"{place.heading} at {place.frame}" if place.heading else str(place.frame)
+    for place in failure.places:
+        text = f"{place.ranks} at {place.frame}" if place.ranks else str(place.frame)
         if place.frame.source:
             text += f": {place.frame.source}"
         yield "Where", text

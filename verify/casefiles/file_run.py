@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 from ...fixtures import Case
 from ..checks.catalogue import CHECKS
-from ..checks.runner import Runner as KernelRunner
+from ..checks.finding import Finding
+from ..checks.runner import Runner
 from ..checks.trial import Trial
 from ..engine.run import verify_case
 from ..engine.timing import ROUNDS, Timer, Timing
@@ -60,7 +61,7 @@ class Result:
     timing: Timing | None = None
 
 
-class Runner(contextlib.ExitStack):
+class FileRun(contextlib.ExitStack):
     """Keeps each kernel's workers from case to case."""
 
     def __init__(self, settings: Settings, any_size: bool = False, verbose: bool = False) -> None:
@@ -112,7 +113,7 @@ class Runner(contextlib.ExitStack):
         affordable = CHECKS if policy.affords_more_references else _ON_LARGE_CASES
         checks = [name for name in affordable if not (given and name in _NEED_A_SEED)]
         result = Result(self.report(f"{target.name}[{task.name}]", declaration.op.name, device), target, case)
-        report, runner = result.report, KernelRunner(executor, given)
+        report, runner = result.report, Runner(executor, given)
         report.skipped_checks, report.notes = dict(declaration.skip), [form.note] if form.note else []
         if given and (reason := _excluded_inputs(runner, case)):
             report.refused[reason] += 1
@@ -162,7 +163,7 @@ def notes_of(report: KernelReport) -> list[str]:
     return [*(f"Check {name} is skipped: {why}." for name, why in report.skipped_checks.items()), *report.notes]
 
 
-def _excluded_inputs(runner: KernelRunner, case: Case) -> str | None:
+def _excluded_inputs(runner: Runner, case: Case) -> str | None:
     """Why the declaration excludes a file's tensors, which were not built to suit it."""
     for convention, permitted in runner.declaration.followed():
         if (inputs := convention.permits) and not permitted and inputs.occurs_in(runner.oracle(case).expected(NONE)):
@@ -170,7 +171,7 @@ def _excluded_inputs(runner: KernelRunner, case: Case) -> str | None:
     return None
 
 
-def _try_strides(runner: KernelRunner, report: KernelReport, given: Given, strides: Strides) -> None:
+def _try_strides(runner: Runner, report: KernelReport, given: Given, strides: Strides) -> None:
     usable, notes = usable_strides(runner.declaration, given.inputs, strides)
     report.notes += notes
     if not usable or "strides" in runner.declaration.skip:
@@ -186,7 +187,7 @@ def _try_strides(runner: KernelRunner, report: KernelReport, given: Given, strid
         fail(report, failure_of(finding))
 
 
-def _time(runner: KernelRunner, report: KernelReport, case: Case) -> Timing | None:
+def _time(runner: Runner, report: KernelReport, case: Case) -> Timing | None:
     try:
         timer = Timer(runner, case, _TIMING_SECONDS)
         for _ in range(ROUNDS):
@@ -194,10 +195,7 @@ def _time(runner: KernelRunner, report: KernelReport, case: Case) -> Timing | No
     except Unsupported as refusal:
         report.notes.append(f"Not timed: the kernel refused ({refusal}).")
     except CallFailed as error:
-        fail(
-            report,
-            Failure("history", error.kind, error.output, f"while it was timed, {error}", case, stack=error.stack),
-        )
+        fail(report, failure_of(Finding.of_failed_call("history", case, error, when="while it was timed")))
     else:
         return timer.result()
     return None

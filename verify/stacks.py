@@ -1,0 +1,61 @@
+"""Where in the user's code an exception, a crash or a hang happened."""
+
+import os
+import re
+import sysconfig
+from collections.abc import Sequence
+from dataclasses import dataclass
+from traceback import FrameSummary
+
+_DUMPED_FRAME = re.compile(r' +File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*)')
+_PACKAGES = re.compile("/(?:site|dist)-packages/")
+
+
+@dataclass(frozen=True)
+class Frame:
+    """One entry of a stack. Only a traceback has the `source`."""
+
+    file: str
+    line: int
+    function: str
+    source: str = ""
+
+    @property
+    def installed(self) -> bool:
+        """Whether it belongs to Python or to an installed package, rather than to the user."""
+        in_python = self.file.startswith((sysconfig.get_path("stdlib") + os.sep, "<frozen "))
+        return in_python or bool(_PACKAGES.search(self.file))
+
+    def __str__(self) -> str:
+        """Names the file from its package on if it is installed, and otherwise from the working directory."""
+        file = _PACKAGES.split(self.file)[-1].removeprefix(os.getcwd() + os.sep)
+        return f"{file}:{self.line} in {self.function}"
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where an exception, a crash or a hang happened."""
+
+    frame: Frame  # the innermost of the user's, or the innermost of all if none is theirs
+    raised_in: Frame | None = None  # the innermost of all, if an exception came from further in
+    ranks: str = ""  # that were there, in words, if they were in several places
+
+
+def places_of_exception(traceback: Sequence[FrameSummary]) -> list[Place]:
+    """The place of an exception, or none if its traceback has no frames."""
+    frames = [Frame(x.filename, x.lineno or 0, x.name, x.line or "") for x in reversed(traceback)]
+    if not frames:
+        return []
+    own = _innermost_own(frames)
+    return [Place(own, None if own is frames[0] else frames[0])]
+
+
+def places_in_dump(dump: str, ranks: str = "") -> list[Place]:
+    """The place in a stack that `faulthandler` wrote, or none if it has no frames. It can write only text."""
+    found = filter(None, map(_DUMPED_FRAME.fullmatch, dump.splitlines()))
+    frames = [Frame(x["file"], int(x["line"]), x["function"]) for x in found]
+    return [Place(_innermost_own(frames), ranks=ranks)] if frames else []
+
+
+def _innermost_own(frames: list[Frame]) -> Frame:
+    return next((frame for frame in frames if not frame.installed), frames[0])
