@@ -1,9 +1,15 @@
-"""Float64 references that return, with every result, the noise that expected rounding would add to it.
+"""The right answers of every op, in two forms that test each other.
 
-Axis letters, here and everywhere: B batch, S sequence (Sq queries, Sk keys), T packed tokens, H heads (Hq, Hkv),
-G query heads per KV head, D head size, Dv value size, K slots of an index list.
+`plain.attention` and its neighbours are the definitions: a few lines of PyTorch each, with gradients from autograd.
+`attention` and its neighbours here, from `chunked/`, evaluate the same formulas in float64 a block at a time. With
+every result they return the noise that a correct kernel's rounding would add to it, which `noise/` works out.
+
+Axis letters, here and everywhere: B batch, S sequence (Sq queries, Sk keys), T packed tokens (Tq, Tk, and Tc compressed
+keys), H heads (Hq, Hkv) or in SwiGLU the hidden size, G query heads per KV head, D head size, Dv value size, K slots of
+an index list, N the keys that they are chosen from.
 """
 
+from . import plain
 from .batches import pad_batch, padding_multiple, split_batch
 from .chunked.compressed import compressed_mla
 from .chunked.dense import attention
@@ -42,6 +48,7 @@ __all__ = [
     "pad_offsets",
     "padding_multiple",
     "permuted",
+    "plain",
     "real_positions",
     "sparse_mla",
     "split_batch",

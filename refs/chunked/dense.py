@@ -11,10 +11,9 @@ from torch import Tensor
 from ..band import Band
 from ..noise.estimate import Estimate
 from ..noise.rounding import RoundedSum, Rounding, add_broadcast, estimate, finish_broadcast, lookalikes, steep
+from .blocks import block_elements
 from .softmax import Scores, Softmax
 
-# Scores held at once: what stays in a CPU's cache, or keeps a GPU busy.
-BLOCK_ELEMENTS = {"cpu": 2**17, "cuda": 2**25}
 _MIN_ROWS = 32
 _ALL = slice(None)
 
@@ -86,7 +85,7 @@ def attention(
             targets[f"d{name}"] = [total.view(whole[name].shape) for total in totals[f"d{name}"]]
 
     if q.numel() and k.numel():
-        budget = BLOCK_ELEMENTS.get(q.device.type, BLOCK_ELEMENTS["cpu"])
+        budget = block_elements(q.device)
         per_row = heads // kv_heads * kv_len
         for part in _parts(batch, kv_heads, budget // (per_row * q_len)):
             problem.solve(

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..band import ALIGNMENTS
 from ..noise.estimate import Estimate
 from ..noise.rounding import FLOOR, Rounding
-from .dense import BLOCK_ELEMENTS
+from .blocks import block_elements
 from .indexer_scores import HeadSum, validate_operands
 from .topk import best, in_range, validate_bounds
 
@@ -47,7 +47,7 @@ def indexer(
     rounding, scale = Rounding(q.dtype, rounds, ranks), head_dim**-0.5 if scale is None else scale
     value, sigma = (q.new_full((batch, q_len, kv_len), x, dtype=torch.float64) for x in (-math.inf, math.inf))
 
-    budget = BLOCK_ELEMENTS.get(q.device.type, BLOCK_ELEMENTS["cpu"])
+    budget = block_elements(q.device)
     keys_at_once = max(1, min(kv_len, budget // (16 * heads)))
     rows_at_once = max(1, budget // (heads * keys_at_once))
     for b in range(batch):

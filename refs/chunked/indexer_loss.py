@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..noise.estimate import Estimate
 from ..noise.rounding import EXP, SHARED, RoundedSum, Rounding, drift, estimate, lookalikes
-from .dense import BLOCK_ELEMENTS
+from .blocks import block_elements
 from .indexer_scores import HeadSum, validate_operands
 
 _ALL = slice(None)
@@ -49,7 +49,7 @@ def indexer_loss(
     inputs = {} if grad_out is None else {"dq": q, "dk": k, "dw": w}
     totals = {name: q.new_zeros(2, *x.shape, dtype=torch.float64) for name, x in inputs.items()}
 
-    budget = BLOCK_ELEMENTS.get(q.device.type, BLOCK_ELEMENTS["cpu"])
+    budget = block_elements(q.device)
     at_once = max(1, budget // max(slots * max(heads, head_dim), 1))
     for b in (b for b in range(batch) if valid[b].any()):
         queries, keys, weights = q[b].double(), k[b].double(), w[b].double()

@@ -19,7 +19,7 @@ from ..noise.rounding import (
     occurrences,
     steep,
 )
-from .dense import BLOCK_ELEMENTS
+from .blocks import BLOCK_ELEMENTS, block_elements
 from .softmax import Scores, Softmax
 
 Slots = Callable[[slice], Tensor]  # for some queries, `[queries, width]` rows of kv, with -1 for none
@@ -42,7 +42,7 @@ def attend_slots(
 ) -> dict[str, Estimate]:
     """For `q [T,H,D]` and `kv [N,D]`: `out [T,H,Dv]` and `lse [T,H]`; given `grad_out`, `dq`, `dkv` and `dsinks`."""
     r, (tokens, heads, head_dim) = rounding, q.shape
-    budget = BLOCK_ELEMENTS.get(q.device.type, BLOCK_ELEMENTS["cpu"])
+    budget = block_elements(q.device)
     step = max(1, 2 * budget // max(1, width * (head_dim + 2 * heads)))
     blocks = [slice(start, start + step) for start in range(0, tokens if width and q.numel() and len(kv) else 0, step)]
     sink, key_sketch = None if sinks is None else sinks.double().view(-1, 1), _sketch(kv)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..noise.estimate import Estimate
 from ..noise.rounding import EXP, FLOOR, SHARED, TILE, Rounding, drift
+from .blocks import ELEMENTWISE_BLOCK_ELEMENTS, block_elements
 
-_BLOCK_ELEMENTS = {"cpu": 2**15, "cuda": 2**24}
 _STEPS = 6  # roundings in a product of four factors, their own included
 
 
@@ -84,7 +84,7 @@ def live_rows(tokens: int, group_counts: Tensor | None) -> int:
 
 def live_blocks(x: Tensor, group_counts: Tensor | None) -> Iterator[slice]:
     live = live_rows(len(x), group_counts)
-    step = max(1, 2 * _BLOCK_ELEMENTS.get(x.device.type, _BLOCK_ELEMENTS["cpu"]) // x.shape[1])
+    step = max(1, 2 * block_elements(x.device, ELEMENTWISE_BLOCK_ELEMENTS) // x.shape[1])
     return (slice(start, min(start + step, live)) for start in range(0, live, step))
 
 

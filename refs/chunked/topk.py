@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..noise.estimate import Estimate
-from .dense import BLOCK_ELEMENTS
+from .blocks import block_elements
 
 
 @torch.no_grad()
@@ -42,7 +42,7 @@ def best(scores: Estimate, k: int) -> Estimate:
         raise ValueError(f"the number of keys to choose must be a positive integer; got {k!r}")
     value, sigma = scores.value.flatten(0, -2), scores.sigma.flatten(0, -2)
     indices, width = value.new_full((len(value), k), -1), min(k, value.shape[1])
-    at_once = max(1, BLOCK_ELEMENTS.get(value.device.type, BLOCK_ELEMENTS["cpu"]) // max(value.shape[1], 1))
+    at_once = max(1, block_elements(value.device) // max(value.shape[1], 1))
     for rows in (slice(start, start + at_once) for start in range(0, len(value), at_once)):
         # A candidate of minus infinity still comes before a key that is none.
         ranked = value[rows].clamp(min=torch.finfo(value.dtype).min).masked_fill(sigma[rows].isinf(), -math.inf)
