@@ -19,6 +19,7 @@ class Band:
 
     @classmethod
     def of(cls, q_len: int, kv_len: int, causal: bool, window: tuple[int, int] | None, causal_align: str) -> "Band":
+        """Returns the band of attention's options, or raises ValueError for bad ones."""
         if causal_align not in ALIGNMENTS:
             raise ValueError(f"causal_align={causal_align!r} must be one of {ALIGNMENTS}")
         if window is not None and (len(window) != 2 or min(window) < -1):
@@ -29,12 +30,12 @@ class Band:
         return cls(q_len, kv_len, -q_len if left < 0 else diagonal - left, kv_len if right < 0 else diagonal + right)
 
     def keys(self, rows: slice) -> slice:
-        """The keys that any of `rows` sees."""
+        """Returns the keys that any of `rows` sees."""
         start = min(max(rows.start + self.low, 0), self.kv_len)
         return slice(start, max(start, min(rows.stop + self.high, self.kv_len)))
 
     def visible(self, rows: slice, keys: slice, device: torch.device | str = "cpu") -> Tensor:
-        """Boolean `[rows, keys]`."""
+        """Returns which of `keys` each of `rows` sees, as a boolean matrix."""
         shift = rows.start - keys.start
         block = torch.ones(rows.stop - rows.start, keys.stop - keys.start, dtype=torch.bool, device=device)
         return block.tril_(shift + self.high).triu_(shift + self.low)

@@ -15,7 +15,7 @@ Partition = Callable[[Offsets, int, int], Tensor]
 
 
 def padding_multiple(ranks: int, tp: int = 1) -> int:
-    """What a document must divide by, to split zigzag over `ranks` and then among `tp` sequence-parallel ranks."""
+    """Returns what a document must divide by, to split zigzag over `ranks`, then over `tp` sequence-parallel ranks."""
     if ranks < 1 or tp < 1:
         raise ValueError(f"ranks={ranks} and tp={tp} must each be at least 1")
     return math.lcm(2, tp) * ranks
@@ -24,7 +24,7 @@ def padding_multiple(ranks: int, tp: int = 1) -> int:
 def pad_batch(
     batch: Mapping[str, Tensor], cu_seqlens: Offsets, multiple: int, *, last_only: bool = False
 ) -> tuple[Batch, list[int]]:
-    """Each field as `[1,total]` with 0 after each document's end, and the new offsets.
+    """Returns each field as `[1,total]` with 0 after each document's end, and the new offsets.
 
     A batch that needs no padding keeps its shape.
     """
@@ -41,7 +41,7 @@ def pad_batch(
 def split_batch(
     batch: Mapping[str, Tensor], cu_seqlens: Offsets | None, ranks: int, rank: int, partition: Partition = zigzag
 ) -> Batch:
-    """A rank's share: `[1,total/ranks]` of a padded pack, or without offsets `[B,S/ranks]`, each row split alike."""
+    """Returns a rank's share: `[1,total/ranks]` of a padded pack, or without offsets `[B,S/ranks]` of each row."""
     if cu_seqlens is None:
         positions = partition([0, _shape_of(batch)[1]], ranks, rank)
         return {name: x[:, positions] for name, x in batch.items()}

@@ -13,6 +13,7 @@ Offsets = Tensor | Sequence[int]
 
 
 def checked_offsets(cu_seqlens: Offsets, name: str = "cu_seqlens", rows: int | None = None) -> list[int]:
+    """Returns the offsets as a list. Raises ValueError unless they rise from 0 to at most `rows`."""
     offsets = cu_seqlens.tolist() if isinstance(cu_seqlens, Tensor) else list(cu_seqlens)
     if not offsets or offsets[0] != 0:
         raise ValueError(f"{name}={offsets} must start at 0; put a 0 before a list of document ends")
@@ -24,7 +25,7 @@ def checked_offsets(cu_seqlens: Offsets, name: str = "cu_seqlens", rows: int | N
 
 
 def pad_offsets(cu_seqlens: Offsets, multiple: int, *, last_only: bool = False) -> list[int]:
-    """Offsets after padding each document's end to `multiple`; with `last_only`, the whole pack's end instead."""
+    """Returns the offsets after padding each document's end to `multiple`, or with `last_only` the whole pack's."""
     if multiple < 1:
         raise ValueError(f"multiple={multiple} must be at least 1")
     offsets = checked_offsets(cu_seqlens)
@@ -35,7 +36,7 @@ def pad_offsets(cu_seqlens: Offsets, multiple: int, *, last_only: bool = False) 
 
 
 def real_positions(cu_seqlens: Offsets, padded: Offsets) -> Tensor:
-    """Where each real token sits in the padded pack."""
+    """Returns where each real token sits in the padded pack."""
     real, starts = torch.tensor(checked_offsets(cu_seqlens)), torch.tensor(checked_offsets(padded, "padded"))
     if len(real) != len(starts) or (starts.diff() < real.diff()).any():
         raise ValueError(f"padded={starts.tolist()} has no room for the documents of cu_seqlens={real.tolist()}")
@@ -43,18 +44,18 @@ def real_positions(cu_seqlens: Offsets, padded: Offsets) -> Tensor:
 
 
 def contiguous(cu_seqlens: Offsets, ranks: int, rank: int) -> Tensor:
-    """Part `rank` of `ranks` equal parts of the whole pack."""
+    """Returns part `rank` of `ranks` equal parts of the whole pack."""
     (tokens,) = _documents([0, checked_offsets(cu_seqlens)[-1]], ranks, rank, ranks, "ranks", "equal parts")
     return tokens.view(ranks, len(tokens) // ranks)[rank]
 
 
 def striped(cu_seqlens: Offsets, ranks: int, rank: int) -> Tensor:
-    """Every `ranks`-th token of each document."""
+    """Returns every `ranks`-th token of each document."""
     return torch.cat([tokens[rank::ranks] for tokens in _documents(cu_seqlens, ranks, rank, ranks, "ranks", "stripes")])
 
 
 def zigzag(cu_seqlens: Offsets, ranks: int, rank: int) -> Tensor:
-    """Of each document's 2 x ranks chunks, number `rank` from the front and from the back: equal causal work."""
+    """Returns chunk `rank` from the front and from the back of each document's 2 x ranks, to balance causal work."""
     chunks = 2 * ranks
     documents = _documents(cu_seqlens, ranks, rank, chunks, "2 * ranks", "zigzag chunks")
     return torch.cat([x.view(chunks, len(x) // chunks)[[rank, chunks - 1 - rank]].flatten() for x in documents])
@@ -72,7 +73,7 @@ def hybrid_zigzag(cu_seqlens: Offsets, ranks: int, rank: int, *, ulysses: int) -
 
 
 def zigzag_2d(cu_seqlens: Offsets, ranks: int, rank: int, *, tp_y: int) -> Tensor:
-    """For 2D tensor parallelism, which cuts a rank's tokens into `tp_y` again: the zigzag shares of those parts."""
+    """Returns `tp_y` zigzag shares in a row, for 2D tensor parallelism, which cuts a rank's tokens into `tp_y`."""
     if tp_y < 1:
         raise ValueError(f"tp_y={tp_y} must be at least 1")
     chunks = 2 * ranks * tp_y
@@ -82,7 +83,7 @@ def zigzag_2d(cu_seqlens: Offsets, ranks: int, rank: int, *, tp_y: int) -> Tenso
 
 
 def permuted(cu_seqlens: Offsets, ranks: int, rank: int, *, order: Tensor | Sequence[int]) -> Tensor:
-    """Part `rank` of a permutation of the whole pack, as adaptive context parallelism splits it."""
+    """Returns part `rank` of a permutation of the whole pack, as adaptive context parallelism splits it."""
     order, total = torch.as_tensor(order), checked_offsets(cu_seqlens)[-1]
     if order.shape != (total,) or not order.sort().values.eq(torch.arange(total)).all():
         raise ValueError(f"order must hold each of the positions 0..{total - 1} once")
@@ -90,7 +91,7 @@ def permuted(cu_seqlens: Offsets, ranks: int, rank: int, *, order: Tensor | Sequ
 
 
 def causal_work(cu_seqlens: Offsets, positions: Tensor) -> int:
-    """The query-key pairs that causal attention within each document gives the queries at `positions`."""
+    """Counts the query-key pairs that causal attention within each document gives the queries at `positions`."""
     offsets = torch.tensor(checked_offsets(cu_seqlens))
     if len(outside := positions[(positions < 0) | (positions >= offsets[-1])]):
         raise ValueError(f"position {int(outside[0])} lies outside the {int(offsets[-1])} tokens of cu_seqlens")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Element:
-    """A sign bit over a code whose value is `magnitudes[code]`."""
+    """A number format: a sign bit, followed by a code whose value is `magnitudes[code]`."""
 
     magnitudes: tuple[float, ...]
     dtype: torch.dtype = torch.uint8  # torch's own, if it has one
@@ -19,7 +19,7 @@ class Element:
 
     @property
     def packed(self) -> bool:
-        """Two to a byte, the even element in the low nibble."""
+        """Whether two elements share a byte, with the even element in the low nibble."""
         return len(self.magnitudes) == 8
 
     @functools.cached_property
@@ -34,13 +34,13 @@ class Element:
 
     @functools.cached_property
     def _values(self) -> Tensor:
-        """By code, the sign bit included."""
+        """The value of each code, the sign bit included."""
         negatives = (-0.0 if self.symmetric else math.nan, *(-x for x in self.magnitudes[1:]))
         return torch.tensor([*self.magnitudes, *negatives], dtype=torch.float64)
 
     @functools.cached_property
     def _cells(self) -> Tensor:
-        """By code, the least and the greatest number that may round to it; NaN where none may."""
+        """For each code, the least and the greatest number that may round to it; NaN where none may."""
         finite = self._values.isfinite()
         line = self._values[finite].unique()
         edges = torch.cat([line[:1] * math.inf, (line[1:] + line[:-1]) / 2, line[-1:] * math.inf])
@@ -52,7 +52,7 @@ class Element:
         return torch.stack([codes & 15, codes >> 4], -1).flatten(-2) if self.packed else codes
 
     def decode(self, data: Tensor) -> Tensor:
-        """Bytes as float64 values."""
+        """Returns the float64 values of the bytes in `data`."""
         return self._values.to(data.device).take(self._codes(data))
 
     def may_come_from(self, data: Tensor, low: Tensor, high: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ class Element:
         return (least.take(codes) <= high) & (low <= greatest.take(codes))
 
     def encode(self, x: Tensor) -> Tensor:
-        """The bytes of the nearest values. Those past the largest saturate."""
+        """Returns the bytes of the nearest values. Those past the largest saturate."""
         magnitudes, codes = (table.to(x.device) for table in self._rising)
         size, middles = x.abs().contiguous(), (magnitudes[1:] + magnitudes[:-1]) / 2
         place = torch.bucketize(size, middles, right=True)
@@ -72,9 +72,11 @@ class Element:
         return data[..., 0::2] | data[..., 1::2] << 4 if self.packed else data
 
     def nearest(self, x: Tensor) -> Tensor:
+        """Rounds to the nearest value of the format."""
         return self.decode(self.encode(x))
 
     def truncated(self, x: Tensor) -> Tensor:
+        """Rounds towards zero."""
         magnitudes = self._rising[0].to(x.device)
         return magnitudes[torch.bucketize(x.abs().contiguous(), magnitudes, right=True) - 1].copysign(x)
 
@@ -84,9 +86,12 @@ def _float8(dtype: torch.dtype) -> Element:
 
 
 def _hifloat8(code: int) -> float:
-    """A prefix says how many bits the exponent has: its sign, then its size without the leading one."""
+    """Returns the magnitude of a 7-bit code.
+
+    A prefix says how many bits the exponent has: its sign, then its size without the leading one.
+    """
     if code < 8:
-        return 2.0 ** (code - 23) * bool(code)
+        return 2.0 ** (code - 23) if code else 0.0
     if code == 0x6F:
         return math.inf
     bits = f"{code:07b}"
@@ -104,7 +109,7 @@ _HIFLOAT8 = Element(tuple(map(_hifloat8, range(128))), symmetric=False)
 
 @dataclass(frozen=True)
 class Format:
-    """A value is its element times its block's scale."""
+    """A quantisation scheme, in which a value is its element times its block's scale."""
 
     element: Element
     block: int | None  # channels that share a scale; None for all the rows of a group
@@ -117,15 +122,16 @@ class Format:
         return -(-hidden // (self.block or hidden))
 
     def largest_of_blocks(self, x: Tensor) -> Tensor:
-        """`[T,H]` as `[T,blocks]`."""
+        """Returns the largest entry of each block of `x [T,H]`, as `[T,blocks]`."""
         width = self.block or x.shape[-1]
         return torch.nn.functional.pad(x, (0, -x.shape[-1] % width)).unflatten(-1, (-1, width)).amax(-1)
 
     def per_channel(self, x: Tensor, hidden: int) -> Tensor:
+        """Repeats `x [T,blocks]` over each block's channels."""
         return x.repeat_interleave(self.block or hidden, -1)[..., :hidden]
 
     def scale(self, amax: Tensor, error: float = 0.0) -> Tensor:
-        """`error` is a relative one in the arithmetic."""
+        """Returns the scale of blocks whose largest magnitude is `amax`, computed with a relative `error`."""
         amax = amax.clamp(min=self.floor) * (1 + error)
         if self.element.packed:  # amax's exponent becomes the largest element's, so a few values saturate
             # Taken from a bfloat16, the exponent is one higher just below a power of two. Kernels differ in that.
@@ -135,6 +141,7 @@ class Format:
         return (amax / self.target).log2().ceil().exp2() if self.power_of_two else amax / self.target
 
     def decode_scale(self, data: Tensor) -> Tensor:
+        """Returns stored scales as float64 numbers."""
         if not self.e8m0:
             return data.double()
         exponent = data.view(torch.uint8).double()
@@ -153,7 +160,7 @@ FORMATS = {
 
 
 def format_of(name: str, round_scale: bool = False, target_amax: float | None = None) -> Format:
-    """`round_scale` matters only to block FP8, and `target_amax` only to HiFloat8."""
+    """Returns the scheme `name`. `round_scale` matters only to block FP8, and `target_amax` only to HiFloat8."""
     if name not in FORMATS:
         raise ValueError(f"format={name!r} must be one of {', '.join(FORMATS)}")
     if target_amax is not None and not 0 < target_amax <= _HIFLOAT8.largest:

@@ -56,7 +56,7 @@ def compressed_mla(
     ):
         raise ValueError("compressed keys need cmp_kv, cu_seqlens_cmp and a cmp_ratio of 1 or more")
     check_common(q, grad_out, sinks, q.shape[-1])
-    Band.of(1, 1, causal, window, "bottom_right")  # vets the window
+    Band.of(1, 1, causal, window, "bottom_right")  # raises for a bad window
     queries = _Packing.of("q", len(q), cu_seqlens_q, seqused_q)
     keys = _Packing.of("kv", len(kv), cu_seqlens_kv, seqused_kv, page_size, block_table)
     if len(queries.used) != len(keys.used):
@@ -115,6 +115,7 @@ class _Packing:
         page_size: int | None = None,
         table: Tensor | None = None,
     ) -> "_Packing":
+        """Checks the offsets, lengths and block table of the tensor `name`, which has `rows` rows."""
         if (page_size is None) != (table is None) or (page_size is not None and page_size < 1):
             raise ValueError(f"paged {name} needs both a block table and a page_size of 1 or more")
         checked_offsets(cu_seqlens, f"the offsets of {name}", rows=None if page_size else rows)
@@ -132,6 +133,7 @@ class _Packing:
         return cls(cu_seqlens.long()[:-1].contiguous(), used, page_size, table)
 
     def rows(self, document: Tensor, token: Tensor) -> Tensor:
+        """Returns the row that holds each `token` of each `document`."""
         if self.table is None or not self.page_size or not self.table.numel():
             return self.starts[document] + token
         return self.table.long()[document, token // self.page_size] * self.page_size + token % self.page_size
@@ -160,11 +162,13 @@ class _Branch:
 
     @property
     def width(self) -> int:
+        """The most slots that any query needs."""
         if self.indices is not None:
             return self.indices.shape[1]
         return int((self.end - self.first).clamp(min=0).max()) if len(self.end) else 0
 
     def slots(self, rows: slice) -> Tensor:
+        """Returns the rows of the keys that the queries `rows` see, with -1 in the other slots."""
         first, end = self.first[rows, None], self.end[rows, None]
         if self.indices is None:
             token = first + torch.arange(max(1, int((end - first).max())), device=first.device)

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from ..band import Band
 from ..noise.estimate import Estimate
-from ..noise.rounding import RoundedSum, Rounding, add_broadcast, estimate, finish_broadcast, lookalikes, steep
+from ..noise.lookalikes import CHANNELS, lookalikes, scores_vary
+from ..noise.rounding import Rounding, estimate
+from ..noise.sums import ProductNoise, add_broadcast, finish_broadcast
 from .blocks import block_elements
 from .softmax import Scores, Softmax
 
-_MIN_ROWS = 32
+_MIN_ROWS = 32  # in a block, so that long rows still make matrix products and not vector products
 _ALL = slice(None)
 
 
@@ -64,7 +66,7 @@ def attention(
     )
 
     def grouped(x: Tensor) -> Tensor:
-        """`[B,H,...]` as `[B,Hkv,G,...]`, keeping an axis of one that broadcasts."""
+        """Views `[B,H,...]` as `[B,Hkv,G,...]`, keeping an axis of one that broadcasts."""
         return x.unflatten(1, (min(kv_heads, x.shape[1]), -1)) if x.numel() else x.new_empty(0)
 
     shapes: dict[str, tuple[int, ...]] = {"out": (batch, q_len, heads, v.shape[-1]), "lse": (batch, q_len, heads, 1)}
@@ -102,7 +104,7 @@ def attention(
 
 
 def _parts(batch: int, kv_heads: int, at_once: int) -> Iterator[tuple[slice, slice]]:
-    """Batch entries and KV heads, about `at_once` pairs at a time."""
+    """Yields slices of batch entries and KV heads, about `at_once` pairs at a time."""
     entries, heads = max(1, at_once // kv_heads), max(1, at_once)
     for b, h in itertools.product(range(0, batch, entries), range(0, kv_heads, heads)):
         yield slice(b, b + entries), slice(h, h + heads)
@@ -119,6 +121,8 @@ def _block(x: Tensor, rows: slice, keys: slice) -> Tensor:
 
 @dataclass(frozen=True)
 class _Problem:
+    """The options of one call."""
+
     band: Band
     scale: float
     softcap: float | None
@@ -138,52 +142,58 @@ class _Problem:
             grad = x["grad_out"].double().contiguous()
             query_copies, grad_copies = lookalikes(q, grad), lookalikes(grad)
             key_size = (k * k).mean((-2, -1), keepdim=True).sqrt()
-            weight_copies = lookalikes(q[..., :12] * steep(q, key_size, self.scale, r), grad)
+            weight_copies = lookalikes(q[..., :CHANNELS] * scores_vary(q, key_size, self.scale, r), grad)
             seen_by = q.new_zeros(*k.shape[:-1], 1)
             for rows, keys in spans:
                 visible = self._visible(x, rows, keys).expand(*q.shape[:3], -1, -1)
                 seen_by[..., keys, :] += visible.sum((2, 3))[:, :, None, :, None]
             steps = r.narrow_steps(seen_by, q_len, heads=q.shape[2])
-            dk, dv = (RoundedSum((*q.shape[:3], *y.shape[3:]), seen_by, steps, r, over_heads=True) for y in (k, v))
+            dk, dv = (q.new_zeros(*q.shape[:3], *y.shape[3:]) for y in (k, v))  # of each query head
+            dk_noise, dv_noise = (ProductNoise(y.shape, seen_by, steps, r, over_heads=True) for y in (dk, dv))
 
         for rows, keys in spans:
             q_rows, k_seen, v_seen, copies = q[..., rows, :], k[..., keys, :], v[..., keys, :], key_copies[..., keys, :]
             bias = _block(x["bias"], rows, keys).double() if "bias" in x else None
             scores = Scores(q_rows, k_seen, self.scale, self.softcap, bias, r)
-            visible = self._visible(x, rows, keys)
-            soft = Softmax(scores, visible, sink, r.steps(visible.sum(-1, keepdim=True).double(), kv_len), r)
+            soft = Softmax(scores, self._visible(x, rows, keys), sink, kv_len, r)
+            noise = soft.noise
             factor = _block(x["kept"], rows, keys).double() / (1 - self.dropout) if self.dropout else None
-            p, var_p = soft.dropped(factor)
-            out = soft.over_keys(p, var_p, v_seen, copies, kv_len)
-            lse = (soft.lse, soft.var_lse) if self.lse_includes_sink else (soft.lse_of_keys, soft.var_lse_of_keys)
-            _store(into["out"], rows, out)
-            _store(into["lse"], rows, lse)
+            p, var_p = soft.p if factor is None else soft.p * factor, noise.after_dropout(factor)
+            out = p @ v_seen
+            var_out = noise.of_product(out, p, var_p, v_seen, copies)
+            _store(into["out"], rows, (out, var_out))
+            _store(into["lse"], rows, soft.lse(self.lse_includes_sink))
             if not backward:
                 continue
 
             grad_rows = grad[..., rows, :]
-            ds, var_ds, delta, var_delta = soft.backward(v_seen, grad_rows, *out, factor)
+            ds, var_ds, delta, var_delta = soft.backward(v_seen, grad_rows, out, var_out, factor)
             if bias is not None:
                 lined_up = grad_copies[..., rows, :] if bias.shape[-2] == 1 or bias.shape[2] == 1 else 1.0
-                lined_up = lined_up * (soft.terms if bias.shape[-1] == 1 else 1.0)
+                lined_up = lined_up * (noise.terms if bias.shape[-1] == 1 else 1.0)
                 self._add([_block(total, rows, keys) for total in into["dbias"]], ds, var_ds * lined_up)
             if sink is not None:
                 dsinks, variance = soft.sink_gradient(delta, var_delta)
                 self._add(into["dsinks"], dsinks, variance * grad_copies[..., rows, :])
-            if scores.slope is not None:
-                var_ds = var_ds * (scores.slope**2 + scores.var_slope) + ds * ds * scores.var_slope
-                ds = ds * scores.slope
-            ds, var_ds = soft.scaled(ds, var_ds, self.scale)
-            _store(into["dq"], rows, soft.over_keys(ds, var_ds, k_seen, copies, kv_len, soft.common))
-            var_ds = soft.for_keys(ds, var_ds, q_rows, self.scale)
-            tilt = None if soft.tilt is None else soft.tilt.mT
-            dk.add(keys, ds.mT, var_ds.mT, q_rows, query_copies[..., rows, :], tilt)
-            dv.add(keys, p.mT, var_p.mT, grad_rows, weight_copies[..., rows, :], tilt)
+            ds, var_ds = scores.through_cap(ds, var_ds)
+            ds, var_ds = ds * self.scale, noise.after_scale(var_ds, self.scale)
+
+            dq = ds @ k_seen
+            dk[..., keys, :] += ds.mT @ q_rows
+            dv[..., keys, :] += p.mT @ grad_rows
+
+            _store(into["dq"], rows, (dq, noise.of_product(dq, ds, var_ds, k_seen, copies, noise.common)))
+            var_ds = noise.with_rounded_q(ds, var_ds, q_rows, self.scale)
+            tilt = None if noise.tilt is None else noise.tilt.mT
+            dk_noise.add(keys, ds.mT, var_ds.mT, q_rows, query_copies[..., rows, :], tilt)
+            dv_noise.add(keys, p.mT, var_p.mT, grad_rows, weight_copies[..., rows, :], tilt)
+            del dq  # or it would outlive its block
         if backward:
-            _store(into["dk"], _ALL, dk.total(common=r.operand))
-            _store(into["dv"], _ALL, dv.total())
+            _store(into["dk"], _ALL, (dk.sum(-3, keepdim=True), dk_noise.variance(dk, common=r.operand)))
+            _store(into["dv"], _ALL, (dv.sum(-3, keepdim=True), dv_noise.variance(dv)))
 
     def _visible(self, x: dict[str, Tensor], rows: slice, keys: slice) -> Tensor:
+        """Returns which of `keys` each of `rows` sees, under the band, the mask and the bias."""
         visible = self.band.visible(rows, keys, x["q"].device)
         if "mask" in x:
             visible = visible & _block(x["mask"], rows, keys)
@@ -192,6 +202,7 @@ class _Problem:
         return visible
 
     def _add(self, into: list[Tensor], terms: Tensor, variance: Tensor) -> None:
+        """Adds a block's share to the gradient of the bias or the sinks."""
         total = into[0]
         count = terms.numel() // total.numel() * (self.band.q_len // terms.shape[-2] if total.shape[-2] == 1 else 1)
         add_broadcast(into, terms, variance, count, self.rounding)

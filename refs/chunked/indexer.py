@@ -58,13 +58,13 @@ def indexer(
                 scores = HeadSum(queries[rows], keys[span], weights[rows], scale, rounding)
                 seen = in_range(first[b, rows] - start, last[b, rows] - start, scores.value.shape[1])
                 value[b, rows, span] = scores.value.where(seen, -math.inf)
-                sigma[b, rows, span] = (scores.variance.sqrt() + FLOOR).where(seen, math.inf)
+                sigma[b, rows, span] = (scores.noise.variance.sqrt() + FLOOR).where(seen, math.inf)
     ranked = Estimate(value, sigma)
     return {"indices": best(ranked, topk), "scores": ranked}
 
 
 def causal_ends(q_len: int, kv_len: int, causal: bool, window: int | None, ratio: int | None, align: str) -> Tensor:
-    """For each query, the key before which its candidates end. `window` and `ratio` each imply `causal`.
+    """Returns for each query the key before which its candidates end. `window` and `ratio` each imply `causal`.
 
     One key stands for `ratio` tokens, and is seen once they have all come. The newest `window` keys are attended
     anyway, so they are no candidates. Aligned bottom right, the last query sees every key.

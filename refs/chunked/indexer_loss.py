@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from ..noise.estimate import Estimate
-from ..noise.rounding import EXP, SHARED, RoundedSum, Rounding, drift, estimate, lookalikes
+from ..noise.indexer import DivergenceNoise, GradientNoise, loss_variance
+from ..noise.rounding import Rounding, estimate
 from .blocks import block_elements
 from .indexer_scores import HeadSum, validate_operands
-
-_ALL = slice(None)
 
 
 @torch.no_grad()
@@ -67,52 +66,26 @@ def indexer_loss(
         if grad_out is not None:
             backward.finish()
 
-    # Rows may look alike, so their errors are taken to line up.
     losses, sigmas = by_row * per_row
-    narrow = ("scores" in r) + ("partials" in r)
-    summed = r.accumulator * (drift(batch * q_len) + 4) + r.storage * narrow
-    variance = sigmas.abs().sum() ** 2 + summed * losses.abs().sum() ** 2 + r.underflow * narrow * drift(ranks)
-    return {"loss": estimate(losses.sum(), variance)} | {name: estimate(*total) for name, total in totals.items()}
-
-
-def _rows(x: Tensor) -> Tensor:
-    return x.sum(-1, keepdim=True)
+    gradients = {name: estimate(*total) for name, total in totals.items()}
+    return {"loss": estimate(losses.sum(), loss_variance(losses, sigmas, r))} | gradients
 
 
 class _Divergence:
-    """The softmax of one block of rows, `[n,K]`, against its target."""
+    """The softmax `p` of one block of rows, `[n,K]`, against its target."""
 
     def __init__(self, scores: HeadSum, target: Tensor, valid: Tensor, eps: float, rounding: Rounding) -> None:
-        r, self.rounding, self.valid, self.eps = rounding, rounding, valid, eps
-        self.target, self.terms = target.where(valid, 0), _rows(valid.double())
-        hidden = scores.value.masked_fill(~valid, -math.inf)
-        lse = hidden.logsumexp(-1, keepdim=True).nan_to_num(nan=math.nan, neginf=0)
-        self.log_p = log_p = scores.value - lse
-        self.p = (hidden - lse).exp()
-        steps = r.steps(self.terms, valid.shape[1])
-        own = scores.variance + r.accumulator * (4 * lse * lse + 4 * log_p * log_p + EXP)
-        own += r.storage * (("coarse_exp" in r) + ("scores" in r) + (("scores" in r) + ("lse" in r)) * log_p * log_p)
-        shared = _rows(self.p * own) + r.accumulator * (drift(self.terms) + drift(steps) * lse * lse)
-        shared += r.storage * (("running" in r) * drift(steps) + ("lse" in r) * lse * lse)
-        self.var_log_p = own + shared
+        self.target, self.eps = target.where(valid, 0), eps
+        masked = scores.value.masked_fill(~valid, -math.inf)
+        lse = masked.logsumexp(-1, keepdim=True).nan_to_num(nan=math.nan, neginf=0)
+        self.log_p, self.p = scores.value - lse, (masked - lse).exp()
+        self.noise = DivergenceNoise(scores.noise.variance, lse, self.log_p, self.p, self.target, valid, rounding)
 
     def loss(self) -> tuple[Tensor, Tensor]:
-        """Each row's divergence, and its sigma if the errors of all its slots line up."""
-        r, target = self.rounding, self.target
-        of_target = torch.xlogy(target, target + self.eps)
-        of_p = target * ((self.p + self.eps).log() if self.eps else self.log_p)
-        size = _rows(of_target.abs() + of_p.abs() + target)
-        sigma = _rows(target * self.var_log_p.sqrt()) + (r.accumulator * (drift(self.terms) + EXP)) ** 0.5 * size
-        return (of_target - of_p).sum(-1), sigma[:, 0]
-
-    def gradient(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Of the scores: `p - target`, its variance, and what differentiating through `eps` would add."""
-        r, p, target = self.rounding, self.p, self.target
-        relative = ((3 * self.var_log_p.sqrt()).clamp(max=100).expm1() / 3) ** 2 + r.operand
-        variance = (p * p * relative).clamp(max=1) + (4 * r.accumulator + r.storage * ("scores" in r)) * target**2
-        felt = target * p / (p + self.eps) if self.eps else target
-        through_eps = p * _rows(felt) - felt - (p - target)
-        return p - target, (variance + r.operand * (p - target) ** 2) * self.valid, through_eps
+        """Returns each row's divergence, and its sigma."""
+        of_target = torch.xlogy(self.target, self.target + self.eps)
+        of_p = self.target * ((self.p + self.eps).log() if self.eps else self.log_p)
+        return (of_target - of_p).sum(-1), self.noise.loss_sigma(of_target, of_p)
 
 
 class _Backward:
@@ -129,71 +102,35 @@ class _Backward:
         rounding: Rounding,
         into: dict[str, Tensor],
     ) -> None:
-        self.q, self.w, self.scale, self.factor, self.rounding, self.into = q, w, scale, per_row * grad, rounding, into
-        # A kernel may apply the incoming gradient and the scale after it has rounded.
-        self.underflow = rounding.underflow * max(1, grad**2)
-        self.key_copies, self.query_copies = lookalikes(k[None])[0], lookalikes(q.transpose(0, 1)).transpose(0, 1)
-        self.dk, self.independent, self.one_signed, self.squares, self.through_eps = k.new_zeros(5, *k.shape)
-        self.uses = k.new_zeros(len(k), 1)
+        self.q, self.w, self.scale, self.factor, self.into = q, w, scale, per_row * grad, into
+        self.noise = GradientNoise(q, k, w, scale, grad, rounding)
 
     def add(self, rows: slice, chosen: Tensor, keys: Tensor, scores: HeadSum, divergence: _Divergence) -> None:
-        r, q, w = self.rounding, self.q[rows], self.w[rows, :, None] * self.scale
-        valid, terms = divergence.valid[:, None].double(), divergence.terms[:, None]
-        g, var_g, through_eps = (x[:, None] for x in divergence.gradient())
-        factor = self.factor[rows, None, None]
-        g, var_g, through_eps = g * factor, var_g * factor**2, through_eps * factor
-        var_g += self.underflow * valid
-        copies = self.key_copies[chosen].minimum(terms)
+        """Adds a block of rows, which chose the `keys [n,K,D]` at `chosen [n,K]`."""
+        noise, factor = self.noise, self.factor[rows, None, None]
+        g = (divergence.p - divergence.target)[:, None] * factor  # the gradient of the scores
+        noise.start_block(rows, chosen, g, factor, divergence.noise, divergence.eps)
 
-        dw = RoundedSum((len(q), 1, q.shape[1]), terms, r.narrow_steps(terms, keys.shape[1]), r, over_heads=False)
-        dw.add(_ALL, g, var_g, scores.active.mT, copies, None)
-        value, variance = dw.total(r.operand)
-        variance += (g * g + var_g) @ (copies * scores.var_active.mT) + (through_eps @ scores.active.mT) ** 2
-        self._store("dw", rows, value[:, 0], (variance + self.underflow * ("scores" in r) * drift(terms))[:, 0])
+        dw = g @ scores.active.mT
+        self._store("dw", rows, dw[:, 0], noise.of_dw(dw, scores.active, scores.noise)[:, 0])
 
-        # u is the gradient of q . k. All heads share the error of g; the rest is each head's own.
-        slope = w * (scores.active > 0)
-        u = g * slope
-        var_u = (r.operand + 3 * r.storage * ("scores" in r)) * u * u + (g * g + var_g) * w * w * scores.doubt()
-        var_u += self.underflow * max(1, self.scale**2) * valid * (1 + ("scores" in r) * g * g)
-        dq = RoundedSum(q.shape, terms, r.narrow_steps(terms, keys.shape[1]), r, over_heads=False)
-        dq.add(_ALL, u, var_u + var_g * slope * slope, keys, copies, None)
-        value, variance = dq.total(r.operand)
-        self._store("dq", rows, value, variance + (through_eps * slope @ keys) ** 2)
+        slope = self.w[rows, :, None] * self.scale * (scores.active > 0)  # of a score, with respect to u = q . k
+        du = g * slope
+        var_du = noise.of_du(du, scores.noise)
+        dq = du @ keys
+        self._store("dq", rows, dq, noise.of_dq(dq, du, var_du, slope, keys))
 
-        copies, toward = self.query_copies[rows], slope.mT @ q
-        if "scaled_q" in r:
-            var_u += r.storage * u * u + r.underflow * (g * self.w[rows, :, None]) ** 2 / _mean_square(q)
-        var_u += r.accumulator * q.shape[1] * u * u + r.storage * ("partials" in r) * u * u
-        by_slot = {
-            self.dk: g.mT * toward,
-            self.independent: var_g.mT * copies.amin(1, True) * toward**2 + var_u.mT @ (copies * q * q),
-            self.one_signed: var_g.sqrt().mT * toward + var_u.sqrt().mT @ q,
-            self.squares: (g.mT * toward) ** 2,
-            self.through_eps: through_eps.mT * toward,
-            self.uses: valid.mT,
-        }
-        for total, part in by_slot.items():
-            total.index_add_(0, chosen.flatten(), part.flatten(0, 1))
+        toward = slope.mT @ self.q[rows]
+        per_slot = g.mT * toward
+        self.into["dk"][0].index_add_(0, chosen.flatten(), per_slot.flatten(0, 1))
+        noise.add_dk(per_slot, toward, du, var_du)
 
     def finish(self) -> None:
-        """Each row that chose a key adds to it once."""
-        r, uses = self.rounding, self.uses
-        steps = uses * ("running" in r) + uses.clamp(max=r.ranks) * ("partials" in r)
-        variance = self.independent + SHARED * self.one_signed**2 + self.through_eps**2
-        variance += (r.accumulator * uses + r.storage * (steps + ("partials" in r))) * self.squares
-        summed = r.accumulator * drift(uses * self.q.shape[1]) + r.storage * (1 + drift(steps)) + SHARED * r.operand
-        variance += summed * self.dk**2 + self.underflow * drift(uses * bool({"running", "partials"} & r.terms))
-        self._store("dk", _ALL, self.dk, variance)
+        """Writes the variance of `dk`, once all rows have been added."""
+        self.into["dk"][1] = self.noise.of_dk(self.into["dk"][0])
 
     def _store(self, name: str, rows: slice, value: Tensor, variance: Tensor) -> None:
-        """Allows for a second rounding: a loss scaler multiplies finished gradients by the incoming one."""
-        self.into[name][0, rows] = value
-        self.into[name][1, rows] = variance + self.rounding.storage * value * value + self.underflow
-
-
-def _mean_square(q: Tensor) -> Tensor:
-    return (q * q).mean(-1, True).clamp(min=1e-60)
+        self.into[name][0, rows], self.into[name][1, rows] = value, variance
 
 
 def _validate(

@@ -1,162 +1,82 @@
-"""Softmax and its gradient on one block of whole rows, with the variance of every intermediate.
+"""Attention's softmax and its gradient, on one block of whole rows `[..., rows, keys]`.
 
-Blocks are `[..., rows, keys]`. A name that starts with `var_` is the variance of a correct kernel's error.
+Beside each value, a name that starts with `var_` holds the variance of a correct kernel's error in it.
 """
 
 import math
 
-import torch
 from torch import Tensor
 
-from ..noise.rounding import EXP, SHARED, RoundedSum, Rounding, drift
-
-
-def _rows(x: Tensor) -> Tensor:
-    return x.sum(-1, keepdim=True)
-
-
-def _dot(a: Tensor, b: Tensor, rounding: Rounding) -> tuple[Tensor, Tensor, Tensor]:
-    """`a @ b.mT`, its variance, and the sum of its squared products."""
-    value, squares, width = a @ b.mT, (a * a) @ (b * b).mT, a.shape[-1]
-    variance = (rounding.accumulator * width + 2 * rounding.truncation) * squares
-    variance.addcmul_(value, value, value=rounding.accumulator * float(drift(width)) + 4 * rounding.truncation)
-    return value, variance, squares
+from ..noise.rounding import Rounding
+from ..noise.softmax import SoftmaxNoise, bias_variance, cap_variances, row_sums, score_variance
 
 
 class Scores:
-    """Scaled, then soft-capped, then biased. `slope` is the derivative of the cap, or None without one."""
+    """`q . k`, scaled, then soft-capped, then biased."""
 
     def __init__(
         self, q: Tensor, k: Tensor, scale: float, softcap: float | None, bias: Tensor | None, rounding: Rounding
     ) -> None:
-        narrow = rounding.storage if "scores" in rounding else 0.0
-        s, variance, squares = _dot(q * scale, k, rounding)
-        if "scaled_q" in rounding:
-            variance += rounding.storage * squares + rounding.underflow * _rows(k * k).mT
-        if narrow:
-            variance += narrow * s * s
-        self.slope: Tensor | None = None
+        scaled_q = q * scale
+        s = scaled_q @ k.mT
+        var_s = score_variance(s, scaled_q, k, rounding)
+        self._slope: Tensor | None = None  # of the cap
         if softcap:
             tanh = (s / softcap).tanh()
-            s, self.slope = softcap * tanh, 1 - tanh * tanh
-            var_tanh = self.slope**2 * variance / softcap**2 + rounding.accumulator * EXP
-            var_tanh += (rounding.tanh + 3 * narrow) * tanh * tanh
-            variance, self.var_slope = softcap**2 * var_tanh, 4 * tanh * tanh * var_tanh
+            s, self._slope = softcap * tanh, 1 - tanh * tanh
+            var_s, self._var_slope = cap_variances(tanh, self._slope, var_s, softcap, rounding)
         if bias is not None:
             bias = bias.clamp(min=-1e30)  # as good as minus infinity, and its square is finite
             s = s + bias
-            variance += (2 * rounding.accumulator + narrow) * (s * s + bias * bias)
-        self.value, self.variance = s, variance
+            var_s += bias_variance(s, bias, rounding)
+        self.value, self.variance = s, var_s
+
+    def through_cap(self, ds: Tensor, var_ds: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the gradient of the scores before the cap, and its variance."""
+        if self._slope is None:
+            return ds, var_ds
+        return ds * self._slope, var_ds * (self._slope**2 + self._var_slope) + ds * ds * self._var_slope
 
 
 class Softmax:
-    """Probabilities `p` of the visible keys. `sink` is one more score per row, whose value vector is zero."""
+    """The probabilities `p` of the visible keys, for a kernel that walks over `length` keys.
 
-    def __init__(self, scores: Scores, visible: Tensor, sink: Tensor | None, steps: Tensor, rounding: Rounding):
-        r = self.rounding = rounding
-        self.visible = visible.double()
-        self.terms = _rows(self.visible)
-        hidden = scores.value.masked_fill(~visible, -math.inf)
-        self.lse_of_keys = hidden.logsumexp(-1, keepdim=True)
-        self.lse = self.lse_of_keys if sink is None else self.lse_of_keys.logaddexp(sink)
-        lse = self.lse.nan_to_num(nan=math.nan, neginf=0)
-        self.p = p = (hidden - lse).exp_()
+    `sink` is one more score in each row, whose value vector is zero.
+    """
 
-        var_s = scores.variance + self._exp_variance(scores.value, lse, hidden.amax(-1, keepdim=True))
-        var_lse = _rows(p * var_s) + r.accumulator * (drift(self.terms) + drift(steps) * lse * lse)
-        if "running" in r:
-            var_lse += r.storage * drift(steps)
-        if "lse" in r:
-            var_lse += r.storage * r.ranks * lse * lse
-        self.var_lse = self.var_lse_of_keys = var_lse
+    def __init__(self, scores: Scores, visible: Tensor, sink: Tensor | None, length: int, rounding: Rounding) -> None:
+        masked = scores.value.masked_fill(~visible, -math.inf)
+        self._lse_of_keys = masked.logsumexp(-1, keepdim=True)
+        self._lse = self._lse_of_keys if sink is None else self._lse_of_keys.logaddexp(sink)
+        lse = self._lse.nan_to_num(nan=math.nan, neginf=0)  # so that a row with no key gets p = 0
+        self.p = (masked - lse).exp_()
         if sink is not None:
-            self.p_sink = (sink - lse).exp()
-            var_sink = self._exp_variance(sink, lse, lse) + (r.storage * sink * sink if "scores" in r else 0)
-            self.var_lse = var_lse + self.p_sink * var_sink
-            self.relative_sink = self._relative(var_sink + self.var_lse)
-            of_keys = self.lse_of_keys.nan_to_num(neginf=0)
-            per_square = r.accumulator * (4 + drift(steps)) + (r.storage if "lse" in r else 0)
-            self.var_lse_of_keys = var_lse + _rows((hidden - of_keys).exp() * var_s) + per_square * of_keys**2
+            self._p_sink = (sink - lse).exp()
+        self.noise = SoftmaxNoise(
+            scores.value, scores.variance, masked, visible, sink, lse, self._lse_of_keys, self.p, length, rounding
+        )
 
-        relative = self._relative(var_s + self.var_lse)
-        self.common = _rows(p * relative).clamp(max=1)
-        self.var_p = (p * p * relative).clamp_(max=1).add_(self.visible, alpha=r.underflow)
-        self.tilt = self._tilt(scores.value)
-
-    def _exp_variance(self, s: Tensor, lse: Tensor, largest: Tensor) -> Tensor:
-        """What subtracting the row's offset and exponentiating adds to a score's variance."""
-        r = self.rounding
-        variance = r.accumulator * (4 * lse * lse + EXP) + (r.storage if "coarse_exp" in r else 0)
-        if "scores" in r:
-            variance = variance + r.storage * (s - largest.nan_to_num(neginf=0)) ** 2
-        if "lse" in r:
-            variance = variance + r.storage * (s - lse) ** 2
-        return variance
-
-    def _relative(self, var_exponent: Tensor) -> Tensor:
-        """Relative variance of a rounded exponential. Large errors of the exponent grow faster than linearly."""
-        if var_exponent.max() > 1e-4:
-            var_exponent = ((3 * var_exponent.sqrt()).clamp_(max=100).expm1_() / 3) ** 2
-        return var_exponent + self.rounding.operand
-
-    def _tilt(self, s: Tensor) -> Tensor | None:
-        """Scores less than one rounding apart are rounded to one probability: the error then follows the score."""
-        mass = _rows(self.p).clamp(min=1e-300)
-        centred = s - _rows(self.p * s) / mass
-        spread = _rows(self.p * centred * centred) / mass
-        slope = (3 * self.common / spread.clamp(min=1e-300)).clamp(max=1)
-        if not (slope * slope * spread * self.terms > 4 * self.common).any():
-            return None
-        return (centred * slope).clamp_(-1, 1)
-
-    def over_keys(
-        self, a: Tensor, variance: Tensor, b: Tensor, copies: Tensor, length: int, common: Tensor | float = 0.0
-    ) -> tuple[Tensor, Tensor]:
-        """`a @ b` and its variance, for a kernel that walks `length` keys."""
-        steps = self.rounding.narrow_steps(self.terms, length)
-        total = RoundedSum((*a.shape[:-1], b.shape[-1]), self.terms, steps, self.rounding, over_heads=False)
-        total.add(slice(None), a, variance, b, copies, self.tilt)
-        return total.total(common)
-
-    def sink_gradient(self, delta: Tensor, var_delta: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's share, and its variance."""
-        variance = self.p_sink**2 * (var_delta * (1 + self.relative_sink) + delta**2 * self.relative_sink)
-        return -self.p_sink * delta, variance + self.rounding.underflow * (1 + delta**2 + var_delta)
-
-    def scaled(self, ds: Tensor, var_ds: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        """From the gradient of the scores to that of `q . k`."""
-        return ds * scale, (var_ds * scale**2).add_(self.visible, alpha=self.rounding.underflow * max(1, scale**2))
-
-    def for_keys(self, ds: Tensor, var_ds: Tensor, q: Tensor, scale: float) -> Tensor:
-        """The variance of `ds` where it multiplies q, which the kernel may have rounded after scaling."""
-        r = self.rounding
-        if "scaled_q" not in r or not scale:
-            return var_ds
-        return var_ds + ds * ds * (r.storage + r.underflow / (scale * q).square().mean(-1, True).add(1e-60))
-
-    def dropped(self, factor: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The weights after dropout and their variance. The factor may itself be rounded, and so may the product."""
-        if factor is None:
-            return self.p, self.var_p
-        return self.p * factor, (self.var_p + 2 * self.rounding.storage * self.p**2) * factor**2
+    def lse(self, includes_sink: bool) -> tuple[Tensor, Tensor]:
+        """Returns each row's log-sum-exp, and its variance."""
+        return (self._lse, self.noise.var_lse) if includes_sink else (self._lse_of_keys, self.noise.var_lse_of_keys)
 
     def backward(
         self, v: Tensor, grad: Tensor, out: Tensor, var_out: Tensor, factor: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The gradient of the scores and its variance, then `delta = grad . out` and its variance."""
-        r, p = self.rounding, self.p
-        dp, var_dp, _ = _dot(grad, v, r)
-        if "scores" in r:
-            var_dp += r.storage * dp * dp + r.underflow
+        """Returns the gradient of the scores and its variance, then `delta = grad . out` and its variance.
+
+        `factor` is what dropout multiplied `p` by.
+        """
+        dp = grad @ v.mT
+        var_dp = self.noise.of_dp(dp, grad, v, factor)
         if factor is not None:
-            dp, var_dp = dp * factor, (var_dp + r.storage * dp * dp) * factor**2
-        delta = _rows(grad * out)
-        # A kernel takes delta either from its rounded output or from its rounded probabilities.
-        by_channel = _rows(grad * grad * var_out) + SHARED * _rows(grad * var_out.sqrt()) ** 2
-        by_key = _rows(self.var_p * dp * dp) + SHARED * _rows(self.var_p.sqrt() * dp) ** 2
-        if self.tilt is not None:
-            by_key += _rows(p * self.tilt * dp) ** 2
-        var_delta = torch.maximum(by_channel, by_key) + _rows(p * var_dp)
+            dp *= factor
+        delta = row_sums(grad * out)
+        var_delta = self.noise.of_delta(grad, var_out, dp, var_dp)
         dp -= delta
-        var_ds = self.var_p * dp * dp + (p * p + self.var_p) * (var_dp + var_delta)
-        return p * dp, var_ds.add_(self.visible, alpha=r.underflow), delta, var_delta
+        var_ds = self.noise.of_ds(dp, var_dp, var_delta)
+        return self.p * dp, var_ds, delta, var_delta
+
+    def sink_gradient(self, delta: Tensor, var_delta: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns each row's share of the sink's gradient, and its variance."""
+        return -self._p_sink * delta, self.noise.of_dsinks(self._p_sink, delta, var_delta)

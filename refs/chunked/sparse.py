@@ -27,8 +27,9 @@ def sparse_mla(
     rounds: Iterable[str] = (),
     ranks: int = 1,
 ) -> dict[str, Estimate]:
-    """Attention of `q [B,S,H,D]` over the rows of `kv [B,Skv,D]` in `indices [B,S,K]`; the values are their start.
+    """Attention of `q [B,S,H,D]` over the rows of `kv [B,Skv,D]` in `indices [B,S,K]`.
 
+    The values are the keys' first `value_dim` channels.
     Returns `out [B,S,H,value_dim]` and `lse [B,S,H]`; given `grad_out`, also `dq`, `dkv` and `dsinks`. An index of -1
     is an empty slot, and one that is listed twice counts twice. Slots past `topk_length [B,S]` are ignored, and with
     `causal` so are keys past the query's position.
@@ -69,20 +70,21 @@ def sparse_mla(
 
 
 def slots_in_use(indices: Tensor, kv_len: int, topk_length: Tensor | None, causal: bool, causal_align: str) -> Tensor:
-    """`indices` as int64, with -1 in every slot that is ignored."""
+    """Returns `indices` as int64, with -1 in every slot that is ignored."""
     q_len = indices.shape[1]
     last = torch.arange(q_len, device=indices.device)[:, None] + Band.of(q_len, kv_len, causal, None, causal_align).high
     return leading(indices, topk_length).masked_fill(indices > last, -1)
 
 
 def leading(indices: Tensor, lengths: Tensor | None) -> Tensor:
-    """As int64, with -1 past each row's length."""
+    """Returns `indices` as int64, with -1 past each row's length."""
     if lengths is None:
         return indices.long()
     return indices.long().masked_fill(torch.arange(indices.shape[-1], device=indices.device) >= lengths[..., None], -1)
 
 
 def check_common(q: Tensor, grad_out: Tensor | None, sinks: Tensor | None, value_dim: int) -> None:
+    """Raises ValueError for a bad argument among those that both MLA ops take."""
     if not q.is_floating_point():
         raise ValueError(f"q must be floating point; got {q.dtype}")
     if not 0 < value_dim <= q.shape[-1]:
@@ -94,6 +96,7 @@ def check_common(q: Tensor, grad_out: Tensor | None, sinks: Tensor | None, value
 
 
 def check_indices(name: str, indices: Tensor, lengths: Tensor | None) -> None:
+    """Raises ValueError unless `indices` holds integers from -1 up, and `lengths` one entry for each row."""
     if indices.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"{name} must be int32 or int64; got {indices.dtype}")
     if indices.numel() and (least := int(indices.min())) < -1:

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from ..noise.estimate import Estimate
-from ..noise.rounding import EXP, FLOOR, SHARED, TILE, Rounding, drift
+from ..noise.rounding import FLOOR, Rounding
+from ..noise.swiglu import ActivationNoise, may_overflow
 from .blocks import ELEMENTWISE_BLOCK_ELEMENTS, block_elements
-
-_STEPS = 6  # roundings in a product of four factors, their own included
 
 
 class Limits(NamedTuple):
@@ -67,116 +66,74 @@ def swiglu(
                 passed_on[rows] = dx.where(inside | at_limit, 0)
             if weight is not None:
                 results["dweight"] = activation.dweight(grad)
-            if overflows is not None:  # a sum that is held in float16
-                overflows[rows] = (grad * activation.u).cumsum(-1).abs().amax(-1) > 0.9 * torch.finfo(x.dtype).max
+            if overflows is not None:
+                overflows[rows] = may_overflow(grad * activation.u, x.dtype)
         for name, (value, variance) in results.items():
             values[name][rows], sigmas[name][rows] = value, variance.sqrt() + FLOOR
-    tolerance: dict[str, dict[str, Tensor | None]] = {
+    alternatives: dict[str, dict[str, Tensor | None]] = {
         "dx": {"or_up_to": passed_on},
         "dweight": {"or_infinite": overflows},
     }
-    return {name: Estimate(values[name], sigmas[name], **tolerance.get(name, {})) for name in shapes}
+    return {name: Estimate(values[name], sigmas[name], **alternatives.get(name, {})) for name in shapes}
 
 
 def live_rows(tokens: int, group_counts: Tensor | None) -> int:
+    """Returns how many leading rows belong to a group."""
     return tokens if group_counts is None else min(tokens, int(group_counts.sum()))
 
 
 def live_blocks(x: Tensor, group_counts: Tensor | None) -> Iterator[slice]:
+    """Yields those rows a block at a time."""
     live = live_rows(len(x), group_counts)
     step = max(1, 2 * block_elements(x.device, ELEMENTWISE_BLOCK_ELEMENTS) // x.shape[1])
     return (slice(start, min(start + step, live)) for start in range(0, live, step))
 
 
-def product_variance(rounding: Rounding) -> float:
-    """The relative variance of a short product."""
-    return _STEPS * (rounding.accumulator + ("intermediates" in rounding) * rounding.storage)
-
-
 class Activation:
-    """Some rows of SwiGLU. Each result comes with its variance, by default before it is rounded to be stored."""
+    """Some rows of SwiGLU. Each result comes with its variance, which leaves out the last cast unless `stored`."""
 
     def __init__(self, x: Tensor, weight: Tensor | None, limits: Limits, rounding: Rounding) -> None:
-        self.x, self.limits, self.rounding = x, limits, rounding
+        self.x, self.limits = x, limits
         gate, up = x.double().chunk(2, -1)
-        self.a, self.b = gate.clamp(*limits.gate), up.clamp(*limits.up)
-        self.weight = self.a.new_ones(1, 1) if weight is None else weight.double()[:, None]
-        self.s = self.a.sigmoid()
-        self.silu = self.a * self.s
-        narrow = "intermediates" in rounding
-        self.relative = product_variance(rounding)
-        self.underflow = rounding.underflow if narrow else 0.0  # of an intermediate, which later factors magnify
-        self.s_variance = self._sigmoid_variance(narrow)
-        self.silu_variance = self.a**2 * self.s_variance + self.relative * self.silu**2 + self.underflow
-        self.u, self.u_variance = self.silu * self.b, self.silu_variance * self.b**2 + self.underflow
-
-    def _sigmoid_variance(self, narrow: bool) -> Tensor:
-        r, s, square = self.rounding, self.s, self.s**2
-        slope = s - square
-        # exp itself; its argument, times log2(e); and the absolute error of the form (1 + tanh(a / 2)) / 2.
-        variance = r.accumulator * (EXP * square + 2 * (self.a * slope) ** 2 + 1)
-        if "coarse_exp" in r:
-            variance += r.storage * slope**2 + r.tanh / 4
-        if narrow:
-            variance += (2 * r.storage * square).minimum((1 - s) ** 2) + r.underflow
-            variance += square * (s * torch.finfo(self.x.dtype).max < 1)  # exp(-a) overflows
-        return variance
+        a, self.b = gate.clamp(*limits.gate), up.clamp(*limits.up)
+        self.weight = a.new_ones(1, 1) if weight is None else weight.double()[:, None]
+        self.s = a.sigmoid()
+        self.silu = a * self.s
+        self.u = self.silu * self.b
+        self.noise = ActivationNoise(a, self.b, self.s, self.silu, self.u, x.dtype, rounding)
 
     def unweighted(self) -> tuple[Tensor, Tensor]:
-        return self.u, self.u_variance
+        return self.u, self.noise.var_u
 
     def weighted(self) -> tuple[Tensor, Tensor]:
-        variance = self.u_variance * self.weight**2
-        if self.underflow:  # the weight may be applied first
-            variance += self.underflow * (self.b**2 + self.silu**2 + self.u**2 + 1)
-        return self.u * self.weight, variance
+        return self.u * self.weight, self.noise.of_y(self.weight)
 
     def dx(self, grad: Tensor) -> tuple[Tensor, Tensor]:
-        """As if the clamp passed every gradient on."""
-        a, b, s, g = self.a, self.b, self.s, grad * self.weight
-        second = self.silu * (1 - s)
-        # The two terms cancel near a = -1.28, and each keeps its own error there.
-        slope_variance = self.s_variance * ((1 + a - 2 * self.silu) ** 2 + s**2) + self.relative * (s**2 + second**2)
-        slope_variance += self.rounding.accumulator * self.silu**2
-        gate = g * b * (s + second), (g * b) ** 2 * (slope_variance + self.underflow) + self.underflow * (3 + b**2)
-        up = g * self.silu, g**2 * self.silu_variance + self.underflow * (1 + self.silu**2)
-        return torch.cat([gate[0], up[0]], -1), torch.cat([gate[1], up[1]], -1)
+        """Returns the gradient of x as if the clamp passed every gradient on."""
+        g, second = grad * self.weight, self.silu * (1 - self.s)  # the slope of silu is s + second
+        return torch.cat([g * self.b * (self.s + second), g * self.silu], -1), self.noise.of_dx(g, second)
+
+    def dweight(self, grad: Tensor) -> tuple[Tensor, Tensor]:
+        products = grad * self.u
+        dweight = products.sum(-1)
+        return dweight, self.noise.of_dweight(dweight, products, grad)
 
     def unclamped(self) -> tuple[Tensor, Tensor]:
-        """Where x is strictly within its limits, and where it is at one as far as its dtype can tell."""
+        """Returns where x is strictly within its limits, and where it is at one as far as its dtype can tell."""
         halves = self.x.unflatten(-1, (2, -1))
         low, high = torch.tensor(self.limits, dtype=torch.float64, device=self.x.device).T[..., None].to(self.x.dtype)
         at_limit = (halves == low) | (halves == high)
         return ~((halves < low) | (halves > high) | at_limit).flatten(-2), at_limit.flatten(-2)
 
-    def dweight(self, grad: Tensor) -> tuple[Tensor, Tensor]:
-        r, hidden = self.rounding, grad.shape[-1]
-        products = grad * self.u
-        value, squares = products.sum(-1), products.square().sum(-1)
-        variance = (grad**2 * self.stored(*self.unweighted())[1]).sum(-1)
-        # Equal activations have equal errors, which add up instead of averaging out.
-        variance += (grad * self._cast_error(self.u)).sum(-1) ** 2
-        variance += SHARED * (grad * self.u_variance.sqrt().copysign(self.u)).sum(-1) ** 2
-        variance += r.accumulator * (hidden * squares + drift(hidden) * value**2)
-        variance += self.relative * value**2 + self.underflow * drift(hidden)
-        if "running" in r:
-            steps = -(-hidden // TILE)
-            variance += r.storage * (steps * squares + drift(steps) * value**2) + r.underflow * drift(steps)
-        return value, variance
-
     def stored(self, value: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-        """After one cast to x's dtype. Its error is known, and counts in full: clamped elements all share theirs."""
-        info = torch.finfo(self.x.dtype)
-        step = info.eps * value.abs().clamp(min=info.smallest_normal).log2().floor().exp2()
-        return value, variance + (step**2 / 12).maximum(self._cast_error(value) ** 2)
-
-    def _cast_error(self, value: Tensor) -> Tensor:
-        return (value.to(self.x.dtype) - value).nan_to_num(0.0, 0.0, 0.0)
+        """Returns a result with its variance after one cast to x's dtype."""
+        return value, self.noise.stored(value, variance)
 
 
 def validate(
     x: Tensor, grad_out: Tensor | None, weight: Tensor | None, clamp: object, group_counts: Tensor | None
 ) -> None:
+    """Raises ValueError for arguments that SwiGLU does not take."""
     if x.dim() != 2 or x.shape[1] % 2 or not x.shape[1] or not x.is_floating_point():
         raise ValueError(f"x must be a floating-point [T,2H] tensor with H >= 1; got {x.dtype} {list(x.shape)}")
     tokens, hidden = len(x), x.shape[1] // 2

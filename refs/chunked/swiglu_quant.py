@@ -8,10 +8,9 @@ from torch import Tensor
 
 from ..noise.estimate import Estimate
 from ..noise.rounding import FLOOR, Rounding
+from ..noise.swiglu import REACH, product_variance
 from ..quantisation import Format, format_of
-from .swiglu import Activation, Limits, live_blocks, live_rows, product_variance, validate
-
-REACH = 6  # sigmas. One rounding errs by at most 1.8 of its own, so a handful cannot get further
+from .swiglu import Activation, Limits, live_blocks, live_rows, validate
 
 
 @torch.no_grad()
@@ -77,7 +76,7 @@ def swiglu_quant(
 
 
 def _group_of_each_row(x: Tensor, group_counts: Tensor | None) -> Tensor:
-    """Of the live rows."""
+    """Returns the group of each row that belongs to one."""
     rows = torch.arange(live_rows(len(x), group_counts), device=x.device)
     return rows * 0 if group_counts is None else torch.bucketize(rows, group_counts.cumsum(0), right=True)
 

@@ -1,4 +1,4 @@
-"""The best keys of each row's range."""
+"""Top-k: the highest scores within each row's range of keys."""
 
 import math
 from collections.abc import Iterable
@@ -32,12 +32,13 @@ def topk(
 
 
 def in_range(starts: Tensor, ends: Tensor, keys: int) -> Tensor:
+    """Returns whether each of `keys` keys lies from `starts` to before `ends`."""
     key = torch.arange(keys, device=starts.device)
     return (key >= starts[..., None]) & (key < ends[..., None])
 
 
 def best(scores: Estimate, k: int) -> Estimate:
-    """The `k` best candidates along the last axis, then -1. A candidate is a key whose sigma is finite."""
+    """Returns the `k` best candidates along the last axis, then -1. A candidate is a key whose sigma is finite."""
     if type(k) is not int or k < 1:
         raise ValueError(f"the number of keys to choose must be a positive integer; got {k!r}")
     value, sigma = scores.value.flatten(0, -2), scores.sigma.flatten(0, -2)
@@ -53,6 +54,7 @@ def best(scores: Estimate, k: int) -> Estimate:
 
 
 def validate_bounds(name: str, x: Tensor, rows: torch.Size, keys: int) -> None:
+    """Raises ValueError unless `x` holds a position from 0 to `keys` for each row."""
     if x.shape != rows or x.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"{name} must be integers {list(rows)}, one for each row; got {x.dtype} {list(x.shape)}")
     if len(outside := x[(x < 0) | (x > keys)]):

@@ -1,4 +1,4 @@
-"""A reference result."""
+"""What a chunked reference returns for each output and gradient."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,5 +21,5 @@ class Estimate:
 
     def map(self, reshape: Callable[[Tensor], Tensor]) -> "Estimate":
         """Applies one view, index or move to all parts."""
-        tolerance = (None if x is None else reshape(x) for x in (self.or_infinite, self.or_up_to))
-        return Estimate(reshape(self.value), reshape(self.sigma), *tolerance)
+        alternatives = (None if x is None else reshape(x) for x in (self.or_infinite, self.or_up_to))
+        return Estimate(reshape(self.value), reshape(self.sigma), *alternatives)

@@ -198,7 +198,9 @@ def test_the_two_forms_have_the_same_defaults(op):
     """Only the required arguments are given, so every other one takes its default."""
     required = [name for name, default in keywords(op).items() if default is inspect.Parameter.empty]
     case, conventions = next(x for x in examples(calls(op), seed=0) if not x[0].options.get("page_size"))
-    arguments = cast({name: x for name, x in arguments_of(case, conventions).items() if name in required}, torch.float64)
+    arguments = cast(
+        {name: x for name, x in arguments_of(case, conventions).items() if name in required}, torch.float64
+    )
     name = OUTPUTS[op][-1]
     assert_equal(name, by_definition(op, arguments)[name].double(), getattr(refs, op)(**arguments)[name])
     own = inspect.signature(getattr(plain, "attention" if op in ATTENTION else op)).parameters

@@ -1,0 +1,176 @@
+"""The rounding noise of attention's scores, of their softmax, and of its gradient. Blocks are `[..., rows, keys]`."""
+
+import torch
+from torch import Tensor
+
+from .rounding import EXP, SHARED, Rounding, drift
+from .sums import ProductNoise, dot_variance
+
+# The variance of `s - lse`, in float32 roundings of numbers as large as lse. Chosen: one each for the score, the
+# offset, and their two products with log2(e).
+OFFSET_ROUNDINGS = 4
+# exp is not linear over a large error, so its slope is taken over this many sigmas. Chosen: most errors lie within 3.
+_SECANT = 3
+# Below this variance the secant is skipped. Derived: it would change a sigma of 0.01 by 1.5%.
+_LINEAR = 1e-4
+
+
+def row_sums(x: Tensor) -> Tensor:
+    return x.sum(-1, keepdim=True)
+
+
+def exp_relative_variance(var_exponent: Tensor) -> Tensor:
+    """Returns the relative variance of `exp(x)`, which grows faster than that of x."""
+    return ((_SECANT * var_exponent.sqrt()).clamp_(max=100).expm1_() / _SECANT) ** 2  # 100 only prevents overflow
+
+
+def score_variance(s: Tensor, scaled_q: Tensor, k: Tensor, r: Rounding) -> Tensor:
+    """Returns the variance of `s = scaled_q @ k.mT`."""
+    variance, squares = dot_variance(s, scaled_q, k, r)
+    if "scaled_q" in r:
+        variance += r.storage * squares + r.underflow * row_sums(k * k).mT
+    if "scores" in r:
+        variance += r.storage * s * s
+    return variance
+
+
+def cap_variances(tanh: Tensor, slope: Tensor, var_s: Tensor, softcap: float, r: Rounding) -> tuple[Tensor, Tensor]:
+    """Returns the variances of `softcap * tanh` and of its `slope = 1 - tanh ** 2`, for `tanh` of `s / softcap`."""
+    var_tanh = slope**2 * var_s / softcap**2 + r.accumulator * EXP
+    var_tanh += (r.tanh + 3 * r.storage * r.count("scores")) * tanh * tanh  # the quotient, the tanh and the product
+    return softcap**2 * var_tanh, 4 * tanh * tanh * var_tanh
+
+
+def bias_variance(biased: Tensor, bias: Tensor, r: Rounding) -> Tensor:
+    """Returns the variance that adding `bias` adds to a score."""
+    return (2 * r.accumulator + r.storage * r.count("scores")) * (biased * biased + bias * bias)
+
+
+class SoftmaxNoise:
+    """The variances of `p = exp(s - lse)`, of `lse`, and of the steps that use them.
+
+    `masked` is `s` with minus infinity for keys that are not `visible`. `lse` includes the sink, and is 0 in a row with
+    no score at all. The kernel walks over `length` keys.
+    """
+
+    def __init__(
+        self,
+        s: Tensor,
+        var_s: Tensor,
+        masked: Tensor,
+        visible: Tensor,
+        sink: Tensor | None,
+        lse: Tensor,
+        lse_of_keys: Tensor,
+        p: Tensor,
+        length: int,
+        rounding: Rounding,
+    ) -> None:
+        r = self.rounding = rounding
+        self.p, self.length, self.visible = p, length, visible.double()
+        self.terms = row_sums(self.visible)
+        steps = r.steps(self.terms, length)
+
+        var_s = var_s + self._exp_variance(s, lse, masked.amax(-1, keepdim=True))
+        var_lse = row_sums(p * var_s) + r.accumulator * (drift(self.terms) + drift(steps) * lse * lse)
+        if "running" in r:
+            var_lse += r.storage * drift(steps)
+        if "lse" in r:
+            var_lse += r.storage * r.ranks * lse * lse
+        self.var_lse = self.var_lse_of_keys = var_lse
+        if sink is not None:
+            var_sink = self._exp_variance(sink, lse, lse) + (r.storage * sink * sink if "scores" in r else 0)
+            self.var_lse = var_lse + (sink - lse).exp() * var_sink
+            self.relative_sink = self._relative(var_sink + self.var_lse)
+            of_keys = lse_of_keys.nan_to_num(neginf=0)
+            per_square = r.accumulator * (OFFSET_ROUNDINGS + drift(steps)) + r.storage * r.count("lse")
+            self.var_lse_of_keys = var_lse + row_sums((masked - of_keys).exp() * var_s) + per_square * of_keys**2
+
+        relative = self._relative(var_s + self.var_lse)
+        self.common = row_sums(p * relative).clamp(max=1)  # the relative variance that a whole row may share
+        self.var_p = (p * p * relative).clamp_(max=1).add_(self.visible, alpha=r.underflow)
+        self.tilt = self._tilt(s)
+
+    def _exp_variance(self, s: Tensor, lse: Tensor, largest: Tensor) -> Tensor:
+        """Returns what subtracting the row's offset and exponentiating add to a score's variance."""
+        r = self.rounding
+        variance = r.accumulator * (OFFSET_ROUNDINGS * lse * lse + EXP) + r.storage * r.count("coarse_exp")
+        if "scores" in r:
+            variance = variance + r.storage * (s - largest.nan_to_num(neginf=0)) ** 2
+        if "lse" in r:
+            variance = variance + r.storage * (s - lse) ** 2
+        return variance
+
+    def _relative(self, var_exponent: Tensor) -> Tensor:
+        """Returns the relative variance of an exponential that is then rounded."""
+        if var_exponent.max() > _LINEAR:
+            var_exponent = exp_relative_variance(var_exponent)
+        return var_exponent + self.rounding.operand
+
+    def _tilt(self, s: Tensor) -> Tensor | None:
+        """Returns the relative error of `p` that follows the score, or None where it is negligible.
+
+        Scores less than one rounding apart are rounded to one probability, so the error is the difference in score.
+        """
+        mass = row_sums(self.p).clamp(min=1e-300)
+        centred = s - row_sums(self.p * s) / mass
+        spread = row_sums(self.p * centred * centred) / mass
+        # Derived: the largest error of a rounding, squared, is 3 times its variance.
+        slope = (3 * self.common / spread.clamp(min=1e-300)).clamp(max=1)
+        # Chosen: it is kept once it reaches 4 times the variance of the independent errors of a row's sum.
+        if not (slope * slope * spread * self.terms > 4 * self.common).any():
+            return None
+        return (centred * slope).clamp_(-1, 1)
+
+    def after_dropout(self, factor: Tensor | None) -> Tensor:
+        """Returns the variance of `p * factor`. The factor may itself be rounded, and so may the product."""
+        if factor is None:
+            return self.var_p
+        return (self.var_p + 2 * self.rounding.storage * self.p**2) * factor**2
+
+    def of_product(
+        self, value: Tensor, a: Tensor, var_a: Tensor, b: Tensor, copies: Tensor, common: Tensor | float = 0.0
+    ) -> Tensor:
+        """Returns the variance of `value = a @ b`, a sum over the keys. The arguments are those of `ProductNoise`."""
+        steps = self.rounding.narrow_steps(self.terms, self.length)
+        noise = ProductNoise(value.shape, self.terms, steps, self.rounding, over_heads=False)
+        noise.add(slice(None), a, var_a, b, copies, self.tilt)
+        return noise.variance(value, common)
+
+    def of_dp(self, dp: Tensor, grad: Tensor, v: Tensor, factor: Tensor | None) -> Tensor:
+        """Returns the variance of `dp = grad @ v.mT`, after it is multiplied by dropout's `factor`."""
+        r = self.rounding
+        var_dp, _ = dot_variance(dp, grad, v, r)
+        if "scores" in r:
+            var_dp += r.storage * dp * dp + r.underflow
+        return var_dp if factor is None else (var_dp + r.storage * dp * dp) * factor**2
+
+    def of_delta(self, grad: Tensor, var_out: Tensor, dp: Tensor, var_dp: Tensor) -> Tensor:
+        """Returns the variance of `delta`, which a kernel takes as `grad . out` or as `p . dp`: the larger one."""
+        by_channel = row_sums(grad * grad * var_out) + SHARED * row_sums(grad * var_out.sqrt()) ** 2
+        by_key = row_sums(self.var_p * dp * dp) + SHARED * row_sums(self.var_p.sqrt() * dp) ** 2
+        if self.tilt is not None:
+            by_key += row_sums(self.p * self.tilt * dp) ** 2
+        return torch.maximum(by_channel, by_key) + row_sums(self.p * var_dp)
+
+    def of_ds(self, difference: Tensor, var_dp: Tensor, var_delta: Tensor) -> Tensor:
+        """Returns the variance of `p * difference`, for `difference = dp - delta`."""
+        var_ds = self.var_p * difference * difference + (self.p * self.p + self.var_p) * (var_dp + var_delta)
+        return var_ds.add_(self.visible, alpha=self.rounding.underflow)
+
+    def of_dsinks(self, p_sink: Tensor, delta: Tensor, var_delta: Tensor) -> Tensor:
+        """Returns the variance of `-p_sink * delta`."""
+        variance = p_sink**2 * (var_delta * (1 + self.relative_sink) + delta**2 * self.relative_sink)
+        return variance + self.rounding.underflow * (1 + delta**2 + var_delta)
+
+    def after_scale(self, var_ds: Tensor, scale: float) -> Tensor:
+        """Returns the variance of `ds * scale`, which may be rounded before the product or after it."""
+        return (var_ds * scale**2).add_(self.visible, alpha=self.rounding.underflow * max(1, scale**2))
+
+    def with_rounded_q(self, ds: Tensor, var_ds: Tensor, q: Tensor, scale: float) -> Tensor:
+        """Returns the variance to give `ds` in `ds.mT @ q`, so that it covers a q that was rounded after scaling."""
+        r = self.rounding
+        if "scaled_q" not in r or not scale:
+            return var_ds
+        mean_square = (scale * q).square().mean(-1, True).add(1e-60)  # never 0
+        return var_ds + ds * ds * (r.storage + r.underflow / mean_square)
