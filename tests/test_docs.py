@@ -59,7 +59,9 @@ def test_a_finding_is_confirmed_by_plain_torch(snippet):
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("example", python_blocks((ROOT / "docs" / "ops.md").read_text()), ids=["refs", "strategies"])
+@pytest.mark.parametrize(
+    "example", python_blocks((ROOT / "docs" / "ops.md").read_text()), ids=["definitions", "refs", "strategies"]
+)
 def test_the_references_and_strategies_work_on_their_own(example):
     result = subprocess.run([sys.executable, "-c", example], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

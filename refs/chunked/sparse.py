@@ -29,10 +29,9 @@ def sparse_mla(
 ) -> dict[str, Estimate]:
     """Attention of `q [B,S,H,D]` over the rows of `kv [B,Skv,D]` in `indices [B,S,K]`.
 
-    The values are the keys' first `value_dim` channels.
-    Returns `out [B,S,H,value_dim]` and `lse [B,S,H]`; given `grad_out`, also `dq`, `dkv` and `dsinks`. An index of -1
-    is an empty slot, and one that is listed twice counts twice. Slots past `topk_length [B,S]` are ignored, and with
-    `causal` so are keys past the query's position.
+    Returns `out [B,S,H,value_dim]` and `lse [B,S,H]`; given `grad_out`, also `dq`, `dkv` and `dsinks`. The values are
+    the keys' first `value_dim` channels. An index of -1 is an empty slot, and one that is listed twice counts twice.
+    Slots past `topk_length [B,S]` are ignored, and with `causal` so are keys past the query's position.
     """
     shapes = f"q {list(q.shape)}, kv {list(kv.shape)}, indices {list(indices.shape)}"
     if (

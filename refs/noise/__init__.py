@@ -8,6 +8,6 @@ Every other constant says where it comes from:
 
 - Derived: it follows from the number format or from the argument beside it.
 - Hardware: it is a limit of float32 or of a GPU's instructions.
-- Chosen: it is a judgement, neither derived nor fitted to data. Two runs bound it. Correct kernels must raise no false
-  alarm (`ci/false_alarms.py`), and planted faults must still be caught (`ci/scorecard`). Repeat both after a change.
+- Chosen: it is a judgement, with no derivation or fit on record. Two runs bound it: correct kernels must raise no
+  false alarm (`ci/false_alarms.py`), and planted faults must be caught (`ci/scorecard`). Repeat both after a change.
 """

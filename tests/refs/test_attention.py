@@ -1,72 +1,19 @@
-import itertools
 import math
 
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernvet import refs
-from kernvet.fixtures import Space, attention_cases, attention_inputs, varlen_attention_cases
-from kernvet.refs import dense
-
-SMALL = Space(work=2**20, unusual=True, sizes={"head_dim": [3, 8], "value_dim": [5, 8]})
-
-
-def by_autograd(
-    q, k, v, grad_out, *, scale, causal, window, softcap, mask=None, bias=None, sinks=None, top_left=False, dropout=None
-):
-    """The definition, written out with no chunks and differentiated by torch."""
-    leaves = {"q": q, "k": k, "v": v, "bias": bias, "sinks": sinks}
-    leaves = {name: x.double().requires_grad_() for name, x in leaves.items() if x is not None}
-    keys, values = (leaves[name].repeat_interleave(q.shape[2] // k.shape[2], 2) for name in "kv")
-    s = torch.einsum("bqhd,bkhd->bhqk", leaves["q"], keys) * scale
-    s = softcap * torch.tanh(s / softcap) if softcap else s
-    s = s + leaves["bias"] if "bias" in leaves else s
-    ahead = torch.arange(k.shape[1]) - torch.arange(q.shape[1])[:, None] - (0 if top_left else k.shape[1] - q.shape[1])
-    left, right = (math.inf if n == -1 else n for n in window or (-1, -1))
-    visible = (ahead >= -left) & (ahead <= right) & ((ahead <= 0) | (not causal)) & (True if mask is None else mask)
-    sink = leaves["sinks"].view(-1, 1, 1) if "sinks" in leaves else torch.tensor(-math.inf)
-    s = torch.cat([s.masked_fill(~visible, -math.inf), sink.expand(*s.shape[:3], 1)], -1)
-    empty = s.isneginf().all(-1, keepdim=True)
-    out = torch.einsum("bhqk,bkhd->bqhd", s.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)[..., :-1], values)
-    gradients = torch.autograd.grad(out, list(leaves.values()), grad_out.double())
-    return {"out": out, "lse": s.logsumexp(-1), **{f"d{name}": x for name, x in zip(leaves, gradients)}}
+from kernvet.refs.chunked import blocks
 
 
 def assert_agree(results, expected):
     assert results.keys() == expected.keys()
     for name, x in expected.items():
         torch.testing.assert_close(results[name].value, x.detach(), rtol=1e-8, atol=1e-8, msg=name)
-
-
-@pytest.mark.parametrize("align", ["bottom_right", "top_left"])
-@given(case=attention_cases(SMALL))
-def test_every_result_matches_autograd(case, align):
-    arguments = {**case.options, **attention_inputs(case, Space(causal_align=align))}
-    results = refs.attention(**arguments, causal_align=align)
-    assert_agree(results, by_autograd(**arguments, top_left=align == "top_left"))
-    assert all(x.sigma.isfinite().all() and (x.sigma > 0).all() for x in results.values())
-
-
-@given(varlen_attention_cases(SMALL))
-def test_packed_documents_match_autograd_under_a_block_mask(case):
-    inputs = attention_inputs(case)
-    results = refs.varlen_attention(**{**case.options, **inputs})
-    mask = torch.zeros(case.q_len, case.kv_len, dtype=torch.bool)
-    for (q0, q1), (k0, k1) in zip(*(itertools.pairwise(inputs[f"cu_seqlens_{x}"].tolist()) for x in "qk")):
-        ahead = torch.arange(k1 - k0) - torch.arange(q1 - q0)[:, None] - (k1 - k0) + (q1 - q0)
-        left, right = (math.inf if n == -1 else n for n in case.window or (-1, -1))
-        mask[q0:q1, k0:k1] = (ahead >= -left) & (ahead <= (0 if case.causal else right))
-    batched = [inputs[name][None] for name in ("q", "k", "v", "grad_out")]
-    options = {"scale": case.scale, "softcap": case.softcap, "sinks": inputs.get("sinks")}
-    expected = by_autograd(*batched, causal=False, window=None, mask=mask, **options)
-    real = sum(case.q_lens)
-    assert results["lse"].sigma[:, real:].isinf().all() and results["out"].sigma[real:].isinf().all()
-    expected["lse"] = expected["lse"].detach().index_fill(2, torch.arange(real, case.q_len), 0)
-    assert_agree(results, {name: x if name == "dsinks" else x[0] for name, x in expected.items()})
 
 
 def test_gradients_pass_gradcheck():
@@ -132,9 +79,9 @@ def test_worked_example_of_a_window():
 def test_the_size_of_the_blocks_changes_no_value(monkeypatch):
     q, k, v = (torch.randn(2, 150, heads, 8).bfloat16() for heads in (4, 2, 2))
     arguments = {"grad_out": q, "bias": torch.randn(1, 1, 1, 150), "sinks": torch.randn(4), "window": (40, 7)}
-    monkeypatch.setitem(dense.BLOCK_ELEMENTS, "cpu", 2**30)
+    monkeypatch.setitem(blocks.BLOCK_ELEMENTS, "cpu", 2**30)
     whole = refs.attention(q, k, v, **arguments)
-    monkeypatch.setitem(dense.BLOCK_ELEMENTS, "cpu", 1)
+    monkeypatch.setitem(blocks.BLOCK_ELEMENTS, "cpu", 1)
     for name, part in refs.attention(q, k, v, **arguments).items():
         torch.testing.assert_close(part.value, whole[name].value, rtol=1e-10, atol=1e-12)
         torch.testing.assert_close(part.sigma, whole[name].sigma, rtol=0.05, atol=0)

@@ -1,11 +1,12 @@
-"""The references of topk, indexer and indexer_loss against loops and autograd."""
+"""The references of topk, indexer and indexer_loss on worked examples and bad input."""
 
 import math
 
 import pytest
 import torch
 
-from kernvet.refs.chunked.dense import BLOCK_ELEMENTS
+from kernvet.refs import plain
+from kernvet.refs.chunked.blocks import BLOCK_ELEMENTS
 from kernvet.refs.chunked.indexer import indexer
 from kernvet.refs.chunked.indexer_loss import indexer_loss
 from kernvet.refs.chunked.topk import topk
@@ -21,16 +22,13 @@ def operands(q_len=9, kv_len=9):
     return [torch.randn(shape, dtype=torch.float64) for shape in ((2, q_len, 3, 4), (2, kv_len, 4), (2, q_len, 3))]
 
 
-def score(q, k, w, b, t, j, scale=0.5):
-    return sum(w[b, t, h] * (scale * q[b, t, h] @ k[b, j]).relu() for h in range(q.shape[2]))
-
-
 def test_topk_keeps_to_each_range(blocks):
     scores = torch.tensor([[5.0, 1, 4, 2, 3, 9]]).repeat(9, 1)
     scores[8, 1] = -math.inf
     starts, ends = torch.tensor([0, 1, 1, 2, 3, 6, 0, 4, 1]), torch.tensor([6, 5, 4, 4, 3, 6, 1, 2, 3])
     expected = [[5, 0, 2], [2, 4, 3], [2, 3, 1], [2, 3, -1], [-1] * 3, [-1] * 3, [0, -1, -1], [-1] * 3, [2, 1, -1]]
     assert topk(scores, starts, ends, k=3)["indices"].value.tolist() == expected
+    assert plain.topk(scores, starts, ends, k=3).tolist() == expected
     assert topk(scores, starts, ends, k=8)["indices"].value[0].tolist() == [5, 0, 2, 4, 3, 1, -1, -1]
 
 
@@ -47,15 +45,11 @@ def test_topk_keeps_to_each_range(blocks):
         (9, {"causal": True, "ends": torch.full((2, 9), 5)}, lambda t, j: j <= min(t, 4)),
     ],
 )
-def test_indexer_against_loops(blocks, kv_len, options, is_candidate):
+def test_the_indexers_candidates(blocks, kv_len, options, is_candidate):
     q, k, w = operands(kv_len=kv_len)
-    results = indexer(q, k, w, topk=3, **options)
-    for b, t in ((b, t) for b in range(2) for t in range(9)):
-        scores = [float(score(q, k, w, b, t, j)) if is_candidate(t, j) else -math.inf for j in range(kv_len)]
-        assert results["scores"].value[b, t].tolist() == pytest.approx(scores)
-        assert results["scores"].sigma[b, t].isfinite().tolist() == [is_candidate(t, j) for j in range(kv_len)]
-        chosen = [scores[int(j)] if j >= 0 else -math.inf for j in results["indices"].value[b, t]]
-        assert chosen == sorted(scores, reverse=True)[:3]
+    expected = [[[is_candidate(t, j) for j in range(kv_len)] for t in range(9)]] * 2
+    assert indexer(q, k, w, topk=3, **options)["scores"].sigma.isfinite().tolist() == expected
+    assert plain.indexer(q, k, w, topk=3, **options)[1].isfinite().tolist() == expected
 
 
 def loss_inputs():
@@ -64,27 +58,6 @@ def loss_inputs():
     indices[0, 0], indices[0, 1, 1:], indices[1, 2, 1] = -1, -1, -1
     target = torch.randn(2, 5, 4, dtype=torch.float64).masked_fill(indices < 0, -math.inf).softmax(-1).nan_to_num()
     return q, k, w, indices, target
-
-
-def loss_by_loops(q, k, w, indices, target, mask, eps):
-    total = 0
-    for b, t in mask.nonzero().tolist():
-        if (used := indices[b, t] >= 0).any():
-            p = torch.stack([score(q, k, w, b, t, j, 0.7) for j in indices[b, t, used]]).softmax(0)
-            total = total + (target[b, t, used] * ((target[b, t, used] + eps).log() - (p + eps).log())).sum()
-    return 0.3 * total / mask.sum()
-
-
-@pytest.mark.parametrize("masked", [False, True])
-def test_loss_against_autograd(blocks, masked):
-    *leaves, indices, target = loss_inputs()
-    mask = torch.arange(10).view(2, 5) % 4 != 3 if masked else None
-    results = indexer_loss(*leaves, indices, target, scale=0.7, coeff=0.3, loss_mask=mask, grad_out=torch.tensor(-2.0))
-    mask, leaves = torch.ones(2, 5, dtype=torch.bool) if mask is None else mask, [x.requires_grad_() for x in leaves]
-    torch.testing.assert_close(results["loss"].value, loss_by_loops(*leaves, indices, target, mask, 1e-10).detach())
-    gradients = torch.autograd.grad(-2 * loss_by_loops(*leaves, indices, target, mask, 0), leaves)
-    for name, gradient in zip(("dq", "dk", "dw"), gradients):
-        torch.testing.assert_close(results[name].value, gradient, rtol=1e-10, atol=1e-13)
 
 
 def test_loss_against_finite_differences():
@@ -111,7 +84,7 @@ def test_a_mask_that_keeps_no_row_gives_zeros():
 
 
 @pytest.mark.parametrize(("product", "either"), [(0.0, True), (-1e-8, True), (-1e-3, False)])
-def test_either_slope_is_honest_only_within_rounding_of_the_kink(product, either):
+def test_either_slope_is_correct_only_within_rounding_of_the_kink(product, either):
     q, k = torch.tensor([[[[1.0, 1, 1]]]]), torch.tensor([[[1.0, -1, product], [-1, -1, -1]]])
     indices, target = torch.tensor([[[0, 1]]]), torch.tensor([[[1.0, 0]]])
     dk = indexer_loss(q, k, torch.ones(1, 1, 1), indices, target, scale=1, grad_out=torch.tensor(1.0))["dk"]

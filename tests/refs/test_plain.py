@@ -31,7 +31,7 @@ OUTPUTS = {
 DIFFERENTIABLE = ("q", "k", "v", "kv", "cmp_kv", "w", "x", "bias", "sinks", "weight")
 SIZE_KEYWORDS = {"sparse_mla": {"value_dim": "value_dim"}, "topk": {"k": "topk"}, "indexer": {"topk": "topk"}}
 CONVENTIONS = {"causal_align": ("bottom_right", "top_left"), "lse_includes_sink": (True, False)}
-SIZES = {"head_dim": [3, 8], "value_dim": [2, 8], "topk": [1, 5, 20], "cmp_topk": [4], "hidden": range(1, 300)}
+SIZES = {"head_dim": [3, 8], "value_dim": [2, 8], "topk": [1, 5, 20], "cmp_topk": [4], "hidden": range(1, 301)}
 
 
 def keywords(op):
@@ -91,7 +91,7 @@ def in_blocks(op, arguments):
 def assert_equal(name, expected, estimate):
     """Equal to 1e-9 of the largest element. Where terms cancel, float64's own rounding is allowed on top."""
     assert expected.shape == estimate.value.shape and not expected.isnan().any(), name
-    assert not estimate.sigma.isnan().any(), name
+    assert (estimate.sigma >= 0).all(), name
     largest = expected.nan_to_num(0, 0, 0).abs().max() if expected.numel() else 0
     close = (expected == estimate.value) | ((expected - estimate.value).abs() <= 1e-9 * largest + 8 * estimate.sigma)
     assert (close | estimate.sigma.isinf()).all(), name
@@ -153,7 +153,6 @@ def compare_with_definition(case, conventions):
         assert_equal(name, x, results[name])
         free = free_elements(op, arguments, name, x)
         assert (results[name].sigma.isinf() == free).all(), name
-    return arguments
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -232,7 +231,7 @@ def test_the_definition_in_float32_passes_the_pass_rule(op, data):
             assert compare_values(name, as_a_kernel_stores(name, x, arguments), expected[name]) is None
 
 
-# A few times the relative error of one rounding to each dtype. Float32 also has the error of its long sums.
+# Relative errors that must not pass: about 13 and 20 steps of the 16-bit dtypes, and one step of TF32 for float32.
 NOTICEABLE = {"bfloat16": 0.1, "float16": 0.02, "float32": 1e-3}
 
 
@@ -246,7 +245,8 @@ def test_sigmas_are_tight_enough_to_reject_a_result_that_is_slightly_too_large(o
         for name, x in by_definition(op, cast(arguments, torch.float64)).items():
             judged = name != "indices" and (op != "swiglu_quant" or name == "y_origin")
             if judged and x[expected[name].sigma.isfinite()].nan_to_num(0, 0, 0).abs().gt(1e-9).any():
-                too_large = x * (1 + NOTICEABLE[case.dtype])
+                slack = 10 if name == "dsinks" else 1  # a sum of either sign over all rows, far smaller than its terms
+                too_large = x * (1 + slack * NOTICEABLE[case.dtype])
                 rejected.setdefault(name, []).append(compare_values(name, too_large, expected[name]) is not None)
     assert rejected and all(sum(x) >= math.floor(0.9 * len(x)) for x in rejected.values()), rejected
 

@@ -2,78 +2,11 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
 
 from kernvet import refs
 from kernvet.fixtures import Space
-from kernvet.fixtures.sparse.compressed_mla import COMPRESSED_MLA
 from kernvet.fixtures.sparse.sparse_mla import SPARSE_MLA
-from kernvet.refs import dense
-
-SMALL = Space(work=2**19, unusual=True, sizes={"head_dim": [3, 8], "topk": [1, 5, 20], "cmp_topk": [4]})
-
-
-def one_query(q, keys, scale, sinks, value_dim):
-    """`[H,D]` against `[K,D]`: the definition."""
-    sink = torch.full((len(q), 1), -math.inf, dtype=q.dtype) if sinks is None else sinks[:, None]
-    s = torch.cat([q @ keys.T * scale, sink], 1)
-    weights = s.softmax(1)[:, :-1] if len(keys) else s[:, :0]
-    return weights @ keys[:, :value_dim], s.logsumexp(1).detach()
-
-
-def assert_agree(results, rows, leaves, grad_out):
-    out, lse = (torch.stack(x) for x in zip(*rows))
-    gradients = torch.autograd.grad(out, list(leaves.values()), grad_out.double().view_as(out), materialize_grads=True)
-    expected = {"out": out.detach(), "lse": lse, **{f"d{name}": x for name, x in zip(leaves, gradients)}}
-    assert results.keys() == expected.keys()
-    for name, x in expected.items():
-        torch.testing.assert_close(results[name].value.view_as(x), x, rtol=1e-8, atol=1e-8, msg=name)
-        assert (results[name].sigma > 0).all() and (name == "lse" or results[name].sigma.isfinite().all())
-
-
-def leaves_of(inputs):
-    return {name: inputs[name].double().requires_grad_() for name in ("q", "kv", "cmp_kv", "sinks") if name in inputs}
-
-
-@given(SPARSE_MLA.cases(SMALL))
-def test_sparse_mla_matches_autograd(case):
-    inputs = SPARSE_MLA.build(case, SMALL)
-    x, rows = leaves_of(inputs), []
-    for b in range(case.batch):
-        for i in range(case.q_len):
-            listed = inputs["indices"][b, i, : inputs["topk_length"][b, i] if case.topk_length else None].tolist()
-            last = i + case.kv_len - case.q_len if case.causal else case.kv_len
-            keys = x["kv"][b, [j for j in listed if 0 <= j <= last]]
-            rows.append(one_query(x["q"][b, i], keys, case.scale, x.get("sinks"), case.value_dim))
-    results = refs.sparse_mla(**{**case.options, **inputs}, value_dim=case.value_dim)
-    assert_agree(results, rows, x, inputs["grad_out"])
-
-
-@given(COMPRESSED_MLA.cases(SMALL))
-def test_compressed_mla_matches_autograd(case):
-    inputs = COMPRESSED_MLA.build(case, SMALL)
-    x, rows, lists = leaves_of(inputs), [], {name: y.tolist() for name, y in inputs.items() if y.dtype == torch.int32}
-
-    def keys(prefix, offsets, b, token, allowed):
-        if f"{prefix}indices" in lists:
-            length = lists[f"{prefix}topk_length"][token] if f"{prefix}topk_length" in lists else None
-            allowed = [j for j in lists[f"{prefix}indices"][token][:length] if j in allowed]
-        size, table = case.page_size, lists.get(f"{prefix}block_table")
-        return x[f"{prefix}kv"][[table[b][j // size] * size + j % size if size else offsets[b] + j for j in allowed]]
-
-    for b in range(case.batch):
-        q_len, kv_len = lists.get("seqused_q", case.q_lens)[b], lists.get("seqused_kv", case.kv_lens)[b]
-        for i in range(case.q_lens[b]):
-            p, token = i + kv_len - q_len, len(rows)
-            left, right = (math.inf if n < 0 else n for n in case.window or (-1, -1))
-            allowed = [j for j in range(kv_len) if p - left <= j <= (p if case.causal else p + right) and i < q_len]
-            seen = [keys("", lists["cu_seqlens_kv"], b, token, allowed)]
-            if case.cmp_ratio:
-                ends = range(case.cmp_ratio, kv_len + 1, case.cmp_ratio)
-                allowed = [j for j, end in enumerate(ends) if (end <= p + 1 or not case.cmp_causal) and i < q_len]
-                seen.append(keys("cmp_", lists["cu_seqlens_cmp"], b, token, allowed))
-            rows.append(one_query(x["q"][token], torch.cat(seen), case.scale, x.get("sinks"), case.head_dim))
-    assert_agree(refs.compressed_mla(**{**case.options, **inputs}), rows, x, inputs["grad_out"])
+from kernvet.refs.chunked import blocks
 
 
 def test_a_worked_example_with_a_sink_and_a_hole():
@@ -98,7 +31,7 @@ def test_results_do_not_depend_on_the_block_size(monkeypatch):
     case = SPARSE_MLA.make("bfloat16", {}, {"sinks": True}, values=("duplicates",))
     arguments = {**case.options, **SPARSE_MLA.build(case, Space()), "value_dim": case.value_dim}
     whole = refs.sparse_mla(**arguments)
-    monkeypatch.setitem(dense.BLOCK_ELEMENTS, "cpu", 1)
+    monkeypatch.setitem(blocks.BLOCK_ELEMENTS, "cpu", 1)
     for name, x in refs.sparse_mla(**arguments).items():
         torch.testing.assert_close((x.value, x.sigma), (whole[name].value, whole[name].sigma), rtol=0.02, atol=1e-12)
 

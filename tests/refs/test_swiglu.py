@@ -6,19 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from kernvet.refs import plain
 from kernvet.refs.chunked.swiglu import swiglu
 from kernvet.refs.chunked.swiglu_quant import swiglu_quant
 from kernvet.refs.quantisation import FORMATS
 from kernvet.verify.numerics.compare import compare_values
 
 EVERY_BFLOAT16 = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).double()
-
-
-def plain(x, weight, clamp, live):
-    gate, up = x.chunk(2, -1)
-    if clamp:
-        gate, up = gate.clamp(max=clamp), up.clamp(-clamp, clamp)
-    return F.silu(gate) * up * (weight * (torch.arange(len(x)) < live))[:, None]
 
 
 def giving(*values):
@@ -52,8 +46,9 @@ def test_it_matches_autograd_across_blocks_of_rows(clamp, counts):
     torch.manual_seed(0)
     x, weight = torch.randn(70, 2002).double().requires_grad_(), torch.randn(70).double().requires_grad_()
     grad, live = torch.randn(70, 1001).double(), 70 if counts is None else sum(counts)
-    y = plain(x, weight, clamp, live)
-    results = swiglu(x, grad_out=grad, weight=weight, clamp=clamp, group_counts=counts and torch.tensor(counts))
+    options = {"weight": weight, "clamp": clamp, "group_counts": counts and torch.tensor(counts)}
+    y = plain.swiglu(x, **options)
+    results = swiglu(x, grad_out=grad, **options)
     for name, expected in zip(("y", "dx", "dweight"), (y, *torch.autograd.grad(y, (x, weight), grad))):
         torch.testing.assert_close(results[name].value, expected.detach())
     assert results["y"].sigma[live:].isinf().all() and results["y"].sigma[:live].isfinite().all()
@@ -152,6 +147,7 @@ def test_scales_and_stored_values(options, values, scale, stored):
     element = FORMATS[options.get("format", "fp8_e4m3")].element
     assert results["y_scale"].value.item() == pytest.approx(scale)
     assert element.decode(results["y"].value.byte())[0].tolist() == stored
+    assert plain.swiglu_quant(giving(*values).double(), **options)[0][0].tolist() == stored
 
 
 def test_the_even_channel_is_in_the_low_nibble():
