@@ -1,0 +1,148 @@
+"""A reference from a plain PyTorch function: float64 values, gradients from autograd, and sigmas from samples."""
+
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from .arithmetic import Arithmetic, Branch, RandomRounding, TippedBranches, is_float
+from .estimate import Estimate
+from .rounding import Rounding, estimate
+from .steps import Steps, UnfitFunction
+
+Tensors = dict[str, Tensor]
+Run = Callable[[Arithmetic], Tensors]
+
+SAMPLES = 32  # half as many would more than double `student_factor`; twice as many would save a third of it
+_LARGEST_LIMIT = 8.5  # of the pass rule on |z|, reached at a few million elements
+_RANDOM_TIPS = 6  # jumps that cancel in a sum when all tip one way stay together in all of these once in 64 times
+
+
+def student_factor(samples: int, limit: float = _LARGEST_LIMIT) -> float:
+    """Returns the factor on a sampled sigma that makes `limit` as safe as it is with the true sigma.
+
+    An error over the root mean square of n samples is Student's t, and P(|t| > x) <= (1 + x^2 / n)^(-n / 2). The pass
+    rule counts on exp(-limit^2 / 2). The two are equal at x^2 = n (exp(limit^2 / n) - 1), and the factor is x / limit.
+    It grows with the limit, so it holds for all smaller ones.
+    """
+    return math.sqrt(samples * math.expm1(limit**2 / samples)) / limit
+
+
+@dataclass(frozen=True)
+class SampledReference:
+    """Calls `function(*inputs, **options)`, which returns `outputs` as a tensor, a tuple or a dict.
+
+    The correct kernel computes in float32, and rounds to the inputs' dtype the operands of matrix products and its
+    results. `summed` names the results of which each rank returns a part, which it has to round as well.
+    Raises `UnfitFunction` for a step that cannot be modelled.
+    """
+
+    function: Callable[..., Any]
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    summed: Collection[str] = ()
+
+    def __call__(
+        self, *, grad_out: Tensor | None = None, rounds: Iterable[str] = (), ranks: int = 1, **arguments: Any
+    ) -> dict[str, Estimate]:
+        """Returns the outputs and, given `grad_out` for the first one, `d<name>` for each floating-point input."""
+        dtype = next(arguments[name].dtype for name in self.inputs if arguments[name].is_floating_point())
+        rounding, exact = Rounding(dtype, rounds, ranks), Arithmetic()
+
+        def run(arithmetic: Arithmetic) -> Tensors:
+            return self.evaluate(arithmetic, arguments, grad_out)
+
+        values = run(exact)
+        variances = _sampled_variances(run, values, exact.branches, dtype, rounding)
+        if ranks > 1 and "partials" not in rounding and (summed := values.keys() & self.summed):
+            in_parts = Rounding(dtype, rounding.terms | {"partials"}, ranks)
+            variances |= _sampled_variances(
+                run, {name: values[name] for name in summed}, exact.branches, dtype, in_parts
+            )
+        for name, jump in _jumps(run, values, exact.branches, rounding).items():
+            variances[name] += jump.square()
+        return {name: _stored(value, variances[name], dtype) for name, value in values.items()}
+
+    def evaluate(self, arithmetic: Arithmetic, arguments: Mapping[str, Any], grad_out: Tensor | None = None) -> Tensors:
+        """Runs the function once, and its backward if there is a `grad_out`."""
+        options = {name: value for name, value in arguments.items() if name not in self.inputs}
+        with torch.inference_mode(False), torch.set_grad_enabled(grad_out is not None), sdpa_kernel(SDPBackend.MATH):
+            inputs = {name: arguments[name].detach() for name in self.inputs}
+            leaves = {name: _wide(x).requires_grad_() for name, x in inputs.items() if x.is_floating_point()}
+            incoming = [] if grad_out is None else [_wide(grad_out)]
+            with Steps(arithmetic, [*leaves.values(), *incoming]):
+                # Copies, which the function may change in place.
+                results = self.outputs_of({name: x.clone() for name, x in (inputs | leaves).items()}, options)
+                if incoming:
+                    arithmetic.in_backward = True
+                    results |= _gradients(results[self.outputs[0]], leaves, *incoming)
+        return {name: _wide(x) for name, x in results.items()}
+
+    def outputs_of(self, inputs: Tensors, options: Mapping[str, Any]) -> Tensors:
+        """Calls the function, and returns its outputs by name."""
+        returned = self.function(*inputs.values(), **options)
+        if isinstance(returned, Mapping):
+            outputs = dict(returned)
+        else:
+            outputs = dict(itertools.zip_longest(self.outputs, returned if isinstance(returned, tuple) else [returned]))
+        if outputs.keys() != set(self.outputs) or not all(map(is_float, outputs.values())):
+            raise UnfitFunction(
+                f"it must return one floating-point tensor for each of outputs: {', '.join(self.outputs)}"
+            )
+        return {name: outputs[name] for name in self.outputs}
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.detach().to(torch.float64, copy=True, memory_format=torch.contiguous_format)
+
+
+def _gradients(output: Tensor, leaves: Tensors, grad_out: Tensor) -> Tensors:
+    if not output.requires_grad:
+        return {f"d{name}": torch.zeros_like(x) for name, x in leaves.items()}
+    gradients = torch.autograd.grad(output, list(leaves.values()), grad_out, materialize_grads=True)
+    return {f"d{name}": x for name, x in zip(leaves, gradients)}
+
+
+def _distance(x: Tensor, exact: Tensor) -> Tensor:
+    """Is infinite where rounding makes a result overflow or NaN, so that anything passes there."""
+    return (x - exact).abs_().nan_to_num_(math.inf, math.inf).masked_fill_(x == exact, 0)
+
+
+def _sampled_variances(
+    run: Run, values: Tensors, branches: Sequence[Branch], dtype: torch.dtype, rounding: Rounding
+) -> Tensors:
+    squares = {name: torch.zeros_like(value) for name, value in values.items()}
+    for seed in range(SAMPLES):
+        sample = run(RandomRounding(dtype, rounding, branches, seed))
+        for name, value in values.items():
+            squares[name] += _distance(sample[name], value).square_()
+    return {name: total.mul_(student_factor(SAMPLES) ** 2 / SAMPLES) for name, total in squares.items()}
+
+
+def _jumps(run: Run, values: Tensors, branches: Sequence[Branch], rounding: Rounding) -> Tensors:
+    """Returns how far each element moves when the decisions that are in doubt go the other way."""
+    if not branches:
+        return {}
+    step_variance = rounding.storage if "intermediates" in rounding else rounding.accumulator
+    jumps = {name: torch.zeros_like(value) for name, value in values.items()}
+    for seed, direction in enumerate((1, -1, *(0,) * _RANDOM_TIPS)):
+        if not direction and not any(jump.any() for jump in jumps.values()):
+            break
+        tipped = run(TippedBranches(step_variance, branches, direction, seed))
+        jumps = {name: jump.maximum(_distance(tipped[name], values[name])) for name, jump in jumps.items()}
+    return jumps
+
+
+def _stored(value: Tensor, variance: Tensor, dtype: torch.dtype) -> Estimate:
+    """Adds the cast to `dtype`. Its error is known, so it needs no factor; it counts in full, as equal values share it."""
+    info = torch.finfo(dtype)
+    spacing = info.eps * value.abs().clamp(min=info.smallest_normal).log2().floor().exp2()
+    cast = (
+        (spacing.square() / 12).nan_to_num(0.0, 0.0).maximum((value.to(dtype) - value).nan_to_num(0.0, 0.0, 0.0) ** 2)
+    )
+    return estimate(value, variance + cast)
