@@ -214,6 +214,6 @@ def _cut_to_tf32(x: Tensor) -> Tensor:
 
 
 def _scramble(key: Tensor, source: random.Random) -> Tensor:
-    """Uniform noise of variance 1. Positive keys that float32 can tell apart get unrelated noise, equal ones the same."""
+    """Returns uniform noise of variance 1, equal for equal keys and unrelated for those that float32 tells apart."""
     turns = key.log().mul_(2**24 * (1 + source.random())).add_(source.random())
     return (turns - turns.round()).mul_(math.sqrt(12))

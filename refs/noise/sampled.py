@@ -139,7 +139,7 @@ def _jumps(run: Run, values: Tensors, branches: Sequence[Branch], rounding: Roun
 
 
 def _stored(value: Tensor, variance: Tensor, dtype: torch.dtype) -> Estimate:
-    """Adds the cast to `dtype`. Its error is known, so it needs no factor; it counts in full, as equal values share it."""
+    """Adds the cast to `dtype`. Its error is known, so it takes no factor, and counts in full: equal values share it."""
     info = torch.finfo(dtype)
     spacing = info.eps * value.abs().clamp(min=info.smallest_normal).log2().floor().exp2()
     cast = (
