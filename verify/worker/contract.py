@@ -34,7 +34,7 @@ def outputs_of(declaration: Declaration, case: Case, returned: Any, tensors: Ten
         if outputs.get(name) is None and (name == names[0] or op.outputs[name].required):
             raise BrokenContract("missing", f"the kernel returned no {name}; {op.name} returns {forms}", name)
 
-    first = next(iter(op.inputs))  # it has this rank's share of the tokens
+    first = next(name for name, slot in op.inputs.items() if not slot.replicated)  # it has this rank's share of tokens
     main = tensors[first]
     sizes = op.extents(case)
     if (padding := declaration.padding) and not case.documents:  # a second token axis is whole, and padded
