@@ -65,7 +65,7 @@ def export(source: str, path: Path, settings: Settings, overwrite: bool) -> list
 
 
 def _saved(file: Path, notes: list[str]) -> tuple[Declaration, Iterator[Case]]:
-    saved = load(file)
+    saved = load(file, imports=True)
     try:
         declaration = replay_plan(file, saved, None)[0].declaration
     except UsageError as error:

@@ -164,7 +164,7 @@ def replay(
         raise UsageError(f"refusing to write a report over {file}, the failure to replay")
     from ..failures.store import load, replay_plan
 
-    saved = load(file)
+    saved = load(file, imports=True, asked=target)
     chosen, saved_device = replay_plan(file, saved, target)
     limits: dict[str, Any] = {"timeout": timeout, "compile_timeout": compile_timeout, "fuzz": saved.check == "nan"}
     settings = Settings(ranks=(saved.case.ranks,), device=device or saved_device, strict=strict, **limits)

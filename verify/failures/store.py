@@ -59,8 +59,11 @@ def save(failure: Failure, target: Target, device: str, folder: str) -> None:
     )
 
 
-def load(path: Path) -> Saved:
-    """Reads a saved failure. Raises `UsageError`, with the cause, for any file that is not one."""
+def load(path: Path, imports: bool = False, asked: str | None = None) -> Saved:
+    """Reads a saved failure. Raises `UsageError`, with the cause, for any file that is not one.
+
+    An op that is not built in is defined by its kernel's file. With `imports` that file, or `asked`, is loaded first.
+    """
     try:
         if path.is_file() and path.stat().st_size > _LARGEST_FILE:
             raise UsageError(f"{path} is not a saved failure: it is larger than {_LARGEST_FILE >> 20} MiB")
@@ -81,6 +84,12 @@ def load(path: Path) -> Saved:
         raise UsageError(f"{path} is damaged: its format must be a number such as {FORMAT}, not {version!r}")
     if version > FORMAT:
         raise UsageError(f"{path} has format {version}, and this kernvet reads format {FORMAT}; upgrade kernvet")
+    op = data["case"].get("op") if isinstance(data["case"], dict) else None
+    if imports and isinstance(op, str) and op not in OPS:
+        try:
+            _kernel(path, data["target"] if isinstance(data.get("target"), str) else None, asked)
+        except UsageError as error:
+            raise UsageError(f"{path} has the {unknown('op', op, OPS)}\nIts kernel may define it: {error}") from error
     try:
         for name in ("kernel", "target", "device"):
             if not isinstance(data.get(name), str | None):
@@ -127,21 +136,26 @@ def _in_order(table: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
     return {name: table[name] for name in (*names, *table) if name in table}
 
 
-def replay_plan(path: Path, saved: Saved, asked: str | None) -> tuple[Target, str | None]:
-    """The kernel to replay on, and the saved device if both this machine and the kernel have it."""
+def _kernel(path: Path, target: str | None, asked: str | None) -> Target:
+    """Finds the kernel that was asked for, or else the saved `target`."""
     command = f"kernvet replay {shlex.quote(str(path))} FILE.py:NAME"
-    if not (text := asked or saved.target):
+    if not (text := asked or target):
         raise UsageError(f"{path} is of a kernel that no file holds by name; name one: {command}")
     # A relative TARGET was written from the folder that holds .kernvet.
     beside = path.resolve().parent.parent / text
     if not asked and not Path(text.rpartition(":")[0]).is_file() and Path(str(beside).rpartition(":")[0]).is_file():
         text = str(beside)
     try:
-        target = resolve_one(text)
+        return resolve_one(text)
     except UsageError as error:
         if asked:
             raise
         raise UsageError(f"{error}\nIf the kernel is elsewhere now, name it: {command}") from error
+
+
+def replay_plan(path: Path, saved: Saved, asked: str | None) -> tuple[Target, str | None]:
+    """The kernel to replay on, and the saved device if both this machine and the kernel have it."""
+    target = _kernel(path, saved.target, asked)
     declaration = target.declaration
     if declaration.op.name != saved.case.op:
         raise UsageError(
