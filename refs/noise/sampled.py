@@ -75,9 +75,9 @@ class SampledReference:
             inputs = {name: arguments[name].detach() for name in self.inputs}
             leaves = {name: _wide(x).requires_grad_() for name, x in inputs.items() if x.is_floating_point()}
             incoming = [] if grad_out is None else [_wide(grad_out)]
-            with Steps(arithmetic, [*leaves.values(), *incoming]):
-                # Copies, which the function may change in place.
-                results = self.outputs_of({name: x.clone() for name, x in (inputs | leaves).items()}, options)
+            copies = {name: x.clone() for name, x in (inputs | leaves).items()}  # the function may work in place
+            with Steps(arithmetic, [*(copies[name] for name in leaves), *incoming]):
+                results = self.outputs_of(copies, options)
                 if incoming:
                     arithmetic.in_backward = True
                     results |= _gradients(results[self.outputs[0]], leaves, *incoming)

@@ -60,7 +60,7 @@ class Steps(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = op.overloadpacket.__name__, kwargs or {}
-        if op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+        if _is_composite(op):
             with self:
                 return op.decompose(*args, **kwargs)
         if op is torch.ops.aten.view.dtype:
@@ -143,6 +143,12 @@ class Steps(TorchDispatchMode):
             )
 
 
+@functools.cache
+def _is_composite(op: OpOverload) -> bool:
+    """Tells whether torch itself defines `op` by other ops. Such ones arrive only from a step that is taken apart."""
+    return op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+
+
 def _storage(x: Tensor) -> StorageWeakRef:
     return StorageWeakRef(x.untyped_storage())
 
@@ -167,6 +173,7 @@ def _in_float64(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     return op(*(x.double() if isinstance(x, Tensor) else x for x in args), **kwargs)
 
 
+@functools.cache
 def _out_of_place(op: OpOverload) -> OpOverload:
     name = op.overloadpacket.__name__
     packet = getattr(torch.ops.aten, name[:-1], None) if name.endswith("_") else None
