@@ -39,6 +39,7 @@ class SampledReference:
 
     The correct kernel computes in float32, and rounds to the inputs' dtype the operands of matrix products and its
     results. `summed` names the results of which each rank returns a part, which it has to round as well.
+    It runs on the CPU, where the function's own tables are, and returns its results on the inputs' device.
     Raises `UnfitFunction` for a step that cannot be modelled.
     """
 
@@ -51,7 +52,8 @@ class SampledReference:
         self, *, grad_out: Tensor | None = None, rounds: Iterable[str] = (), ranks: int = 1, **arguments: Any
     ) -> dict[str, Estimate]:
         """Returns the outputs and, given `grad_out` for the first one, `d<name>` for each floating-point input."""
-        dtype = next(arguments[name].dtype for name in self.inputs if arguments[name].is_floating_point())
+        first = next(arguments[name] for name in self.inputs if arguments[name].is_floating_point())
+        dtype = first.dtype
         rounding, exact = Rounding(dtype, rounds, ranks), Arithmetic()
 
         def run(arithmetic: Arithmetic) -> Tensors:
@@ -66,13 +68,15 @@ class SampledReference:
             )
         for name, jump in _jumps(run, values, exact.branches, rounding).items():
             variances[name] += jump.square()
-        return {name: _stored(value, variances[name], dtype) for name, value in values.items()}
+        return {
+            name: _stored(x.to(first.device), variances[name].to(first.device), dtype) for name, x in values.items()
+        }
 
     def evaluate(self, arithmetic: Arithmetic, arguments: Mapping[str, Any], grad_out: Tensor | None = None) -> Tensors:
         """Runs the function once, and its backward if there is a `grad_out`."""
         options = {name: value for name, value in arguments.items() if name not in self.inputs}
         with torch.inference_mode(False), torch.set_grad_enabled(grad_out is not None), sdpa_kernel(SDPBackend.MATH):
-            inputs = {name: arguments[name].detach() for name in self.inputs}
+            inputs = {name: arguments[name].detach().cpu() for name in self.inputs}
             leaves = {name: _wide(x).requires_grad_() for name, x in inputs.items() if x.is_floating_point()}
             incoming = [] if grad_out is None else [_wide(grad_out)]
             copies = {name: x.clone() for name, x in (inputs | leaves).items()}  # the function may work in place
@@ -98,7 +102,7 @@ class SampledReference:
 
 
 def _wide(x: Tensor) -> Tensor:
-    return x.detach().to(torch.float64, copy=True, memory_format=torch.contiguous_format)
+    return x.detach().to("cpu", torch.float64, copy=True, memory_format=torch.contiguous_format)
 
 
 def _gradients(output: Tensor, leaves: Tensors, grad_out: Tensor) -> Tensors:
@@ -139,7 +143,7 @@ def _jumps(run: Run, values: Tensors, branches: Sequence[Branch], rounding: Roun
 
 
 def _stored(value: Tensor, variance: Tensor, dtype: torch.dtype) -> Estimate:
-    """Adds the cast to `dtype`. Its error is known, so it takes no factor, and counts in full: equal values share it."""
+    """Adds the cast to `dtype`. Its error is known, so it takes no factor, and it counts in full."""
     info = torch.finfo(dtype)
     spacing = info.eps * value.abs().clamp(min=info.smallest_normal).log2().floor().exp2()
     cast = (
