@@ -115,6 +115,7 @@ def test_a_wrong_kernel_fails_in_the_right_check_and_is_shrunk(mine, name, faile
     failure = only_failure(f"{mine}:{name}", isolate=False)
     assert (failure.check, failure.output) == (failed, output)
     assert {name: getattr(failure.case, name) for name in smallest} == smallest
+    assert ("shift is ignored" in failure.cause) == (name == "ignores_shift")
 
 
 def test_a_fault_on_one_rank_is_placed_there(mine):

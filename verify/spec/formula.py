@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -15,7 +15,7 @@ from ...refs.noise.arithmetic import Arithmetic
 from ...refs.noise.sampled import SampledReference
 from ...refs.noise.steps import UnfitFunction
 from ..errors import UsageError, unknown
-from .op import Op
+from .op import MixUp, Op
 from .registry import register
 from .signature import DISTRIBUTED
 from .slot import GRAD_OUT, Slot, Tensors
@@ -71,6 +71,7 @@ def define_op(
             "summary": (inspect.getdoc(function) or "").partition("\n")[0],
             "context_parallel": split is not None,
             "plain_values": (("positive",), ()),
+            "mix_ups": lambda declaration, case, tensors: _ignored_options(case, values),
             "may_hide_nan": lambda case, source, result: has_branches,
         }
         register(Op(**defaults | fields))
@@ -126,6 +127,12 @@ def _try_out(reference: SampledReference, family: GenericFamily, options: Mappin
                 "make it defined for all real inputs, with abs or softplus for example"
             )
     return bool(arithmetic.branches)
+
+
+def _ignored_options(case: Case, options: Mapping[str, Sequence[Any]]) -> Iterator[MixUp]:
+    for name, values in options.items():
+        for value in (value for value in values if value != case.options[name]):
+            yield MixUp(f"{name} is ignored: the results are those of {name}={value!r}", {name: value})
 
 
 def _axes(keyword: str, table: Any) -> Axes:
