@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -68,6 +69,10 @@ class Arithmetic:
         self.branches.append(Branch(args))
         return call(*args)
 
+    def computed_again(self, x: Tensor) -> Tensor:
+        """Takes a gradient that a kernel may reach a second time by another route, if it is a matrix product."""
+        return x
+
     def count_of_ties(self, count: Tensor) -> Tensor:
         """Takes the number of elements among which a maximum's backward shares out its gradient."""
         return count
@@ -84,6 +89,8 @@ class RandomRounding(Arithmetic):
         super().__init__()
         self.dtype, self.rounding, self.random = dtype, rounding, random.Random(seed)
         self.narrow_steps = "intermediates" in rounding and dtype != torch.float32
+        # The two products of the latest backward of a matrix product: result, summed squared terms, number of terms.
+        self._products: deque[tuple[Tensor, Tensor, int]] = deque(maxlen=2)
         self._branches = iter(branches)
 
     def pointwise(self, name: str, call: Call, args: Sequence[Any]) -> Tensor:
@@ -108,8 +115,17 @@ class RandomRounding(Arithmetic):
 
     def product(self, call: Call, a: Tensor, b: Tensor) -> Tensor:
         a, b = self._factor(a), self._factor(b)
-        terms = a.shape[-1]
-        return self._accumulated(call(a, b), call(a * a, b * b), terms, -(-terms // TILE))
+        terms, squares = a.shape[-1], call(a * a, b * b)
+        result = self._accumulated(call(a, b), squares, terms, -(-terms // TILE))
+        self._products.append((result, squares, terms))
+        return result
+
+    def computed_again(self, x: Tensor) -> Tensor:
+        for result, squares, terms in self._products:
+            if (x.data_ptr(), x.numel()) == (result.data_ptr(), result.numel()):
+                variance = (self.rounding.operand + self.rounding.accumulator * terms) * squares
+                return self._with_error(x, variance.as_strided(x.shape, x.stride()))
+        return x
 
     def sum(self, call: Call, args: Sequence[Any], scattered: bool) -> Tensor:
         def applied(change: Call) -> Tensor:

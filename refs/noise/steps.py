@@ -117,7 +117,16 @@ class Steps(TorchDispatchMode):
             return arithmetic.pointwise(name, call, args)
         if torch.Tag.pointwise in op.tags and not on_data:
             return arithmetic.table(result) if is_float(result := call(*args)) else result
+        if name == "_softmax_backward_data":
+            return self._softmax_backward(*args[:3])
         return self._taken_apart(op, args, kwargs)
+
+    def _softmax_backward(self, grad: Tensor, p: Tensor, axis: int) -> Tensor:
+        """A flash kernel takes the row's sum from its stored output, so the errors of `grad` do not cancel."""
+        again = self.arithmetic.computed_again(grad)
+        self._data.add(_storage(again))
+        with self:
+            return p * (grad - (p * again).sum(axis, keepdim=True))
 
     def _taken_apart(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         parts = _OWN_PARTS.get(op.overloadpacket.__name__) or decomposition_table.get(op)

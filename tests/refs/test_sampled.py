@@ -119,6 +119,14 @@ def test_each_rank_may_round_its_part_of_a_summed_gradient():
     assert torch.equal(alone["dx"].sigma, shared["dx"].sigma)
 
 
+def test_a_flash_backward_passes_where_one_key_takes_all_the_weight():
+    def flash(x, w):
+        return F.scaled_dot_product_attention(*(y[None, :, None] for y in (x * w, x, x)))[0, :, 0]
+
+    given = normal(torch.float32, 300, 128), normal(torch.float32, 128), normal(torch.float32, 1, 300, 128)[0]
+    assert not rejected(computed(flash, *given, torch.float32), expected(flash, *given))
+
+
 def test_the_errors_of_equal_values_add_up():
     x, w = torch.full((400, 1), 0.7).bfloat16(), torch.ones(400).bfloat16()
     total = expected(lambda x, w: w @ x.exp() - 805, x, w, None)["y"]

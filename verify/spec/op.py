@@ -195,4 +195,6 @@ def option_traits(family: Family) -> list[Trait]:
 
 
 def _words_for(axis: str) -> tuple[str, str]:
+    if axis.endswith("ies"):
+        return f"{axis.removesuffix('ies')}y", axis
     return (axis.removesuffix("s"), axis) if axis.endswith("s") else (f"{axis} index", f"{axis} indices")
