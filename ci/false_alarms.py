@@ -71,7 +71,7 @@ def judge(name: str, count: int, seed: int, device: str) -> tuple[str, Counts]:
         for case, executor in zip(cases, itertools.cycle((declared, undeclared))):
             trial = Trial(Runner(executor), case)
             outcome = examine(trial, ())
-            if outcome.refusal or not (outcome.finding or trial.oracle.is_informative(trial.pass_rule.terms)):
+            if outcome.refusal or not (outcome.finding or trial.pass_rule.is_evidence()):
                 tally.counts["not counted"] += 1
                 continue
             tally.counts.update(["cases", str(case.dtype)])

@@ -128,6 +128,12 @@ class Reference:
             )
             if doubt := trial.pass_rule.doubt:
                 report.notes.append(f"{doubt} To settle that, name the kernel as TARGET.")
+        elif trial.pass_rule.undecided:
+            report.skipped = (
+                "nothing was checked: on such extreme values the error may be rounding or a fault; "
+                "name the kernel as TARGET to settle that"
+            )
+            return
         elif not self.oracle.is_informative(NONE):
             report.skipped = "nothing was checked: a result of all zeros would have passed"
             return

@@ -1,7 +1,7 @@
 """Verifying one kernel: the loop over its cases."""
 
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from ...fixtures import Case
 from ..checks.catalogue import CHECKS
@@ -79,7 +79,7 @@ class _Run:
                 self.observer.started(self.report, plan.total)
                 try:
                     if not self._fails_as_before():
-                        self._follow(plan)
+                        self._follow(self._with_retries(plan))
                 finally:
                     self.report.notes += plan.notes
         except KeyboardInterrupt:
@@ -138,6 +138,15 @@ class _Run:
     def _if_affordable(self, case: Case | None) -> Case | None:
         admitted = case and self.op.family.admits(self.declaration.space(self.settings.ranks), case)
         return case if case and admitted and affordable(self.op, case) else None
+
+    def _with_retries(self, cases: Iterable[Case]) -> Iterator[Case]:
+        """Follows a case that could not tell right from wrong with the same call on ordinary values."""
+        for case in cases:
+            before = self.report.uninformative
+            yield case
+            again = case.replace(values=())
+            if self.report.uninformative > before and case.values and self.op.family.admits(self.space, again):
+                yield again
 
     def _follow(self, cases: Iterable[Case]) -> None:
         for case in cases:

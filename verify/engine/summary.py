@@ -35,7 +35,7 @@ class Summary:
             self.worked.append(case)
         if trial.pass_rule.imprecise and trial.pass_rule.learns and report.imprecision is None:
             report.imprecision = self.failures.describe_imprecision(*trial.pass_rule.imprecise)
-        if not findings and not trial.oracle.is_informative(trial.pass_rule.terms):
+        if not findings and not trial.pass_rule.is_evidence():
             report.uninformative += 1
             return
         if not outcome.ran:
@@ -103,5 +103,5 @@ class Summary:
         if report.refused:
             return "the kernel refused every case"
         if report.uninformative:
-            return "a result of all zeros would have passed every case"
+            return "no case could tell right from wrong"
         return "every check is skipped" if self.worked else "no case lies within the declaration"

@@ -64,17 +64,17 @@ def excess(z: Tensor) -> tuple[float, float]:
         return largest, 0.0
     mean_square = sum((z[part] / largest).square_().sum().item() for part in _parts(z.shape)) / z.numel() * largest**2
     rows = z.reshape(-1, z.shape[-1] if z.dim() > 1 else 1)
-    freedom = _degrees_of_freedom(rows / largest) if mean_square > 0.5 else 1.0
+    freedom = effective_rank(rows / largest) ** 2 if mean_square > 0.5 else 1.0
     # Laurent and Massart's bound on the tail of a chi-square.
     mean_limit = 1 + 2 * math.sqrt(_LOG_ODDS / freedom) + 2 * _LOG_ODDS / freedom
     return largest / z_limit(z.numel()), math.sqrt(mean_square / mean_limit)
 
 
-def _degrees_of_freedom(errors: Tensor) -> float:
-    """The square of the effective rank: 1 if all rows share one error, their number if none do."""
+def effective_rank(errors: Tensor) -> float:
+    """About how many independent rows a matrix has: 1 if all are multiples of one."""
     errors = errors if errors.shape[0] >= errors.shape[1] else errors.T
     errors = errors[:, :: -(-errors.shape[1] // 512)]
-    return ((errors * errors).sum() ** 2 / ((errors.T @ errors) ** 2).sum().clamp(min=1e-300)).item() ** 2 or 1.0
+    return ((errors * errors).sum() ** 2 / ((errors.T @ errors) ** 2).sum().clamp(min=1e-300)).item() or 1.0
 
 
 def compare_values(output: str, got: Tensor, expected: Estimate) -> Mismatch | None:

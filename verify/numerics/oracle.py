@@ -1,6 +1,7 @@
 """The right answers for one case."""
 
-import functools
+import copy
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 
 from ...fixtures import Case
 from ...refs import Estimate
+from ..errors import Unsupported
 from ..spec.declaration import Declaration
 from ..spec.mismatch import Mismatch
 from ..spec.slot import GRAD_OUT, Tensors
@@ -36,6 +38,7 @@ class Oracle:
         self.inputs = self.op.family.build(case, declaration.space()) if inputs is None else inputs
         self.sharding = Sharding(declaration, case, self.inputs)
         self._drawn: Tensors | None = None
+        self._without_rounds: Oracle | None = None
         self._expected: dict[frozenset[str], dict[str, Estimate]] = {}
 
     def expected(self, terms: frozenset[str]) -> dict[str, Estimate]:
@@ -57,12 +60,28 @@ class Oracle:
         arguments = {name: x.to(self.device) if isinstance(x, torch.Tensor) else x for name, x in arguments.items()}
         return self.op.reference(**arguments, rounds=declaration.rounds | terms, ranks=self.case.ranks)
 
+    def without_rounds(self) -> "Oracle":
+        """The oracle of the same case for a kernel that declares no `rounds`."""
+        if not self.declaration.rounds:
+            return self
+        if self._without_rounds is None:
+            self.drawn()
+            self._without_rounds = tight = copy.copy(self)
+            tight.declaration, tight._expected = dataclasses.replace(self.declaration, rounds=frozenset()), {}
+        return self._without_rounds
+
+    def kernel_outputs(self, inputs: Tensors) -> Tensors:
+        """Runs the kernel's forward on other inputs of the same shapes."""
+        if self._forward is None:
+            raise Unsupported("only its results are at hand")
+        return self._forward(self.sharding, inputs)
+
     def drawn(self) -> Tensors:
         """The kernel's random draws as arguments of the reference, recovered once. Empty if it draws none."""
         if self.op.randomness is None or self._forward is None or not self.op.random_option(self.case):
             return {}
         if self._drawn is None:
-            self._drawn = self.op.randomness.recover(self, functools.partial(self._forward, self.sharding))
+            self._drawn = self.op.randomness.recover(self, self.kernel_outputs)
         return self._drawn
 
     def mismatches(self, results: Tensors, expected: dict[str, Estimate]) -> list[Mismatch]:

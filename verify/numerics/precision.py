@@ -17,6 +17,7 @@ _SMALL = 2**23  # work
 _WOULD_HAVE_SHOWN = 20  # times the noise without the term
 _FEWEST_PEERS = 24
 _LARGEST_TF32_BIAS = 2**-8
+_NEWTON_STEPS, _SETTLED = 4, 1e-4
 _QUIET = 3  # sigmas that nine in ten peers stay below
 _STANDS_OUT = 4  # times that level
 
@@ -26,6 +27,7 @@ class Precision:
 
     def __init__(self) -> None:
         self.needed = NONE
+        self.confirmed: set[tuple[str, ...]] = set()  # dtypes and options under which moderate values showed it too
         self._examples: list[tuple[Oracle, Tensors]] = []  # the results that made `needed` grow
         self._clean: deque[Oracle] = deque(maxlen=6)
 
@@ -126,7 +128,7 @@ def bias(oracle: Oracle, results: Tensors, try_options: bool) -> tuple[str, floa
                 if ratio := _ratio_of_option(oracle, results, name, option, least):
                     return option, ratio
     ratio = slope(got, estimate, estimate.value)
-    if abs(ratio - 1) > least and not compare_values(name, got / ratio, estimate):
+    if ratio and abs(ratio - 1) > least and not compare_values(name, got / ratio, estimate):
         return name, ratio
     return None
 
@@ -136,18 +138,21 @@ def _ratio_of_option(oracle: Oracle, results: Tensors, name: str, option: str, l
     change = oracle.compute(NONE, **{option: asked * 1.001})[name].value - estimate.value
     ratio = 1 + 0.001 * slope(results[name].double() - estimate.value.cpu(), estimate, change)
     if least / 2 < abs(ratio - 1) < 0.5:
-        ratio = _refined(oracle, results, option, asked, ratio)
+        ratio = _refined(oracle, results, name, option, ratio)
     plausible = least < abs(ratio - 1) < 0.5
     return (
         ratio if plausible and not oracle.mismatches(results, oracle.compute(NONE, **{option: asked * ratio})) else None
     )
 
 
-def _refined(oracle: Oracle, results: Tensors, option: str, asked: float, ratio: float) -> float:
-    """Fits `ratio` to a scalar result by Newton's method: such a result is so exact that nothing less explains it."""
-    for name in [name for name, x in results.items() if not x.dim()][:1] * 2:
-        step = newton_step(oracle, NONE, name, results[name], option, asked * ratio)
+def _refined(oracle: Oracle, results: Tensors, name: str, option: str, ratio: float) -> float:
+    """Improves `ratio` by Newton's method: on a scalar result, which is the most exact, or else on `name`."""
+    name = next((key for key, x in results.items() if not x.dim()), name)
+    for _ in range(_NEWTON_STEPS):
+        step = newton_step(oracle, NONE, name, results[name], option, oracle.case.options[option] * ratio)
         ratio *= 1 + step if abs(step) < 0.5 else 1
+        if not _SETTLED < abs(step) < 0.5:
+            break
     return ratio
 
 

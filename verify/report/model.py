@@ -100,7 +100,7 @@ class KernelReport:
     skipped: str | None = None  # why nothing was checked
     cases: int = 0
     failed_cases: int = 0
-    uninformative: int = 0  # all zeros would have passed
+    uninformative: int = 0  # could not tell right from wrong, as when all zeros would have passed
     refused: Counter[str] = field(default_factory=Counter)
     dtypes: Counter[str] = field(default_factory=Counter)
     ranks: Counter[int] = field(default_factory=Counter)

@@ -197,7 +197,7 @@ def gaps(report: KernelReport) -> list[str]:
     if report.not_run:
         lines.append("Not run: " + "; ".join(f"{name} ({why})" for name, why in report.not_run.items()) + ".")
     if report.uninformative:
-        lines.append(f"Not counted: {cases(report.uninformative)} that a result of all zeros would have passed.")
+        lines.append(f"Not counted: {cases(report.uninformative)} that could not tell right from wrong.")
     lines += [f"Check {name} is skipped: {why}" for name, why in report.skipped_checks.items()]
     refusals = report.refused.most_common()
     lines += [f"Refused {cases(count)}: {why}" for why, count in refusals[:_MOST_REFUSALS]]

@@ -98,6 +98,11 @@ class Op:
     # Judging. `judge` reads discrete outputs: it gets all the outputs at once, and all that the reference returned.
     judge: Callable[[Case, Tensors, Estimates], list[Mismatch]] | None = None
     plain_values: Sequence[tuple[str, ...]] = ((),)  # kinds of values on which a fault stands out best from rounding
+    # The results that no rounding can wipe out. Behind a function that saturates, such as tanh, it can.
+    cannot_vanish: Callable[[Case], Sequence[str]] = lambda case: ()
+    moderate_values: Sequence[tuple[str, ...]] = ()  # kinds on which every rounding term shows, and none is gross
+    # Runs the kernel on inputs whose result the given terms cannot move, and says what is wrong with that result.
+    invariant: Callable[[Oracle, frozenset[str]], str | None] = lambda oracle, terms: None
     may_hide_nan: Callable[[Case, str, str], bool] = lambda case, source, result: False  # as a clamp's gradient does
 
     # Diagnosis.

@@ -17,6 +17,7 @@ from .eager import eager, round_case
 from .lse import with_lse_tolerance
 from .mix_ups import mix_ups
 from .probes import probe
+from .weights import sum_of_weights
 from .work import VISIBLE_KEYS
 
 
@@ -60,6 +61,9 @@ def _register(family: Family, reference: Callable[..., Estimates], **fields: Any
         randomness=DROPOUT,
         token_work=VISIBLE_KEYS,
         plain_values=(("coded",), ()),
+        cannot_vanish=lambda case: ("out", "dv") if case.softcap else ("out", "dq", "dk", "dv"),
+        moderate_values=(("sharp",), ()),
+        invariant=sum_of_weights,
         traits=(*_SHAPE_TRAITS, *option_traits(family), *_BATCH_TRAITS),
         mix_ups=mix_ups,
         probe=probe,

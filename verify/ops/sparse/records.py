@@ -10,6 +10,7 @@ from ...spec.registry import register
 from ...spec.slot import Slot
 from ..attention.conventions import CAUSAL_ALIGN, EMPTY_ROWS, LSE_BASE, LSE_INCLUDES_SINK
 from ..attention.lse import with_lse_tolerance
+from ..attention.weights import sum_of_weights
 from . import diagnosis, eager
 from .conventions import EMPTY_INDEX
 from .work import LISTED_KEYS
@@ -45,6 +46,9 @@ SPARSE_MLA = Op(
     axis_words=_WORDS,
     independent_axes=(("batch",), ("heads",)),
     plain_values=(("coded",), ()),
+    cannot_vanish=lambda case: ("out", "dq", "dkv", "dcmp_kv"),
+    moderate_values=(("sharp",), ()),
+    invariant=sum_of_weights,
     traits=(
         Trait("head_dim != value_dim", lambda c: c.head_dim != c.value_dim, ("where", "c.head_dim == c.value_dim")),
         *option_traits(SPARSE_CASES),
@@ -98,6 +102,9 @@ COMPRESSED_MLA = Op(
     context_parallel=False,
     independent_axes=(("heads",),),
     plain_values=(("coded",), ()),
+    cannot_vanish=lambda case: ("out", "dq", "dkv", "dcmp_kv"),
+    moderate_values=(("sharp",), ()),
+    invariant=sum_of_weights,
     traits=(*option_traits(COMPRESSED_CASES), _BATCHED),
     reference=with_lse_tolerance(refs.compressed_mla, heads_last=True),
     conventions=_CONVENTIONS,
