@@ -6,11 +6,13 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 from kernvet.verify import check, kernel
+from kernvet.verify.checks.catalogue import CHECKS
 
 ROOT = Path(__file__).parent.parent
 README = (ROOT / "README.md").read_text()
@@ -75,6 +77,24 @@ def test_the_manuals_python_call_and_bench_command(cli):
     assert "6 cases" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
     result = cli(*shlex.split(re.search(r"^kernvet (bench my_kernel.*)", manual, re.MULTILINE)[1]))
     assert result.returncode == 0 and "sdpa" in result.stdout, result.stderr
+
+
+def test_the_architecture_pages_op_and_check_work(cli):
+    own_op, own_check = python_blocks((ROOT / "docs" / "architecture.md").read_text())
+    Path("toy.py").write_text(own_op)
+    assert cli("check", "toy.py", "--cases", 0, "--device", "cpu", "--strict").returncode == 0
+
+    names = {"__name__": "toy_check"}
+    exec(own_check, names)
+
+    @kernel("swiglu", dtypes=["float32"], devices=["cpu"])
+    def needs_autocast(x):
+        gate, up = x.chunk(2, -1)
+        return gate * (gate.sigmoid() if torch.is_autocast_enabled("cpu") else 1) * up
+
+    with mock.patch.dict(CHECKS, no_autocast=names["CHECK"]), torch.autocast("cpu"):
+        (failure,) = check(needs_autocast, cases=0, isolate=False, exitfirst=True, raises=False).failures
+    assert (failure.check, failure.cause) == ("no_autocast", "it relies on autocast")
 
 
 def test_the_context_parallel_pages_declaration_is_valid():
