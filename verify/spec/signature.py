@@ -69,7 +69,7 @@ def read_parameters(
         raise UsageError(f"context takes {', '.join(sorted(needed))}; it may only name group or mesh")
     asked = [name for name in DISTRIBUTED if name in named or (name in of_context and name != "seqlens")]
     if distributed and not {"group", "mesh"} & {*asked}:
-        raise UsageError(f"a partition is declared, but {title} names neither group nor mesh")
+        raise UsageError(f"a partition is declared, but {title} names neither group nor mesh; add that parameter")
     if not distributed and asked:
         raise UsageError(f'{title} names {asked[0]}, so say how tokens are split among ranks, as in partition="zigzag"')
     return Parameters(named, left_alone)
