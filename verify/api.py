@@ -10,9 +10,10 @@ from .errors import KernelFault, UsageError
 from .report.files import File, ReportFiles
 from .report.model import KernelReport
 from .report.terminal import Live
-from .report.wording import error_text, full_text
+from .report.wording import error_text, full_text, incomplete_warning
 from .settings import DEFAULT_TIMEOUT, Settings, case_names, rank_counts
-from .spec.discovery import Target, resolve_one, stop_if_importing
+from .spec.discovery import Target, resolve_one
+from .spec.quiet_import import skips_check
 
 
 class Report(KernelReport):
@@ -45,12 +46,14 @@ def check(
 ) -> KernelReport:
     """Verifies a declared kernel, or the one that a TARGET string names. The keywords are `kernvet check`'s flags.
 
-    Raises `KernelFault` if it fails, and `UsageError` if it could run here but nothing was checked; with
+    Raises `KernelFault` if it fails, and `UsageError` if it could run here but too little was checked; with
     `raises=False` the report says so instead. `verbose=True` puts the report's full text in those exceptions.
     `isolate=False` runs the kernel in this process.
     """
     __tracebackhide__ = True
-    stop_if_importing()
+    if skips_check(kernel):
+        name = getattr(kernel, "__name__", str(kernel))
+        return Report(name, "", skipped="a top-level `check` does nothing while kernvet imports its file")
     target = (
         kernel if isinstance(kernel, Target) else resolve_one(kernel) if isinstance(kernel, str) else Target.of(kernel)
     )
@@ -67,6 +70,7 @@ def check(
         strict=strict,
         exitfirst=exitfirst,
         isolate=isolate,
+        inherit=True,
     )
     files = ReportFiles(json, junit, html)
     files.ensure_writable()
@@ -78,8 +82,10 @@ def check(
         raise KeyboardInterrupt(text)
     if raises and report.failed:
         raise KernelFault(text, report)
-    if raises and report.skipped and report.device:
+    if raises and report.unchecked:
         raise UsageError(text)
     if raises and report.skipped:
         warnings.warn(f"{report.name} was skipped: {report.skipped}", stacklevel=2)
+    if raises and report.verdict == "incomplete":
+        warnings.warn(incomplete_warning(report), stacklevel=2)
     return report

@@ -22,7 +22,7 @@ class KernelFault(AssertionError):
 
 
 class UsageError(ValueError):
-    """A declaration, an argument or a file is wrong, or nothing could be checked."""
+    """A declaration, an argument or a file is wrong, or too little could be checked."""
 
 
 class NoDevice(Exception):

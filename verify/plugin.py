@@ -22,7 +22,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "ranks": {"help": "rank counts for context-parallel kernels, such as 2,4"},
     "device": {"help": "cpu, cuda or cuda:N"},
     "huge": {"action": "store_true", "help": "add cases past 2^31 and 2^32 elements"},
-    "strict": {"action": "store_true", "help": "count imprecise as a failure"},
+    "strict": {"action": "store_true", "help": "fail on imprecise, and on every incomplete"},
 }
 _PROPERTY = "kernvet"
 
@@ -46,26 +46,52 @@ def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: Any) 
     """Collects a declared kernel as a test, with its marks."""
     if not is_kernel(obj):
         return None
-    item = KernelItem.from_parent(collector, name=name, kernel=obj)
+
+    def stand_in() -> None:
+        """Takes no arguments, or pytest would look for fixtures with the names of the kernel's."""
+
+    stand_in.pytestmark = list(getattr(obj, "pytestmark", ()))  # type: ignore[attr-defined]
+    item = KernelItem.from_parent(collector, name=name, callobj=stand_in, kernel=obj)
     item.add_marker("kernvet")
-    for mark in getattr(obj, "pytestmark", ()):
-        item.add_marker(pytest.MarkDecorator(mark, _ispytest=True))
     return item
 
 
-class KernelItem(pytest.Item):
-    """The test that verifies one declared kernel."""
+class KernelItem(pytest.Function):
+    """The test that verifies one declared kernel, between the setup and the teardown of its fixtures."""
 
     def __init__(self, *, kernel: Any, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.kernel: Any = kernel
 
+    def setup(self) -> None:
+        """Runs the fixtures, except under torchrun: there only rank 0 has this test, and they may wait for others."""
+        if not launched():
+            super().setup()
+        elif fixtures := [name for name in self.fixturenames if not name.startswith("_")]:
+            self.warn(UserWarning(f"under torchrun {self.name} runs without the fixtures {', '.join(fixtures)}"))
+
+    def _refuse_marks(self) -> None:
+        """Raises `UsageError` for a mark that would have no effect."""
+        if self.get_closest_marker("parametrize"):
+            raise UsageError(
+                f"{self.name}: `parametrize` cannot reach a kernel. Parametrise a test instead, and in it call "
+                "check(kernel(...)(functools.partial(function, name=value)))"
+            )
+        if self.get_closest_marker("usefixtures") and launched():
+            raise UsageError(
+                f"{self.name}: under torchrun a kernel's fixtures would run on rank 0 alone. Do their work in the "
+                "declaration's `context`"
+            )
+        if any(mark.args for mark in self.iter_markers("kernvet")):
+            raise UsageError(f"{self.name}: the `kernvet` mark takes only keywords, such as cases=50")
+
     def runtest(self) -> None:
         """Runs `check`. The command line's flags override the marks, and a nearer mark overrides a farther one."""
         from .api import check
-        from .report.wording import error_text, full_text, qualifiers, verdict_lines
+        from .report.wording import error_text, full_text, incomplete_warning, verdict_lines
         from .spec.discovery import Target
 
+        self._refuse_marks()
         flags: dict[str, Any] = {}
         for mark in reversed(list(self.iter_markers("kernvet"))):
             flags |= mark.kwargs
@@ -82,20 +108,22 @@ class KernelItem(pytest.Item):
         report = check(target, raises=False, **flags)
         if verbose:
             self.user_properties.append((_PROPERTY, full_text(report)))
-        elif report.verdict != "pass" or qualifiers(report):
+        else:
             self.user_properties.append((_PROPERTY, "\n".join(verdict_lines(report))))
         if report.failed:
             raise KernelFault(error_text(report, verbose), report)
-        if report.skipped and report.device:
+        if report.unchecked:
             raise UsageError(error_text(report, verbose))
         if report.skipped:
             pytest.skip(f"{self.name}: {report.skipped}")
+        if report.verdict == "incomplete":
+            self.warn(UserWarning(incomplete_warning(report)))
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         """Shows kernvet's own text without a traceback, which would only lead into the harness."""
         if isinstance(excinfo.value, KernelFault | UsageError):
             return str(excinfo.value)
-        return super().repr_failure(excinfo, style)
+        return super().repr_failure(excinfo)
 
     def reportinfo(self) -> tuple[Path, int, str]:
         code = getattr(inspect.unwrap(self.kernel), "__code__", None)
@@ -104,7 +132,7 @@ class KernelItem(pytest.Item):
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:
-    """Lists what a green dot would hide: imprecision, known bugs, skipped checks and refusals; under -v, everything."""
+    """Lists what a green dot would hide: each verdict, what qualifies it and what was not reached."""
     passed = (report for report in terminalreporter.stats.get("passed", ()) if report.when == "call")
     texts = [text for report in passed for name, text in report.user_properties if name == _PROPERTY]
     if texts:

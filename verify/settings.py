@@ -29,6 +29,7 @@ class Settings:
     strict: bool = False
     exitfirst: bool = False
     isolate: bool = True
+    inherit: bool = False  # the kernel must see what the caller has changed since its import
     fuzz: bool = False
     failures_folder: str = ".kernvet"
 

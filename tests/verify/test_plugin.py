@@ -37,6 +37,43 @@ def test_pytests_own_verbose_flag_shows_the_rest(pytester, kernel_file, tmp_path
     result.stdout.fnmatch_lines(["test_wrong: fail (*", "Cases per check: *", "right: pass (*", "Cases per check: *"])
 
 
+def test_fixtures_reach_a_kernel_and_parameters_are_refused(pytester, kernel_file, tmp_path):
+    source = """
+        import pytest
+
+        SIGNS = {"own": 1, "automatic": -1}
+        TINY = dict(dtypes=["float32"], backward=False, sizes={"tokens": [5], "hidden": [8]})
+
+        def swiglu(x, factor=1):
+            gate, up = x.chunk(2, -1)
+            return gate * gate.sigmoid() * up * SIGNS["own"] * SIGNS["automatic"] * factor
+
+        @pytest.fixture(autouse=True)
+        def mend(monkeypatch):
+            monkeypatch.setitem(SIGNS, "automatic", 1)
+
+        @pytest.fixture
+        def flip(monkeypatch):
+            monkeypatch.setitem(SIGNS, "own", -1)
+
+        pytestmark = pytest.mark.kernvet(cases=1, exitfirst=True, device="cpu")
+        mended = kernel("swiglu", **TINY)(swiglu)
+        flipped = pytest.mark.usefixtures("flip")(kernel("swiglu", **TINY)(swiglu))
+        varied = pytest.mark.parametrize("factor", [1, 2])(kernel("swiglu", **TINY)(swiglu))
+        unjudged = kernel("swiglu", skip={"values": "slow"}, **TINY)(swiglu)
+        strictly = pytest.mark.kernvet(strict=True)(kernel("swiglu", skip={"values": "slow"}, **TINY)(swiglu))
+    """
+    result = pytester.runpytest_subprocess(tmp_path / kernel_file(source, "test_mine.py"))
+    result.assert_outcomes(passed=2, failed=3)
+    lines = [
+        "FAIL flipped*",
+        "varied: `parametrize` cannot*check(*",
+        "strictly: incomplete*",
+        "*unjudged is incomplete*",
+    ]
+    result.stdout.fnmatch_lines(lines)
+
+
 def test_the_plugin_and_the_command_line_import_nothing_heavy():
     code = "import sys, kernvet.verify.plugin, kernvet.verify.cli.main\n"
     code += "print(*{'torch', 'hypothesis', 'numpy'} & {*sys.modules})"

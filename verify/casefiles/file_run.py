@@ -19,7 +19,7 @@ from ..numerics.precision import NONE
 from ..ranks.executor import Executor
 from ..report.model import Failure, KernelReport, Observer
 from ..report.terminal import console, verdict_text
-from ..report.wording import case_lines, closing_line
+from ..report.wording import case_lines, closing_line, missing_lines
 from ..settings import Settings
 from ..spec.declaration import Declaration
 from ..spec.discovery import Target
@@ -156,11 +156,13 @@ class FileRun(contextlib.ExitStack):
         self.reports += self._faults
         if any(report.failed for report in self.reports):
             return 1
-        return 130 if interrupted else 2 if faults_in_file or unchecked else 0
+        incomplete = any(report.verdict == "incomplete" and report.unchecked for report in self.reports)
+        return 130 if interrupted else 2 if faults_in_file or unchecked or incomplete else 0
 
 
 def notes_of(report: KernelReport) -> list[str]:
-    return [*(f"Check {name} is skipped: {why}." for name, why in report.skipped_checks.items()), *report.notes]
+    skipped = [f"Check {name} is skipped: {why}." for name, why in report.skipped_checks.items()]
+    return [*missing_lines(report), *skipped, *report.notes]
 
 
 def _excluded_inputs(runner: Runner, case: Case) -> str | None:
@@ -203,4 +205,4 @@ def _time(runner: Runner, report: KernelReport, case: Case) -> Timing | None:
 
 def fail(report: KernelReport, failure: Failure) -> None:
     report.failures.append(failure)
-    report.failed_cases = 1
+    report.failed_cases, report.missing = 1, []

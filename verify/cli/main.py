@@ -39,7 +39,7 @@ from .shared import (
 
 app = typer.Typer(
     help="Tells you whether an attention, sparse-MLA, context-parallel or SwiGLU kernel is right. Start with "
-    "`kernvet check my_kernel.py`.\n\nExit status: 0 nothing failed, 1 a kernel failed, 2 bad usage or nothing was "
+    "`kernvet check my_kernel.py`.\n\nExit status: 0 nothing failed, 1 a kernel failed, 2 bad usage or too little was "
     "checked.",
     context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,

@@ -45,7 +45,9 @@ Device = Annotated[
     str | None, typer.Option(metavar="D", help="cpu, cuda or cuda:N. By default a GPU, if there is one.")
 ]
 Huge = Annotated[bool, typer.Option("--huge", help="Add cases past 2^31 and 2^32 elements.")]
-Strict = Annotated[bool, typer.Option("--strict", help="Count imprecise as a failure.")]
+Strict = Annotated[
+    bool, typer.Option("--strict", help="Count imprecise as a failure, and every incomplete as an error.")
+]
 ExitFirst = Annotated[bool, typer.Option("--exitfirst", "-x", help="Stop each kernel at its first failure.")]
 Verbose = Annotated[
     bool, typer.Option("--verbose", "-v", help="Also print what each check covered, patterns and whole stacks.")

@@ -23,6 +23,7 @@ class Plan:
     def __init__(self, op: Op, space: Space, device: str, settings: Settings) -> None:
         self.op, self.space, self.settings = op, space, settings
         self.notes: list[str] = []
+        self.stopped_early = False  # the declaration left nothing more to draw
         self.draws = 0 if settings.case else settings.draws
         named = self._models() if settings.case else op.family.named(space)
         self.named = [case for case in named if op.family.admits(space, case)]
@@ -85,6 +86,7 @@ class Plan:
                 rejections = 0
                 yield case
             elif (rejections := rejections + 1) == _MOST_REJECTIONS:
+                self.stopped_early = True
                 self.notes.append(
                     f"Drawing stopped: the declaration rejected {rejections} cases in a row. State what you can in "
                     "`sizes` and `options`, which steer the drawing; `where` only filters it."

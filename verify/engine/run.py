@@ -70,7 +70,7 @@ class _Run:
         self.points = 0
 
     def go(self, replayed: Sequence[Case]) -> None:
-        start = time.monotonic()
+        start, plan = time.monotonic(), None
         try:
             if replayed:
                 self._replay(replayed)
@@ -84,7 +84,7 @@ class _Run:
                     self.report.notes += plan.notes
         except KeyboardInterrupt:
             self.report.interrupted = True
-        self.summary.conclude()
+        self.summary.conclude(plan)
         self.report.seconds = time.monotonic() - start
 
     def _replay(self, cases: Sequence[Case]) -> None:

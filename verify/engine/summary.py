@@ -10,7 +10,9 @@ from ..checks.trial import Trial
 from ..failures.diagnosis.exclusions import excluding_declaration
 from ..failures.triage import Failures
 from ..report.model import Detail
-from ..spec.declaration import Known
+from ..spec.declaration import Declaration, Known
+from .completeness import Completeness
+from .plan import Plan
 from .workload import workload
 
 
@@ -22,9 +24,15 @@ class Summary:
         self.declaration, self.precision = failures.shrinker.runner.declaration, failures.shrinker.runner.precision
         self.worked: list[Case] = []  # gave results, right or wrong
         self.exposures: Counter[Known] = Counter()  # cases on which a known bug could have shown
+        self.completeness = Completeness(self.declaration, self.report)
 
     def add(self, trial: Trial, outcome: Outcome) -> None:
         """Counts one case."""
+        before = self.report.cases
+        self._count(trial, outcome)
+        self.completeness.add(trial.case, outcome, counted=self.report.cases > before)
+
+    def _count(self, trial: Trial, outcome: Outcome) -> None:
         report, case = self.report, trial.case
         report.not_run |= outcome.not_run
         if outcome.refusal:
@@ -51,7 +59,7 @@ class Summary:
         for known, finding in outcome.known:
             self.failures.add_known(finding, known.reason, shrink=self.executor.settings.fuzz)
 
-    def conclude(self) -> None:
+    def conclude(self, plan: Plan | None = None) -> None:
         """Adds what only the whole run can tell."""
         report, declaration = self.report, self.declaration
         report.not_run = {name: why for name, why in report.not_run.items() if not report.checks[name]}
@@ -70,7 +78,11 @@ class Summary:
                 report.notes.append(
                     f"A known bug no longer reproduces ({known.check} passed on {count} matching cases): {known.reason}"
                 )
-        if left_alone := declaration.parameters.left_alone:
+        self.completeness.conclude(plan)
+        pointed_out = {name for shortfall in report.missing for name in shortfall.parameters}
+        if left_alone := [
+            _with_guess(declaration, x) for x in declaration.parameters.left_alone if x not in pointed_out
+        ]:
             report.notes.append(f"Left at their defaults, as kernvet does not know them: {', '.join(left_alone)}.")
         if foreign := declaration.foreign_conventions:
             report.notes.append(
@@ -80,7 +92,7 @@ class Summary:
             report.notes.append(Detail("Interrupted."))
         if not report.cases:
             report.skipped = f"nothing was checked: {self._why_nothing()}"
-        elif report.cases == sum(x.count for x in report.known if x.check == "values"):
+        elif not report.missing and report.cases == sum(x.count for x in report.known if x.check == "values"):
             report.notes.append("No case gave right values: every one failed in a known way.")
 
     def _conclude_precision(self) -> None:
@@ -105,3 +117,8 @@ class Summary:
         if report.uninformative:
             return "no case could tell right from wrong"
         return "every check is skipped" if self.worked else "no case lies within the declaration"
+
+
+def _with_guess(declaration: Declaration, parameter: str) -> str:
+    meant = declaration.look_alikes.get(parameter)
+    return f"{parameter} (did you mean {meant}?)" if meant else parameter

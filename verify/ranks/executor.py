@@ -1,5 +1,7 @@
 """Where a kernel's calls run: in pools of workers, or, on request or of necessity, in this process."""
 
+import contextlib
+import dataclasses
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,8 +12,10 @@ from ...fixtures import Case
 from ..errors import CallFailed, NoDevice, TorchError, Unsupported, UsageError
 from ..settings import Settings, cores
 from ..spec.discovery import Target
+from ..worker import torch_state
 from ..worker.device import release_gpu_memory
 from ..worker.state import Worker
+from .kernel_globals import differing, globals_read
 from .pool import Pool
 from .requests import USUAL, Conditions, Reply, Request, perform
 from .server import ServerLost
@@ -20,6 +24,7 @@ from .torchrun.world import current_world
 from .transport import decode, encode
 
 _PAUSES = (0.5, 2.0, 5.0)  # a GPU can turn new processes away for a moment, as when many share it
+_MAKE_IT_IMPORTABLE = "Define it at the top level of a file that can be imported, and leave isolate on"
 _ON_GPUS = {
     "gloo": "Collectives were staged through the host, which hides races between CUDA streams.",
     "nccl": "Where each rank had its own GPU, collectives ran on NCCL, and no result was held back until wait().",
@@ -39,17 +44,19 @@ class Executor:
         self._in_process: Worker | None = None
         self._shipment: Shipment | None = None
         self._import_name = target.import_name
+        self._torch_state = torch_state.without(torch_state.current(), "number of threads")  # as the kernel sees it
+        self._compares_globals = settings.inherit
         if not settings.isolate:
             self._run_in_this_process("isolate=False was given")
 
     def __enter__(self) -> "Executor":
         # Threads spin while they wait for each other: beside busy ranks, two judge ten times slower than one.
-        self._threads_before = torch.get_num_threads()
-        torch.set_num_threads(1)
+        self._state_before = torch_state.current()
+        torch_state.apply({**torch_state.STANDARD, "number of threads": 1})
         return self
 
     def __exit__(self, *_: object) -> None:
-        torch.set_num_threads(self._threads_before)
+        torch_state.apply(self._state_before)
         self.restart()
 
     def restart(self) -> None:
@@ -86,12 +93,16 @@ class Executor:
                 self._in_process.guard_fronts = False
             return self.ask(procedure, case, arguments, conditions, may_compile)
         self.passes += replies[0].passes
+        for setting in (name for reply in replies for name in reply.changed_settings):
+            self._note(f"The kernel changed torch's {setting} and did not restore it.")
         return [reply.value for reply in replies]
 
     def _replies(self, request: Request, may_compile: bool, allowance: float) -> list[Reply]:
         case = request.case
         if isinstance(pool := self._pool(case), Worker):
-            reply = perform(pool, request)
+            with torch_state.applied(self._torch_state):
+                reply = perform(pool, request)
+                self._torch_state = torch_state.current()
             if reply.failure or reply.refusal:
                 raise reply.failure or Unsupported(reply.refusal)
             return [decode(encode(reply))]  # on the CPU, as from a worker
@@ -109,10 +120,13 @@ class Executor:
         key, pauses = (case.ranks, case.subgroup), list(_PAUSES)
         while self._in_process is None and (key not in self._pools or self._pools[key].closed):
             try:
-                self._shipment = self._shipment or Shipment.of(self.target, self._import_name)
+                inherited = self._torch_state if self.settings.inherit else None
+                self._shipment = self._shipment or Shipment.of(self.target, self._import_name, inherited)
                 self._pools[key] = Pool(self.declaration, self._shipment, self.device, *key, self._guard_fronts)
                 if self.device != "cpu" and (backend := self._pools[key].backend):
                     self._note(_ON_GPUS[backend])
+                if self._compares_globals:
+                    self._compare_globals(self._pools[key], self._shipment)
             except NoDevice as error:
                 if not pauses:
                     raise UsageError(
@@ -126,16 +140,28 @@ class Executor:
                 self._shipment = self._import_name = None
         return self._in_process or self._pools[key]
 
+    def _compare_globals(self, pool: Pool, shipment: Shipment) -> None:
+        """Gives up the workers if they would verify something other than what the caller has patched together."""
+        if changed := differing(globals_read(self.declaration), pool.globals):
+            # A value that differs between any two imports, such as a rank or a temporary folder, is no patch.
+            alone = dataclasses.replace(self.declaration, partition=None, mesh=None)
+            with contextlib.closing(Pool(alone, shipment, self.device, 1, False, self._guard_fronts)) as other:
+                changed = [name for name in changed if other.globals.get(name) == pool.globals[name]]
+        self._compares_globals = False
+        if changed:
+            self.restart()
+            self._run_in_this_process(
+                f"{changed[0]} has changed since its import, and a worker would not see that",
+                "Make the change in the declaration's `context`, or through an environment variable",
+            )
+
     def _note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
 
-    def _run_in_this_process(self, reason: str) -> None:
+    def _run_in_this_process(self, reason: str, remedy: str = _MAKE_IT_IMPORTABLE) -> None:
         if self.declaration.partition is not None:
-            raise UsageError(
-                f"{self.target.name} needs a process for each rank, but {reason}. Define it at the top level of a "
-                "file that can be imported, and leave isolate on"
-            )
+            raise UsageError(f"{self.target.name} needs a process for each rank, but {reason}. {remedy}")
         self.notes.append(f"Ran in the calling process, because {reason}. A crash or a hang would have ended the run.")
         device = torch.empty(0, device=self.device).device
         self._in_process = Worker(self.declaration, device)

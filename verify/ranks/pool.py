@@ -16,6 +16,7 @@ from ..spec.declaration import Declaration
 from ..spec.discovery import BUILT_IN
 from ..spec.signature import keywords_of
 from ..stacks import places_in_dump
+from .kernel_globals import Globals
 from .requests import HARNESS, Reply, Request
 from .server import ServerLost, WorkerHandle, ask_hosts, shared_server
 from .shipping import Assignment, Shipment, Unshippable
@@ -45,6 +46,7 @@ class Pool:
         self._everyone: list[WorkerHandle] = []
         self._requests = 0
         self.backend: str | None = None
+        self.globals: Globals = {}  # that the kernel reads, as rank 0 imported them
         self.closed = False
         self.compiled: set[Any] = set()  # the sizes that these processes have seen
         self._given_token: str | None = None  # of the inputs that they hold
@@ -73,7 +75,7 @@ class Pool:
                 self._everyone.append(worker := host.fork())
                 with contextlib.suppress(OSError):  # a dead worker is noticed below
                     worker.connection.send_bytes(encode(job._replace(world_rank=rank)))
-            self.backend = self._collect(self._everyone, _START)[members[0]].value
+            self.backend, self.globals = self._collect(self._everyone, _START)[members[0]].value
         except BaseException as error:
             self.close()
             if isinstance(error, CallFailed) and error.kind == "no_device":

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,6 +53,7 @@ class Reply:
     failure: CallFailed | None = None
     passes: int = 0  # forwards and backwards
     snapshot: Snapshot | None = None  # what it asked of the other ranks
+    changed_settings: Collection[str] = ()  # of torch's, by the kernel so far
 
 
 def perform(worker: Worker, request: Request) -> Reply:
@@ -60,7 +61,7 @@ def perform(worker: Worker, request: Request) -> Reply:
     try:
         worker.begin(request.conditions.given)
         value = request.procedure(worker, request.case, **request.arguments)
-        return Reply(value, passes=worker.passes)
+        return Reply(value, passes=worker.passes, changed_settings=sorted(worker.changed_settings))
     except Unsupported as refusal:
         return Reply(refusal=str(refusal) or "no reason given")
     except BrokenContract as error:

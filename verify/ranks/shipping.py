@@ -7,7 +7,6 @@ import marshal
 import os
 import pickle
 import sys
-import sysconfig
 import types
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,8 +17,11 @@ import cloudpickle
 import torch
 
 from ..spec.declaration import Declaration
-from ..spec.discovery import Target, import_quietly
+from ..spec.discovery import Target
 from ..spec.marker import MARKER
+from ..spec.quiet_import import import_quietly, running_line
+from ..worker import torch_state
+from .kernel_globals import INSTALLED
 from .torchrun.launch import Launch
 from .torchrun.world import current_world
 
@@ -39,19 +41,25 @@ class Shipment:
     folder: str
     environment: Mapping[str, str]
     at_launch: Mapping[str, str] | None  # the environment that torchrun gave the driver
+    last_line: int | None  # that the driver has come to in the kernel's file, if it is still importing that
+    inherited: torch_state.State | None  # the caller's, if the kernel must see what that has changed
 
     @classmethod
-    def of(cls, target: Target, by_name: tuple[str, str] | None) -> "Shipment":
+    def of(
+        cls, target: Target, by_name: tuple[str, str] | None, inherited: torch_state.State | None = None
+    ) -> "Shipment":
         """Packs the kernel with this process's state. Raises `Unshippable` if it has no name and cannot be pickled."""
         try:
             by_value = None if by_name else _by_value(target.function)
         except Exception as error:
             raise Unshippable(f"{type(error).__name__}: {error}") from error
-        installed = tuple(sysconfig.get_paths()[part] for part in ("stdlib", "purelib", "platlib"))
         files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
-        local = {name: file for name, file in files.items() if isinstance(file, str) and not file.startswith(installed)}
+        local = {name: file for name, file in files.items() if isinstance(file, str) and not file.startswith(INSTALLED)}
         at_launch = world.environment if (world := current_world()) else None
-        return cls(by_name, by_value, local, list(sys.path), os.getcwd(), dict(os.environ), at_launch)
+        last_line = running_line(by_name[0]) if by_name else None
+        return cls(
+            by_name, by_value, local, list(sys.path), os.getcwd(), dict(os.environ), at_launch, last_line, inherited
+        )
 
     def apply_environment(self) -> None:
         """Gives this process the driver's environment, working folder and import path.
@@ -71,9 +79,11 @@ class Shipment:
     def load(self) -> Declaration:
         """Imports or unpickles the kernel, and returns its declaration."""
         if self.by_name:
-            function = getattr(import_quietly(self.by_name[0]), self.by_name[1])
+            function = getattr(import_quietly(*self.by_name, self.last_line), self.by_name[1])
         else:
             function = pickle.loads(self.by_value or b"")
+        # Each rank has a device of its own, and each request says how many threads it gets.
+        torch_state.apply(torch_state.without(self.inherited or {}, "default device", "number of threads", "grad mode"))
         return getattr(function, MARKER)
 
 

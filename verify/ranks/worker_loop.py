@@ -21,6 +21,7 @@ from ..worker.device import release_gpu_memory
 from ..worker.state import Worker
 from ..worker.torch_errors import recognise
 from .groups import join
+from .kernel_globals import globals_read
 from .many_ranks import is_many
 from .requests import Reply, perform
 from .shipping import Assignment
@@ -40,6 +41,7 @@ def main(connection: Connection, journal: Journal, stacks: int) -> None:
     torch._functorch.config.donated_buffer = False  # or a compiled kernel refuses a second backward
     try:
         worker, tracer = _prepare(job, journal)
+        read = globals_read(worker.declaration) if worker and job.rank == 0 and job.shipment.inherited else {}
     except NoDevice as error:
         send(connection, Reply(failure=CallFailed("no_device", str(error))))
         return
@@ -47,7 +49,7 @@ def main(connection: Connection, journal: Journal, stacks: int) -> None:
         failure = CallFailed("exception", str(error), traceback.format_exc(), error_type=type(error).__name__)
         send(connection, Reply(failure=dataclasses.replace(failure, torch_error=recognise(error))))
         return
-    send(connection, Reply(tracer and tracer.backend))
+    send(connection, Reply((tracer and tracer.backend, read)))
     while worker is None:
         signal.pause()
     while True:

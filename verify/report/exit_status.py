@@ -18,5 +18,5 @@ def exit_status(reports: Sequence[KernelReport]) -> int:
         return FAILED
     if any(report.interrupted and not report.fuzz for report in reports):
         return INTERRUPTED
-    unchecked = [report for report in reports if report.verdict == "skipped"]
-    return NOT_CHECKED if len(unchecked) == len(reports) or any(report.device for report in unchecked) else OK
+    none_ran = all(report.verdict == "skipped" for report in reports)
+    return NOT_CHECKED if none_ran or any(report.unchecked for report in reports) else OK

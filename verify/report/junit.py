@@ -55,7 +55,7 @@ def _suite(report: KernelReport) -> Element:
 
 
 def _tests(report: KernelReport) -> Iterator[_Test]:
-    """Yields a kernel's test cases: its checks, then its rounding, refusals and interruption."""
+    """Yields a kernel's test cases: its checks, then its rounding, refusals, completeness and interruption."""
 
     def about(name: str, outcome: str | None, failure: Failure, message: str) -> _Test:
         return _Test(name, outcome, message, "\n".join(failure_lines(report, failure, verbose=True)))
@@ -76,5 +76,7 @@ def _tests(report: KernelReport) -> Iterator[_Test]:
     if report.refused:
         reasons = "\n".join(f"{cases(count)}: {why}" for why, count in report.refused.most_common())
         yield _Test("refused cases", "skipped", f"the kernel refused {cases(report.refused.total())}", reasons)
+    if missing := [x.message for x in report.missing if x.kind != "interrupted"]:
+        yield _Test("completeness", "error" if report.unchecked else "skipped", f"incomplete: {'; '.join(missing)}")
     if report.interrupted and not report.fuzz:
         yield _Test("remaining cases", "error", "the run was interrupted")

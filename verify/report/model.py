@@ -1,7 +1,7 @@
 """What a run found, as objects and as JSON, and the observer that is told of it. Importing this needs no torch."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,10 @@ if TYPE_CHECKING:
     from .error_map import ErrorMap
 
 NOT_REPRODUCED = "it did not show again in new processes: a race, or state from earlier calls"
+_REMEDIES = {
+    "refused": "State what it supports in `sizes`, `dtypes` or `where`",
+    "look_alike": "Rename the parameter, or fix the option's value in `options`",
+}
 
 
 class Detail(str):
@@ -88,6 +92,43 @@ class Workload:
         return vars(self) | {"case": self.case.to_json()}
 
 
+@dataclass(frozen=True)
+class Shortfall:
+    """One reason why too little was checked for a pass."""
+
+    kind: str  # refused, uninformative, where, interrupted, values_skipped, all_known, known or look_alike
+    declared: bool = False  # the declaration itself is the reason
+    cases: int = 0  # that could show whether the values are right
+    tried: int = 0
+    sizes: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # that hardly varied: the least and the largest
+    parameters: Mapping[str, str] = field(default_factory=dict)  # each with the keyword that it looks like
+
+    @property
+    def problem(self) -> str:
+        """What is missing, in words."""
+        stuck = [f"{name} {f'= {low}' if low == high else f'<= {high}'}" for name, (low, high) in self.sizes.items()]
+        few = f"{self.cases} of {self.tried} cases" + (f", all with {' and '.join(stuck)}" if stuck else "")
+        pairs = ", ".join(f"{name} looks like {meant}" for name, meant in self.parameters.items())
+        return {
+            "refused": f"it refused all but {few}",
+            "uninformative": f"right could be told from wrong on only {few}",
+            "where": f"the declaration left only {self.cases} of the planned cases",
+            "interrupted": "the run was interrupted",
+            "values_skipped": "its values were never judged, as `skip` names that check",
+            "all_known": "no value could have failed, as `known` excuses every case",
+            "known": f"a known bug showed on all but {few}",
+            "look_alike": f"only kernvet's own names are passed, and {pairs}",
+        }[self.kind]
+
+    @property
+    def message(self) -> str:
+        """The problem, and what to do about it where that is not plain."""
+        return f"{self.problem}. {_REMEDIES[self.kind]}" if self.kind in _REMEDIES else self.problem
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"message": self.message}
+
+
 @dataclass
 class KernelReport:
     """What verifying one kernel found. `cases` counts those that were judged and could have failed."""
@@ -121,13 +162,20 @@ class KernelReport:
     fuzz: bool = False
     interrupted: bool = False
     seconds: float = 0.0
+    missing: list[Shortfall] = field(default_factory=list)  # why it is incomplete
+    # Phrases for the report's one line, by kind: options, options_off, dtypes, sizes, results, checks, or any other.
+    not_reached: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def verdict(self) -> str:
-        """One of pass, imprecise, fail and skipped."""
+        """One of pass, imprecise, incomplete, fail and skipped."""
         if self.failures:
             return "fail"
-        return "skipped" if self.skipped else "imprecise" if self.rounds else "pass"
+        if self.skipped:
+            return "skipped"
+        if self.missing and not (self.strict and self.rounds):
+            return "incomplete"
+        return "imprecise" if self.rounds else "pass"
 
     @property
     def faults(self) -> list[Failure]:
@@ -138,6 +186,13 @@ class KernelReport:
     def failed(self) -> bool:
         """Whether the kernel fails the run, as an imprecise one does under `strict`."""
         return self.verdict == "fail" or (self.strict and self.verdict == "imprecise")
+
+    @property
+    def unchecked(self) -> bool:
+        """Whether it is an error that so little was checked. A declared shortfall is one only under `strict`."""
+        if self.verdict == "incomplete":
+            return self.strict or not all(shortfall.declared for shortfall in self.missing)
+        return self.verdict == "skipped" and self.device is not None
 
     def count(self, case: "Case") -> None:
         """Adds a judged case to the counts."""
@@ -162,6 +217,7 @@ class KernelReport:
             "failures": [failure.to_json() for failure in self.failures],
             "known": [failure.to_json() for failure in self.known],
             "seconds": round(self.seconds, 3),
+            "missing": [shortfall.to_json() for shortfall in self.missing],
         }
 
 

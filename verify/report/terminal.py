@@ -14,7 +14,7 @@ from . import wording
 from .model import Failure, KernelReport, Observer
 
 _RED, _YELLOW = "bold red", "bold yellow"
-_STYLES = {"pass": "bold green", "imprecise": _YELLOW, "fail": _RED, "skipped": "dim"}
+_STYLES = {"pass": "bold green", "imprecise": _YELLOW, "incomplete": _YELLOW, "fail": _RED, "skipped": "dim"}
 _SHORT_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 _SECONDS_BETWEEN_LINES = 15
 

@@ -18,6 +18,7 @@ class Verdict(NamedTuple):
 # In the order in which they are counted. A new verdict also needs a colour, in terminal.py and in report.css.
 VERDICTS = {
     "fail": Verdict("failed", "see above"),
+    "incomplete": Verdict("incomplete", "nothing failed, but too little was checked for a pass"),
     "imprecise": Verdict("imprecise", "right, but it rounds more than it declares; a failure only with --strict"),
     "pass": Verdict("passed", "right on every case that ran, to within expected rounding"),
     "skipped": Verdict("skipped", "not checked, so not passed"),
@@ -91,7 +92,7 @@ def _labelled(parts: Iterable[tuple[str, str]]) -> list[str]:
 
 
 def verdict_lines(report: KernelReport) -> list[str]:
-    """Returns the verdict and whatever qualifies it. That is one or two lines, and two more for an imprecise kernel."""
+    """Returns the verdict and whatever qualifies it. A pass takes at most two lines."""
     line = f"{report.name}: {report.verdict} ({_extent(report)})"
     if report.verdict == "skipped":
         return [_one_line(". ".join([line, *qualifiers(report)]))]
@@ -113,18 +114,18 @@ def _extent(report: KernelReport) -> str:
 
 
 def _under_verdict(report: KernelReport) -> list[str]:
-    lines: list[str] = []
-    if report.verdict == "imprecise" and not (report.strict and report.imprecision):  # that is shown as a failure
+    lines = [f"  {line}" for line in missing_lines(report)]
+    if report.rounds and not report.failures and not (report.strict and report.imprecision):  # or it is a failure
         example = report.imprecision
         advice = [("Cause", example.cause), (_DECLARE, example.declaration)] if example else []
         lines += map(printable, _labelled(advice or [("Cause", _needed_rounds(report))]))
-    if sentences := qualifiers(report):
+    if sentences := [*qualifiers(report), *not_reached(report)]:
         lines.append(f"  {_one_line('. '.join(sentences))}.")
     return lines
 
 
 def qualifiers(report: KernelReport) -> list[str]:
-    """Returns a short sentence for each thing that limits the verdict. What a run did not reach belongs here."""
+    """Returns a short sentence for each thing that limits the verdict."""
     if report.device is None:
         return []
     sentences = [f"Check {name} is skipped: {why}" for name, why in report.skipped_checks.items()]
@@ -138,6 +139,25 @@ def qualifiers(report: KernelReport) -> list[str]:
         sentences.append(f"Refused {cases(report.refused.total())}: {_short(reason)}{rest}")
     sentences += [note for note in report.notes if not isinstance(note, Detail)]
     return [sentence.rstrip(".") for sentence in sentences]
+
+
+def missing_lines(report: KernelReport) -> list[str]:
+    """Returns a line for each reason why the kernel is incomplete."""
+    is_warning = report.verdict == "incomplete" and not report.unchecked
+    label = "Missing (an error with --strict)" if is_warning else "Missing"
+    return [printable(f"{label}: {shortfall.message}.") for shortfall in report.missing]
+
+
+def incomplete_warning(report: KernelReport) -> str:
+    """Returns the warning about a kernel that only its own declaration keeps from passing."""
+    return f"{report.name} is incomplete: {'; '.join(shortfall.message for shortfall in report.missing)}"
+
+
+def not_reached(report: KernelReport) -> list[str]:
+    """Returns one sentence on all that no case reached, or none if there is nothing to say."""
+    forms = {"options_off": "{} off", "checks": "checks {}"}
+    parts = [forms.get(kind, "{}").format(", ".join(names)) for kind, names in report.not_reached.items()]
+    return [f"Not reached: {'; '.join(parts)}"] if parts else []
 
 
 def shown_as_failures(report: KernelReport, verbose: bool) -> list[Failure]:
@@ -193,7 +213,7 @@ def extra_work(report: KernelReport) -> list[str]:
 
 def gaps(report: KernelReport) -> list[str]:
     """Says what the run left out and why, and ends with its notes."""
-    lines = []
+    lines = [*missing_lines(report), *(f"{sentence}." for sentence in not_reached(report))]
     if report.not_run:
         lines.append("Not run: " + "; ".join(f"{name} ({why})" for name, why in report.not_run.items()) + ".")
     if report.uninformative:
@@ -213,6 +233,7 @@ def table_notes(report: KernelReport) -> str:
         checks = ", ".join(dict.fromkeys(failure.check for failure in report.failures))
         return f"{checks}: {cases(report.failed_cases)} failed"
     parts = [report.skipped] if report.skipped else []
+    parts += [x.problem for x in report.missing if x.kind != "interrupted"]
     if report.rounds:
         parts.append(_needed_rounds(report))
     if report.known:

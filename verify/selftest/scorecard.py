@@ -122,8 +122,10 @@ def score_kernel(name: str, seed: int, folder: str) -> Score:
     if report.interrupted:
         raise KeyboardInterrupt
     first = _first_failure(report)
-    finding = (first.cause or first.symptom) if first else report.skipped or ""
-    flagged = report.failed or (fault is None and report.verdict == "skipped")
+    finding = (
+        (first.cause or first.symptom) if first else report.skipped or "; ".join(x.problem for x in report.missing)
+    )
+    flagged = report.failed or (fault is None and report.verdict in ("skipped", "incomplete"))
     named = bool(fault and fault.cause and flagged and re.search(fault.cause, finding))
     seconds = round(first.seconds, 3) if first and flagged else None
     kind, run = (fault.kind, fault.needs) if fault else (_CORRECT, "check")

@@ -11,6 +11,7 @@ from ...fixtures import Case, Space
 from ...fixtures.space import Padding
 from ..errors import UsageError
 from .convention import Convention
+from .look_alikes import meant_keyword
 from .op import Op
 from .signature import Parameters
 
@@ -59,6 +60,14 @@ class Declaration:
     def followed(self) -> list[tuple[Convention, Any]]:
         """Each of the op's conventions, with the value that the kernel follows."""
         return [(convention, self.conventions[convention.name]) for convention in self.op.conventions]
+
+    @property
+    def look_alikes(self) -> dict[str, str]:
+        """The unknown parameters that look like a keyword which the kernel neither names nor fixes, each with it."""
+        fixed_sizes = (name for name, size in self.op.size_keywords.items() if size in self.sizes)
+        settled = {*self.parameters.named, *self.options, *fixed_sizes}
+        meant = {name: meant_keyword(self.op, name) for name in self.parameters.left_alone}
+        return {name: keyword for name, keyword in meant.items() if keyword and keyword not in settled}
 
     @property
     def missing_package(self) -> str | None:

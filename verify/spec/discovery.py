@@ -13,20 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import UsageError, unknown
 from .marker import MARKER, is_kernel
+from .quiet_import import import_quietly
 
 if TYPE_CHECKING:
     from .declaration import Declaration
 
 BUILT_IN = "kernvet.kernels.declared"
-_importing: list[ModuleType | str] = []
-
-
-class _ReachedCheck(BaseException):
-    """A file that is being searched for kernels has come to a `check` of its own."""
-
-    def __init__(self) -> None:
-        name = _importing[-1]
-        self.module = sys.modules[name] if isinstance(name, str) else name
 
 
 @dataclass(frozen=True)
@@ -89,11 +81,11 @@ def resolve(text: str) -> list[Target]:
     place, _, name = text.rpartition(":") if ":" in text and not os.path.isfile(text) else (text, "", "")
     place = place.removesuffix(":")  # pytest's file.py::name
     if place.endswith(".py") or os.sep in place:
-        module = _from_file(Path(place))
+        module = _from_file(Path(place), name)
     elif not name and (matches := [target for target in built_in() if target.name == text]):
         return matches
     else:
-        module = _from_module(place, bare=not name)
+        module = _from_module(place, name)
     targets = _kernels_of(module)
     if name and hasattr(module, name):
         return [Target(name, Target.of(getattr(module, name)).function, module)]
@@ -119,17 +111,17 @@ def _kernels_of(module: ModuleType) -> list[Target]:
     ]
 
 
-def _from_module(name: str, bare: bool) -> ModuleType:
+def _from_module(name: str, wanted: str) -> ModuleType:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     if not all(part.isidentifier() for part in name.split(".")) or not importlib.util.find_spec(name.partition(".")[0]):
-        if bare:
+        if not wanted:
             raise unknown("file, module or built-in kernel", name, (target.name for target in built_in()))
         raise UsageError(f"there is no module {name!r}; give a file as {name}.py")
-    return _reporting_errors(name, name)
+    return _reporting_errors(name, name, wanted)
 
 
-def _from_file(path: Path) -> ModuleType:
+def _from_file(path: Path, wanted: str) -> ModuleType:
     if not path.is_file():
         raise UsageError(f"{path} is a folder; name a Python file in it" if path.is_dir() else f"{path}: no such file")
     if path.suffix != ".py":
@@ -141,47 +133,22 @@ def _from_file(path: Path) -> ModuleType:
     for folder in {str(root)} - set(sys.path):
         sys.path.insert(0, folder)
     if len(parts) > 1:  # relative imports need its package
-        return _reporting_errors(str(path), ".".join(parts).removesuffix(".__init__"))
+        return _reporting_errors(str(path), ".".join(parts).removesuffix(".__init__"), wanted)
     name = file.stem.replace(".", "_")
     while name in sys.modules or name in sys.stdlib_module_names:
         if getattr(sys.modules.get(name), "__file__", None) == str(file):
             return sys.modules[name]
         name += "_"
     spec: Any = importlib.util.spec_from_file_location(name, file)
-    return _reporting_errors(str(path), importlib.util.module_from_spec(spec))
+    return _reporting_errors(str(path), importlib.util.module_from_spec(spec), wanted)
 
 
-def _reporting_errors(title: str, module: ModuleType | str) -> ModuleType:
+def _reporting_errors(title: str, module: ModuleType | str, wanted: str) -> ModuleType:
     try:
-        return import_quietly(module)
+        return import_quietly(module, wanted)
     except (Exception, SystemExit) as error:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if "importlib" not in f.filename]
         theirs = [f for f in frames if not f.filename.startswith(os.path.dirname(os.path.dirname(__file__)))]
         where = f" ({shortest_path(theirs[0].filename)}, line {theirs[0].lineno})" if theirs else ""
         cause = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
         raise UsageError(f"cannot load {title}{where}: {cause}") from error
-
-
-def import_quietly(module: ModuleType | str) -> ModuleType:
-    """Imports a module, or runs a new one, as far as its first top-level `check`, which would otherwise recurse."""
-    _importing.append(module)
-    try:
-        if isinstance(module, str):
-            return importlib.import_module(module)
-        sys.modules[module.__name__] = module
-        module.__loader__.exec_module(module)  # type: ignore[union-attr]
-        return module
-    except _ReachedCheck as stop:
-        sys.modules[stop.module.__name__] = stop.module
-        return stop.module
-    except BaseException:
-        sys.modules.pop(getattr(module, "__name__", ""), None)
-        raise
-    finally:
-        _importing.pop()
-
-
-def stop_if_importing() -> None:
-    """Ends the import of a file that is being searched for kernels."""
-    if _importing:
-        raise _ReachedCheck

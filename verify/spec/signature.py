@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import UsageError, unknown
+from .look_alikes import meant_keyword
 from .op import Op
 
 DISTRIBUTED = ("group", "mesh", "seqlens")
@@ -46,6 +47,11 @@ def read_parameters(
             )
         if p.name in known and p.kind is not _Parameter.POSITIONAL_ONLY:
             named[p.name] = None if p.default is p.empty else p.default
+        elif p.default is p.empty and (meant := meant_keyword(op, p.name)) and meant != p.name:
+            raise UsageError(
+                f"unknown parameter of {title} with no default, {p.name!r}. Did you mean {meant!r}? "
+                f"Known: {', '.join(known)}"
+            )
         elif p.default is p.empty:
             raise unknown(f"parameter of {title} with no default,", p.name, known)
         else:

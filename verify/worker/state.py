@@ -19,7 +19,7 @@ from ..spec.op import Op
 from ..spec.recent import Recent
 from ..spec.signature import keywords_of
 from ..spec.slot import Tensors
-from . import conventions
+from . import conventions, torch_state
 
 Packed = dict[str, Tensor | None]  # None stands for the bits that the case's first call gave
 
@@ -48,6 +48,7 @@ class Worker:
         self.declaration, self.device, self.rank, self.guard_fronts = declaration, device, rank, guard_fronts
         self.distributed = distributed or {}
         self.passes = 0
+        self.changed_settings: set[str] = set()  # of torch's, by a pass of the kernel
         self.accumulates = False  # gradients go through .grad, as reentrant checkpoints demand
         self.first_results: tuple[Case, Tensors] | None = None
         self._built = Recent(declaration.op, self._build, most=3)
@@ -74,9 +75,11 @@ class Worker:
         self.first_results = None
         self._built.clear()
 
+    @torch_state.applied(torch_state.STANDARD)
     def _build(self, case: Case) -> Tensors:
         return self.share(case, self.declaration.op.family.build(case, self.declaration.space()))
 
+    @torch_state.applied(torch_state.STANDARD)
     def share(self, case: Case, whole: Tensors) -> Tensors:
         """This rank's part of `whole`, on its device and in the kernel's layout."""
         sharding = Sharding(self.declaration, case, whole)
@@ -105,9 +108,11 @@ class Worker:
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:
-        """Surrounds a forward or a backward, counts it, and waits for the device."""
+        """Surrounds a forward or a backward, counts it, notes which settings it changes, and waits for the device."""
         self.passes += 1
+        before = torch_state.current()
         yield
+        self.changed_settings.update(name for name, value in torch_state.current().items() if value != before[name])
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)  # an asynchronous error belongs to this call
 
