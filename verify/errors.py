@@ -4,9 +4,10 @@ import difflib
 import enum
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .stacks import Place
+if TYPE_CHECKING:  # the pytest plugin imports this module in every run
+    from .stacks import Place
 
 
 class Unsupported(Exception):
@@ -46,7 +47,7 @@ class CallFailed(Exception):
     detail: str  # the first line of the kernel's exception, or else what happened
     stack: str = ""
     output: str | None = None
-    places: Sequence[Place] = ()
+    places: "Sequence[Place]" = ()
     error_type: str = ""  # the class of the kernel's exception, or the rule of the contract that it broke
     ranks: str = ""  # on which it happened, in words, if there are several
     torch_error: TorchError | None = None
