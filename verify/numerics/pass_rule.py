@@ -106,8 +106,8 @@ class PassRule:
         if self._rerun is None:
             cause = "some rows are far off, and the others show none of the rounding that could explain this"
             return _of(mismatches, rows, cause) if self._is_absent_in_other_rows(results, rows) else None
-        if cause := op.invariant(oracle, oracle.declaration.rounds | (ALL if terms else NONE)):
-            return _of(mismatches, rows, cause)
+        if broken := op.invariant(oracle, oracle.declaration.rounds | (ALL if terms else NONE)):
+            return _of(mismatches, rows, broken)
         if self._is_absent_on_moderate_values(self._rerun, results, terms, rows):
             cause = "it goes wrong only on such extreme values: on moderate ones it shows none of the rounding that "
             return _of(mismatches, rows, cause + "could explain this")

@@ -33,7 +33,7 @@ def sum_of_weights(oracle: Oracle, terms: frozenset[str]) -> str | None:
 def _with_ones(inputs: Tensors, channel: int) -> Tensors:
     """The inputs to change. Where keys are values too, the queries ignore that channel."""
     column = torch.tensor(channel)
-    changes = {name: inputs[name].index_fill(-1, column, 1) for name in ("v", "kv", "cmp_kv") if name in inputs}
+    changes: Tensors = {x: inputs[x].index_fill(-1, column, 1) for x in ("v", "kv", "cmp_kv") if x in inputs}
     if "v" not in inputs:
         changes["q"] = inputs["q"].index_fill(-1, column, 0)
     if "sinks" in inputs:
