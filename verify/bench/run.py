@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from ...fixtures import Case, Space
 from ...fixtures.casefiles.fields import BadField
 from ..casefiles.choose import exclusion, for_kernel
-from ..casefiles.cost import cpu_seconds, too_large
 from ..casefiles.describe import case_from, flag_fields, names_of
 from ..checks.runner import Runner
+from ..engine.cost import cpu_seconds, too_large
 from ..engine.devices import choose_device, why_not_here
 from ..engine.timing import ROUNDS, Timer, Timing
 from ..errors import CallFailed, Unsupported, UsageError, unknown

@@ -8,6 +8,7 @@ from typing import Any
 
 from ...fixtures import Case
 from ...fixtures.sampling import examples
+from ..engine.cost import too_large
 from ..engine.devices import choose_device
 from ..errors import UsageError, unknown
 from ..failures.store import load, replay_plan
@@ -18,7 +19,6 @@ from ..report.atomic import ensure_writable
 from ..settings import Settings
 from ..spec.declaration import Declaration
 from ..spec.discovery import built_in, resolve_one
-from .cost import too_large
 from .stored import known_only_to_kernel, stand_in
 
 _WORK = 2**21  # of a drawn case, which keeps it to a few MB

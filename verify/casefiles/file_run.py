@@ -11,6 +11,7 @@ from ..checks.catalogue import CHECKS
 from ..checks.finding import Finding
 from ..checks.runner import Runner
 from ..checks.trial import Trial
+from ..engine.cost import too_large
 from ..engine.run import verify_case
 from ..engine.timing import ROUNDS, Timer, Timing
 from ..errors import CallFailed, Unsupported
@@ -26,7 +27,6 @@ from ..spec.discovery import Target
 from ..spec.slot import GRAD_OUT, Tensors
 from ..worker.state import Given
 from .choose import device_for, exclusion, for_kernel
-from .cost import too_large
 from .strides import Strides, check_strides, usable_strides
 
 _ON_LARGE_CASES = ("values", "inputs_intact", "determinism", "memory")

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from ...fixtures.casefiles.fields import BadField
 from ...fixtures.casefiles.files import BadFile
+from ..engine.cost import too_large
 from ..engine.devices import choose_device
 from ..errors import UsageError
 from ..ops.catalogue import OPS
 from ..spec.discovery import Target
 from .choose import default_kernels
-from .cost import too_large
 from .describe import flag_fields
 from .file_run import FileRun, Task
 from .stored import CAPTURED, Reference, Stored, stand_in
