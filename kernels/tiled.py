@@ -17,6 +17,7 @@ from torch import Tensor
 from .autograd import with_backward
 
 Gradients = dict[str, Tensor]
+_ABSORBING = -(2.0**24)  # beside a bias below this, a float32 lse cannot hold the logarithm of a row's sum
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Problem:
     softcap: float | None = None
     cu_seqlens_q: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
+    offset: Tensor | float = 0.0  # taken off the bias of each row
 
     def but(self, **changes: Any) -> "Problem":
         return dataclasses.replace(self, **changes)
@@ -50,7 +52,25 @@ class Tiled:
 
     def __call__(self, problem: Problem) -> tuple[Tensor, Tensor]:
         """Returns `out` and `lse`, with `out` differentiable."""
-        return with_backward(self, problem, ("q", "k", "v", "bias", "sinks"))
+        inputs = ("q", "k", "v", "bias", "sinks")
+        if (offset := self.row_offset(problem)) is None:
+            return with_backward(self, problem, inputs)
+        out, lse = with_backward(self, problem.but(offset=offset), inputs)
+        return out, lse + offset.squeeze(-1)
+
+    def row_offset(self, p: Problem) -> Tensor | None:
+        """Returns the largest bias of each row that a finite one hides whole, and 0 for the other rows.
+
+        Left in the scores, it would swallow the row's sum in lse, and the backward would give every key a weight of 1.
+        """
+        if p.bias is None or p.sinks is not None or not (p.bias < _ABSORBING).any():
+            return None
+        bias = p.bias.detach().float()
+        largest = bias.new_tensor(-math.inf)
+        for keys in self.tiles(p, backward=False):
+            seen = _tile_of(bias, keys).where(self.visible(p, keys, backward=False), -math.inf)
+            largest = largest.maximum(seen.amax(-1, keepdim=True))
+        return self.shift(largest).where(largest < _ABSORBING, 0)
 
     def forward(self, p: Problem) -> tuple[Tensor, Tensor]:
         q, k, v = self.operands(p)
@@ -127,7 +147,7 @@ class Tiled:
         if p.softcap:
             tanh = (s / p.softcap).tanh()
             s, slope = p.softcap * tanh, 1 - tanh * tanh  # type: ignore[assignment]
-        return s if p.bias is None else s + _tile_of(p.bias, keys), slope
+        return s if p.bias is None else s + (_tile_of(p.bias, keys).float() - p.offset), slope
 
     def scaled_products(self, p: Problem, q: Tensor, k: Tensor) -> Tensor:
         return self.product(q, k.mT) * p.scale

@@ -14,7 +14,7 @@ from ..noise.lookalikes import CHANNELS, lookalikes, scores_vary
 from ..noise.rounding import Rounding, estimate
 from ..noise.sums import ProductNoise, add_broadcast, finish_broadcast
 from .blocks import block_elements
-from .softmax import Scores, Softmax
+from .softmax import Scores, Softmax, absorbing_offset
 
 _MIN_ROWS = 32  # in a block, so that long rows still make matrix products and not vector products
 _ALL = slice(None)
@@ -154,8 +154,10 @@ class _Problem:
         for rows, keys in spans:
             q_rows, k_seen, v_seen, copies = q[..., rows, :], k[..., keys, :], v[..., keys, :], key_copies[..., keys, :]
             bias = _block(x["bias"], rows, keys).double() if "bias" in x else None
-            scores = Scores(q_rows, k_seen, self.scale, self.softcap, bias, r)
-            soft = Softmax(scores, self._visible(x, rows, keys), sink, kv_len, r)
+            visible = self._visible(x, rows, keys)
+            offset = absorbing_offset(bias, visible) if bias is not None and sink is None else None
+            scores = Scores(q_rows, k_seen, self.scale, self.softcap, bias, r, offset)
+            soft = Softmax(scores, visible, sink, kv_len, r)
             noise = soft.noise
             factor = _block(x["kept"], rows, keys).double() / (1 - self.dropout) if self.dropout else None
             p, var_p = soft.p if factor is None else soft.p * factor, noise.after_dropout(factor)

@@ -8,14 +8,41 @@ import math
 from torch import Tensor
 
 from ..noise.rounding import Rounding
-from ..noise.softmax import SoftmaxNoise, bias_variance, cap_variances, row_sums, score_variance
+from ..noise.softmax import (
+    ABSORBING,
+    SoftmaxNoise,
+    absorbed_variance,
+    bias_variance,
+    cap_variances,
+    row_sums,
+    score_variance,
+)
+
+
+def absorbing_offset(bias: Tensor, visible: Tensor) -> Tensor | None:
+    """Returns the largest visible bias of each row in which even that absorbs scores, and 0 for the other rows.
+
+    A softmax does not depend on it, and float64 too would lose the row's sum beside it. None if there is no such row.
+    """
+    if not (bias < ABSORBING).any():
+        return None
+    largest = bias.where(visible, -math.inf).amax(-1, keepdim=True)
+    absorbs = (largest < ABSORBING) & largest.isfinite()
+    return largest.where(absorbs, 0) if absorbs.any() else None
 
 
 class Scores:
-    """`q . k`, scaled, then soft-capped, then biased."""
+    """`q . k`, scaled, then soft-capped, then biased. `offset` is taken off the bias of each row."""
 
     def __init__(
-        self, q: Tensor, k: Tensor, scale: float, softcap: float | None, bias: Tensor | None, rounding: Rounding
+        self,
+        q: Tensor,
+        k: Tensor,
+        scale: float,
+        softcap: float | None,
+        bias: Tensor | None,
+        rounding: Rounding,
+        offset: Tensor | None = None,
     ) -> None:
         scaled_q = q * scale
         s = scaled_q @ k.mT
@@ -26,10 +53,12 @@ class Scores:
             s, self._slope = softcap * tanh, 1 - tanh * tanh
             var_s, self._var_slope = cap_variances(tanh, self._slope, var_s, softcap, rounding)
         if bias is not None:
-            bias = bias.clamp(min=-1e30)  # as good as minus infinity, and its square is finite
+            if offset is not None:
+                bias, var_s = bias - offset, var_s + absorbed_variance(s, offset)
+            bias = bias.clamp(min=-1e39)  # below any float32, and its square is finite
             s = s + bias
             var_s += bias_variance(s, bias, rounding)
-        self.value, self.variance = s, var_s
+        self.value, self.variance, self.offset = s, var_s, offset
 
     def through_cap(self, ds: Tensor, var_ds: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the gradient of the scores before the cap, and its variance."""
@@ -45,6 +74,7 @@ class Softmax:
     """
 
     def __init__(self, scores: Scores, visible: Tensor, sink: Tensor | None, length: int, rounding: Rounding) -> None:
+        self._offset = scores.offset
         masked = scores.value.masked_fill(~visible, -math.inf)
         self._lse_of_keys = masked.logsumexp(-1, keepdim=True)
         self._lse = self._lse_of_keys if sink is None else self._lse_of_keys.logaddexp(sink)
@@ -58,7 +88,11 @@ class Softmax:
 
     def lse(self, includes_sink: bool) -> tuple[Tensor, Tensor]:
         """Returns each row's log-sum-exp, and its variance."""
-        return (self._lse, self.noise.var_lse) if includes_sink else (self._lse_of_keys, self.noise.var_lse_of_keys)
+        noise = self.noise
+        lse, variance = (self._lse, noise.var_lse) if includes_sink else (self._lse_of_keys, noise.var_lse_of_keys)
+        if self._offset is None:
+            return lse, variance
+        return lse + self._offset, variance + noise.of_offset(self._offset)
 
     def backward(
         self, v: Tensor, grad: Tensor, out: Tensor, var_out: Tensor, factor: Tensor | None = None

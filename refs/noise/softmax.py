@@ -13,6 +13,8 @@ OFFSET_ROUNDINGS = 4
 _SECANT = 3
 # Below this variance the secant is skipped. Derived: it would change a sigma of 0.01 by 1.5%.
 _LINEAR = 1e-4
+# A bias below this absorbs scores. Derived: from 2 ** 24 on, float32 cannot hold a difference of 1.
+ABSORBING = -(2.0**24)
 
 
 def row_sums(x: Tensor) -> Tensor:
@@ -44,6 +46,11 @@ def cap_variances(tanh: Tensor, slope: Tensor, var_s: Tensor, softcap: float, r:
 def bias_variance(biased: Tensor, bias: Tensor, r: Rounding) -> Tensor:
     """Returns the variance that adding `bias` adds to a score."""
     return (2 * r.accumulator + r.storage * r.count("scores")) * (biased * biased + bias * bias)
+
+
+def absorbed_variance(s: Tensor, offset: Tensor) -> Tensor:
+    """Returns the variance of scores that are added to a far larger `offset`: each may be lost, and no more."""
+    return s * s * (offset != 0)
 
 
 class SoftmaxNoise:
@@ -121,6 +128,11 @@ class SoftmaxNoise:
         if not (slope * slope * spread * self.terms > 4 * self.common).any():
             return None
         return (centred * slope).clamp_(-1, 1)
+
+    def of_offset(self, offset: Tensor) -> Tensor:
+        """Returns what an offset of the whole row adds to the variance of lse. The weights must not depend on it."""
+        r = self.rounding
+        return (r.accumulator * OFFSET_ROUNDINGS + r.storage * r.ranks * r.count("scores", "lse")) * offset * offset
 
     def after_dropout(self, factor: Tensor | None) -> Tensor:
         """Returns the variance of `p * factor`. The factor may itself be rounded, and so may the product."""

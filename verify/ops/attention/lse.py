@@ -6,6 +6,7 @@ from typing import Any
 from ....refs import Estimate
 
 Reference = Callable[..., dict[str, Estimate]]
+_OVERFLOWS_IN_BASE_2 = -2e38  # as where the lowest float32 hides a whole row
 
 
 def with_lse_tolerance(reference: Reference, heads_last: bool) -> Reference:
@@ -17,6 +18,6 @@ def with_lse_tolerance(reference: Reference, heads_last: bool) -> Reference:
             sink = sinks.double() if heads_last else sinks.double().view(-1, 1)
             empty = empty | (value == sink)
             value, sigma = value.where(~empty, sink), sigma.where(~empty, sigma + 1e-6 * (1 + sink.abs()))
-        return results | {"lse": Estimate(value, sigma, or_infinite=empty)}
+        return results | {"lse": Estimate(value, sigma, or_infinite=empty | (value < _OVERFLOWS_IN_BASE_2))}
 
     return judged

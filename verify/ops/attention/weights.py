@@ -9,7 +9,7 @@ from ...spec.slot import Tensors
 
 _TERMS_OF_SCORES = frozenset({"scores", "scaled_q", "lse"})
 _SLACK = 0.05  # for a difference of scores that is rounded on its way to the weight, and not to the sum
-_NO_SINK = -1e4
+_NO_SINK = -3e4  # well below a row that a bias of -1e4 hides
 
 
 def sum_of_weights(oracle: Oracle, terms: frozenset[str]) -> str | None:
