@@ -11,7 +11,7 @@ from ...refs import Estimate
 from ..spec.slot import Tensors
 from .compare import effective_rank, z_limit
 from .oracle import Oracle
-from .precision import NONE
+from .precision import ALL, NONE
 
 _GROSS = 0.2  # of a row's norm; 16-bit scores reach that only on logits past about 30
 _VANISHED = 1e-3  # of a row's norm; scores of 250 in bfloat16 move a weight by up to e^4, which is 1 in 55
@@ -76,6 +76,13 @@ def gross_rows(tight: Oracle, results: Tensors) -> dict[str, Tensor]:
 def without_rows(result: Tensor, rows: Tensor) -> Tensor:
     """A copy of a result with NaN in `rows`, which the tests here then leave out."""
     return result.reshape(len(rows), -1).masked_fill(rows.to(result.device)[:, None], torch.nan).view(result.shape)
+
+
+def lost_to_length(tight: Oracle, results: Tensors) -> list[str]:
+    """The results that are far off in most rows, where only the term that grows with a sum's length allows that."""
+    most = [name for name, rows in gross_rows(tight, results).items() if 2 * rows.sum() > len(rows)]
+    beyond = tight.mismatches(results, tight.compute(ALL - {"running"})) if most else []
+    return [found.output for found in beyond if found.output in most]
 
 
 def _clear_of_underflow(oracle: Oracle, value: Tensor) -> Tensor:
