@@ -21,10 +21,15 @@ class Frame:
     source: str = ""
 
     @property
+    def standard(self) -> bool:
+        """Whether it belongs to Python's own library."""
+        in_python = self.file.startswith((sysconfig.get_path("stdlib") + os.sep, "<frozen "))
+        return in_python and not _PACKAGES.search(self.file)
+
+    @property
     def installed(self) -> bool:
         """Whether it belongs to Python or to an installed package, rather than to the user."""
-        in_python = self.file.startswith((sysconfig.get_path("stdlib") + os.sep, "<frozen "))
-        return in_python or bool(_PACKAGES.search(self.file))
+        return self.standard or bool(_PACKAGES.search(self.file))
 
     def __str__(self) -> str:
         """Names the file from its package on if it is installed, and otherwise from the working directory."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from ...fixtures import Case
 from ...fixtures.sampling import examples
+from ...fixtures.search.narrow import steered
 from ..engine.cost import too_large
 from ..engine.devices import choose_device
 from ..errors import UsageError, unknown
@@ -104,7 +105,7 @@ def _drawn(source: str, kind: str, settings: Settings) -> tuple[Declaration, Ite
         raise unknown(f"case of {op.name}", name, models)
 
     def admitted() -> Iterator[Case]:
-        drawn = examples(op.family.strategy(space), settings.seed)
+        drawn = steered(op.family, space, examples(op.family.strategy(space), settings.seed), settings.seed)
         while case := next((x for x in itertools.islice(drawn, _MOST_REJECTIONS) if op.family.admits(space, x)), None):
             yield case
 

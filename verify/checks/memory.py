@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ from ...fixtures import Case
 from ..errors import UsageError
 from ..spec.slot import Tensors
 from ..worker.call import Call, Setup
+from ..worker.paths import quiet_profile
 from ..worker.state import Worker
 from .check import Check
 from .finding import Finding
@@ -48,8 +48,7 @@ def _measured(device: torch.device) -> Iterator[_Usage]:
         stats = torch.cuda.memory_stats(device)
         usage.peak, usage.kept = (stats[f"requested_bytes.all.{name}"] - before for name in ("peak", "current"))
         return
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+    with quiet_profile(profile_memory=True) as profile:
         yield usage
     events = (event for event in profile.kineto_results.events() if event.name() == "[memory]")
     levels = [0, *itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))]

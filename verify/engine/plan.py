@@ -6,15 +6,26 @@ from collections.abc import Iterator
 
 from ...fixtures import Case, Space
 from ...fixtures.sampling import examples
+from ...fixtures.search.ends import MACHINE, NO_CASE, TIME, Ends, Unreached
+from ...fixtures.search.narrow import steered
 from ..errors import unknown
 from ..ops.catalogue import OPS
 from ..ranks.many_ranks import ManyRanks
 from ..report.model import Detail
 from ..settings import Settings
 from ..spec.op import Op
+from .cost import too_large
+from .guide import Guide
 
 _MOST_HUGE_WORK = 2**41
 _MOST_REJECTIONS = 2000  # in a row
+# In drawn cases' worth of work. A check's is about twice that of the longest directed case of attention.
+_WORK_FOR_AN_END, _WORK_FOR_AN_END_IN_FUZZ = 2**8, 2**11
+_UNREACHED = {
+    MACHINE: "is too large for this machine",
+    TIME: "is too large to run in the time that a case may take",
+    NO_CASE: "fits no case that was found within the rest of the declaration",
+}
 
 
 class Plan:
@@ -24,6 +35,7 @@ class Plan:
         self.op, self.space, self.settings = op, space, settings
         self.notes: list[str] = []
         self.stopped_early = False  # the declaration left nothing more to draw
+        self.guide = Guide(op.family, space, settings.seed) if settings.fuzz else None
         self.draws = 0 if settings.case else settings.draws
         named = self._models() if settings.case else op.family.named(space)
         self.named = [case for case in named if op.family.admits(space, case)]
@@ -35,9 +47,22 @@ class Plan:
         if not settings.case:
             self.directed += many.cases
             self.notes += many.notes
+        if self.draws != 0 and many.rest.ranks:
+            self._add_ends(many.rest, device)
         self.huge = self._huge() if settings.huge else []
         if settings.cases is None and settings.seconds is None and not settings.fuzz:
             self.space, self.draws = many.rest, self.draws if many.rest.ranks else 0
+
+    def _add_ends(self, space: Space, device: str) -> None:
+        """Adds a case for each end of a declared size that no fixed case has."""
+        planned = [*self.named, *self.directed]
+        most = space.work * (_WORK_FOR_AN_END_IN_FUZZ if self.settings.fuzz else _WORK_FOR_AN_END)
+        ends = Ends(self.op.family, space, planned, lambda case: not too_large(self.op, case, device), most)
+        self.directed += ends.cases
+        self.notes += map(_unreached_note, ends.unreached)
+        most_ranks = space.sizes.get("ranks", [0])[-1]
+        if space.padding and not self.settings.ranks and most_ranks > max(self.space.ranks):
+            self.notes.append(f"The declared {most_ranks:,} ranks were not tried: each is a process. Ask with --ranks.")
 
     def _models(self) -> list[Case]:
         models = self.op.family.models(self.space)
@@ -81,14 +106,22 @@ class Plan:
 
     def _drawn(self) -> Iterator[Case]:
         rejections = 0
-        for case in examples(self.op.family.strategy(self.space), self.settings.seed):
-            if self.op.family.admits(self.space, case):
+        family, space, seed = self.op.family, self.space, self.settings.seed
+        for case in steered(family, space, examples(family.strategy(space), seed), seed):
+            if family.admits(space, case):
                 rejections = 0
                 yield case
+                yield from self.guide.variations(case) if self.guide else ()
             elif (rejections := rejections + 1) == _MOST_REJECTIONS:
                 self.stopped_early = True
                 self.notes.append(
                     f"Drawing stopped: the declaration rejected {rejections} cases in a row. State what you can in "
-                    "`sizes` and `options`, which steer the drawing; `where` only filters it."
+                    "`sizes` and `options`, which steer the drawing; `where` can only be searched."
                 )
                 return
+
+
+def _unreached_note(end: Unreached) -> str:
+    instead = f"; {end.tried:,} was tried instead" if end.tried else ""
+    note = f"The declared {end.size} of {end.declared:,} {_UNREACHED[end.reason]}{instead}."
+    return Detail(note) if end.reason == NO_CASE else note

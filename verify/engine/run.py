@@ -18,6 +18,7 @@ from ..report.model import KernelReport, Observer
 from ..settings import Settings
 from ..spec.discovery import Target
 from .devices import choose_device, why_not_here
+from .guide import Guide
 from .plan import Plan
 from .schedule import Schedule
 from .summary import Summary
@@ -79,9 +80,9 @@ class _Run:
                 self.observer.started(self.report, plan.total)
                 try:
                     if not self._fails_as_before():
-                        self._follow(self._with_retries(plan))
+                        self._follow(self._with_retries(plan), plan.guide)
                 finally:
-                    self.report.notes += plan.notes
+                    self.report.notes += [*plan.notes, *(plan.guide.notes() if plan.guide else ())]
         except KeyboardInterrupt:
             self.report.interrupted = True
         self.summary.conclude(plan)
@@ -148,7 +149,7 @@ class _Run:
             if self.report.uninformative > before and case.values and self.op.family.admits(self.space, again):
                 yield again
 
-    def _follow(self, cases: Iterable[Case]) -> None:
+    def _follow(self, cases: Iterable[Case], guide: Guide | None) -> None:
         for case in cases:
             trial = self._trial(case, self.schedule.is_thorough(case))
             outcome = self._examine(trial, self.schedule.checks(trial))
@@ -158,6 +159,8 @@ class _Run:
                 self.points += _POINTS.get(outcome.finding.kind, _POINTS_FOR_A_WRONG_RESULT)
             elif not outcome.refusal:
                 self.schedule.note_passed(case)
+                if guide:
+                    guide.follow(trial, outcome)
             self.history = [*self.history[-255:], case]
             self.observer.advanced(self.report)
             if self._has_failed_enough(outcome):
