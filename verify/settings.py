@@ -9,7 +9,8 @@ from typing import Any
 
 from .errors import UsageError
 
-DEFAULT_CASES = 150
+DEFAULT_CASES = 100  # after the fixed ones: the covering cases, then drawn ones
+_QUICK_CASES = 20
 DEFAULT_TIMEOUT = 60.0
 COMPILE_FACTOR = 5
 MOST_RANKS = 256
@@ -31,6 +32,7 @@ class Settings:
     isolate: bool = True
     inherit: bool = False  # the kernel must see what the caller has changed since its import
     fuzz: bool = False
+    quick: bool = False  # the quick set of built-in kernels, which gets little more than its covering cases
     failures_folder: str = ".kernvet"
 
     def __post_init__(self) -> None:
@@ -54,9 +56,15 @@ class Settings:
         return self.compile_timeout or COMPILE_FACTOR * self.timeout
 
     @property
+    def covers(self) -> bool:
+        """Whether the run gets covering cases, as a check does unless it is told which or how many to run."""
+        return self.cases is None and self.seconds is None and not self.fuzz and not self.case
+
+    @property
     def draws(self) -> int | None:
         """How many cases to draw; None for as many as time, or Ctrl-C, allows."""
-        return DEFAULT_CASES if self.cases is None and self.seconds is None and not self.fuzz else self.cases
+        usual = _QUICK_CASES if self.quick else DEFAULT_CASES
+        return usual if self.cases is None and self.seconds is None and not self.fuzz else self.cases
 
 
 def case_names(case: Any) -> tuple[str, ...]:

@@ -67,6 +67,10 @@ class Trial:
             self._runs[setup] = Run(self.whole([seen.results for seen in by_rank]), by_rank)
         return self._runs[setup]
 
+    def strided_arguments(self) -> list[tuple[str, ...]]:
+        """Names the tensors that were not contiguous on the first rank, once for each way that the calls had them."""
+        return list(dict.fromkeys(run.by_rank[0].strided for run in self._runs.values()))
+
     def run_on(self, inputs: Tensors, backward: bool = True, case: Case | None = None) -> Tensors:
         """The results for other contents of the same shapes. `case` differs from this one in its seed and values."""
         return self.runner.results_on(case or self.case, self.oracle.sharding, inputs, backward)

@@ -49,7 +49,7 @@ app = typer.Typer(
 )
 app.add_typer(case_commands.app)
 
-_QUICK_RANKS, _QUICK_CASES = "1,2,4", 100
+_QUICK_RANKS = "1,2,4"
 
 
 def _print_version(asked: bool) -> None:
@@ -86,12 +86,11 @@ def check(
     junit: Junit = None,
     html: Html = None,
 ) -> None:
-    """Verify kernels on the named cases, then on drawn ones. With no TARGET, a quick set of built-in kernels."""
+    """Verify kernels on fixed cases, then on covering ones. With no TARGET, a quick set of built-in kernels."""
     if case and (cases is not None or seconds is not None):
         raise UsageError("--case runs the cases that it names and draws none, so leave out --cases and --seconds")
-    if not targets and not everything:
+    if quick := not targets and not everything:
         ranks = ranks or (None if current_world() else _QUICK_RANKS)
-        cases = _QUICK_CASES if cases is None and seconds is None else cases
     limits = {"cases": cases, "seconds": seconds, "timeout": timeout, "compile_timeout": compile_timeout}
     files = ReportFiles(json, junit, html)
     settings = prepare(
@@ -103,6 +102,7 @@ def check(
         huge=huge,
         strict=strict,
         exitfirst=exitfirst,
+        quick=quick,
         **limits,
     )
     chosen = _kernels(targets or [])

@@ -15,6 +15,7 @@ from ..report.model import Detail
 from ..settings import Settings
 from ..spec.op import Op
 from .cost import too_large
+from .coverage import Coverage
 from .guide import Guide
 
 _MOST_HUGE_WORK = 2**41
@@ -29,13 +30,14 @@ _UNREACHED = {
 
 
 class Plan:
-    """Named cases, then directed ones, then drawn ones, then huge ones. `notes` says what had to be left out."""
+    """Named cases, then directed, covering, drawn and huge ones. `notes` says what had to be left out."""
 
     def __init__(self, op: Op, space: Space, device: str, settings: Settings) -> None:
         self.op, self.space, self.settings = op, space, settings
         self.notes: list[str] = []
         self.stopped_early = False  # the declaration left nothing more to draw
         self.guide = Guide(op.family, space, settings.seed) if settings.fuzz else None
+        self.coverage: Coverage | None = None  # set by the run, which counts its calls there
         self.draws = 0 if settings.case else settings.draws
         named = self._models() if settings.case else op.family.named(space)
         self.named = [case for case in named if op.family.admits(space, case)]
@@ -97,12 +99,20 @@ class Plan:
         endless = self.draws is None and self.settings.seconds is None
         yield from self.huge if endless else ()
         start, seconds = time.monotonic(), self.settings.seconds or float("inf")
-        drawn = itertools.islice(self._drawn(), self.draws)
+        drawn = self._covering() if self.settings.covers else itertools.islice(self._drawn(), self.draws)
         for case in itertools.chain(self.directed, drawn):
             yield case
             if time.monotonic() - start > seconds:
                 break
         yield from () if endless else self.huge
+
+    def _covering(self) -> Iterator[Case]:
+        """Yields as many covering cases as it takes, then drawn ones up to the usual number."""
+        drawn, left = self._drawn(), self.draws or 0
+        for case in self.coverage.cases(drawn) if self.coverage and left else ():
+            left -= 1
+            yield case
+        yield from itertools.islice(drawn, max(left, 0))
 
     def _drawn(self) -> Iterator[Case]:
         rejections = 0

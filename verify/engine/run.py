@@ -17,6 +17,7 @@ from ..ranks.torchrun.world import fit_ranks
 from ..report.model import KernelReport, Observer
 from ..settings import Settings
 from ..spec.discovery import Target
+from .coverage import Coverage
 from .devices import choose_device, why_not_here
 from .guide import Guide
 from .plan import Plan
@@ -77,6 +78,9 @@ class _Run:
                 self._replay(replayed)
             else:
                 plan = Plan(self.op, self.space, self.executor.device, self.settings)
+                if plan.draws != 0:
+                    plan.coverage = self.summary.coverage = Coverage(self.declaration, plan.space, self.settings.seed)
+                self.schedule.expect(plan.directed)
                 self.observer.started(self.report, plan.total)
                 try:
                     if not self._fails_as_before():

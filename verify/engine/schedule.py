@@ -1,6 +1,7 @@
 """Which checks each case of a run gets."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 from ...fixtures import Case, Space
 from ..checks.catalogue import CHECKS
@@ -11,7 +12,7 @@ from ..ranks.many_ranks import checks_for_many, is_many
 from ..spec.declaration import Known
 
 _ENOUGH_FOR_LARGE_CASES = 3  # runs of a check, after which slow cases are spared it
-_CHEAP_ON_THE_CPU = ("inputs_intact", "determinism", "memory")
+_CHEAP_ON_THE_CPU = ("inputs_intact", "determinism", "strides", "memory")
 _COSTLY_ON_A_GPU = ("history", "nan")
 
 
@@ -29,14 +30,23 @@ class Schedule:
         self.runner, self.space, self.runs = runner, space, runs
         self._passed: set[str | int] = set()  # the options and rank counts of the cases that have passed
         self._fatal: set[Known] = set()  # known bugs that have ended the workers
+        self._coming: dict[Case, set[str | int]] = {}  # the same of each small case that has yet to run
+
+    def expect(self, cases: Iterable[Case]) -> None:
+        """Notes cases that will run, so that a large one can leave the full checks to a small one."""
+        self._coming = {case: _features(case) for case in cases if self._is_small(case)}
+
+    def _is_small(self, case: Case) -> bool:
+        return self.runner.op.family.work(case) <= self.space.work
 
     def is_thorough(self, case: Case) -> bool:
-        """Whether the case gets every check in full: the first does, and the first with each option and rank count."""
-        is_new = not self._passed >= _features(case)
+        """Whether the case gets every check in full, as the first with each option and rank count does."""
+        is_new = not self._passed.union(*(() if self._is_small(case) else self._coming.values())) >= _features(case)
         return is_new and not is_many(case.ranks) and not self.runner.op.policy(case).held_alone
 
     def checks(self, trial: Trial) -> list[str]:
         case, executor = trial.case, self.runner.executor
+        self._coming.pop(case, None)
         names = [
             x for x in checks_in_turn(trial) if x == "values" or trial.declaration.known_bug(case, x) not in self._fatal
         ]

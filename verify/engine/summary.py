@@ -12,6 +12,7 @@ from ..failures.triage import Failures
 from ..report.model import Detail
 from ..spec.declaration import Declaration, Known
 from .completeness import Completeness
+from .coverage import Coverage
 from .plan import Plan
 from .workload import workload
 
@@ -25,6 +26,7 @@ class Summary:
         self.worked: list[Case] = []  # gave results, right or wrong
         self.exposures: Counter[Known] = Counter()  # cases on which a known bug could have shown
         self.completeness = Completeness(self.declaration, self.report)
+        self.coverage: Coverage | None = None  # of a run that draws cases
 
     def add(self, trial: Trial, outcome: Outcome) -> None:
         """Counts one case."""
@@ -37,6 +39,7 @@ class Summary:
         report.not_run |= outcome.not_run
         if outcome.refusal:
             report.refused[outcome.refusal] += 1
+            self._cover(trial, outcome)
             return
         findings = [*filter(None, [outcome.finding]), *(finding for _, finding in outcome.known)]
         if not any(x.check == "values" and not x.mismatches and x.case == case for x in findings):
@@ -45,12 +48,15 @@ class Summary:
             report.imprecision = self.failures.describe_imprecision(*trial.pass_rule.imprecise)
         if not findings and not trial.pass_rule.is_evidence():
             report.uninformative += 1
+            if not (case.values or trial.pass_rule.undecided or trial.pass_rule.terms):
+                self._cover(trial, outcome)  # the shape leaves no answer but zero, as a loss over one key does
             return
         if not outcome.ran:
             return
         if not findings and not trial.pass_rule.terms:
             self.precision.passed(trial.oracle)
         report.count(case)
+        self._cover(trial, outcome)
         report.failed_cases += bool(outcome.finding)
         report.checks.update(outcome.ran)
         report.repeats += trial.repeats
@@ -59,6 +65,10 @@ class Summary:
         for known, finding in outcome.known:
             self.failures.add_known(finding, known.reason, shrink=self.executor.settings.fuzz)
 
+    def _cover(self, trial: Trial, outcome: Outcome) -> None:
+        if self.coverage:
+            self.coverage.add(trial, outcome)
+
     def conclude(self, plan: Plan | None = None) -> None:
         """Adds what only the whole run can tell."""
         report, declaration = self.report, self.declaration
@@ -66,6 +76,8 @@ class Summary:
         report.notes += self.executor.notes
         self._conclude_precision()
         report.workload = workload(declaration, self.worked)
+        if self.coverage and not (report.failures and self.executor.settings.exitfirst):
+            report.combinations = self.coverage.combinations()
         raised = [x for x in report.failures if (x.kind, x.check) == ("exception", "values") and not x.case.period]
         cases = [case for failure in raised for case in self.failures.cases.get(id(failure), ())]
         for failure in raised:

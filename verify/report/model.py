@@ -129,6 +129,18 @@ class Shortfall:
         return vars(self) | {"message": self.message}
 
 
+@dataclass(frozen=True)
+class Combinations:
+    """How many pairs and triples of a call's traits the kernel received, of those that its declaration allows."""
+
+    traits: dict[str, list[str]]  # the levels of each that has several
+    pairs: int
+    possible_pairs: int
+    triples: int
+    possible_triples: int
+    missing_pairs: list[dict[str, str]]  # levels by trait
+
+
 @dataclass
 class KernelReport:
     """What verifying one kernel found. `cases` counts those that were judged and could have failed."""
@@ -154,6 +166,7 @@ class KernelReport:
     repeats: int = 0  # calls compared bit for bit with a first one
     most_repeats: int = 0  # of one case
     workload: Workload | None = None
+    combinations: Combinations | None = None
     rounds: list[str] = field(default_factory=list)  # undeclared, and needed
     imprecision: Failure | None = None  # the first case that needed them
     failures: list[Failure] = field(default_factory=list)
@@ -213,6 +226,7 @@ class KernelReport:
             "ranks": _by_number(self.ranks),
             "sizes": {name: _by_number(values) for name, values in self.sizes.items()},
             "workload": self.workload and self.workload.to_json(),
+            "combinations": self.combinations and dict(vars(self.combinations)),
             "imprecision": self.imprecision and self.imprecision.to_json(),
             "failures": [failure.to_json() for failure in self.failures],
             "known": [failure.to_json() for failure in self.known],

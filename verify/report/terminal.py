@@ -99,7 +99,8 @@ class _ProgressLine:
         """Counts a case, unless the run is `doing` something else."""
         if not doing:
             self.done += 1
-        parts = [f"case {self.done} of {self.total}" if self.total else f"case {self.done}"]
+        in_total = self.total and self.done <= self.total  # covering may take more cases than were planned
+        parts = [f"case {self.done} of {self.total}" if in_total else f"case {self.done}"]
         if report.failed_cases:
             parts.append(f"{report.failed_cases} failed")
         if doing:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from .model import NOT_REPRODUCED, Detail, Failure, KernelReport
+from .model import NOT_REPRODUCED, Combinations, Detail, Failure, KernelReport
 
 
 class Verdict(NamedTuple):
@@ -27,7 +27,7 @@ _SAVED_OUTCOMES = {"fails": "still fails", "passes": "now passes", "refused": "i
 _DECLARE = "If that is intended, declare"
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _SHORT_REASON = 100  # characters
-_MOST_REFUSALS, _MOST_EARLIER_CASES = 5, 3
+_MOST_REFUSALS, _MOST_EARLIER_CASES, _MOST_PAIRS = 5, 3, 5
 
 
 # One failure
@@ -107,6 +107,8 @@ def _extent(report: KernelReport) -> str:
     parts = [f"{judged} on {report.device}"]
     if set(report.ranks) - {1}:
         parts.append(f"{rank_list(report)} ranks")
+    if report.combinations and not report.failures:
+        parts.append(_shares(report.combinations))
     parts.append(f"{report.seconds:.0f} s")
     if report.interrupted and not report.fuzz:
         parts.append("interrupted")
@@ -203,6 +205,11 @@ def detail_lines(report: KernelReport) -> list[str]:
 def extra_work(report: KernelReport) -> list[str]:
     """Says what the run did and measured besides its cases."""
     lines = [report.workload.summary] if report.workload else []
+    if x := report.combinations:
+        lines.append(
+            f"The calls covered {_shares(x)} of their traits ({x.pairs} of {x.possible_pairs}, and {x.triples} of "
+            f"{x.possible_triples}): {', '.join(x.traits)}."
+        )
     if report.repeats:
         lines.append(f"{report.repeats} repeats were compared bit for bit, up to {report.most_repeats} of one case.")
     if report.saved:
@@ -216,6 +223,10 @@ def gaps(report: KernelReport) -> list[str]:
     lines = [*missing_lines(report), *(f"{sentence}." for sentence in not_reached(report))]
     if report.not_run:
         lines.append("Not run: " + "; ".join(f"{name} ({why})" for name, why in report.not_run.items()) + ".")
+    if report.combinations and (missing := report.combinations.missing_pairs):
+        listed = [" with ".join(f"{trait} {level}" for trait, level in pair.items()) for pair in missing[:_MOST_PAIRS]]
+        rest = len(missing) - len(listed)
+        lines.append(f"Pairs not covered: {'; '.join(listed)}{f'; and {rest} more' if rest else ''}.")
     if report.uninformative:
         lines.append(f"Not counted: {cases(report.uninformative)} that could not tell right from wrong.")
     lines += [f"Check {name} is skipped: {why}" for name, why in report.skipped_checks.items()]
@@ -287,6 +298,12 @@ def rank_list(report: KernelReport) -> str:
 def printable(text: str) -> str:
     """Spells out the control characters and lone surrogates, which XML cannot hold and a terminal would obey."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def _shares(x: Combinations) -> str:
+    """Returns "100% of pairs and 98% of triples". It rounds down, so 100% means all."""
+    counts = {"pairs": (x.pairs, x.possible_pairs), "triples": (x.triples, x.possible_triples)}
+    return " and ".join(f"{100 * part // whole}% of {name}" for name, (part, whole) in counts.items() if whole)
 
 
 def _needed_rounds(report: KernelReport) -> str:

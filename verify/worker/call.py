@@ -47,6 +47,7 @@ class Observation:
     overwrites: list[Overwrite] = field(default_factory=list)
     stray_writes: list[StrayWrite] = field(default_factory=list)
     unconnected: list[str] = field(default_factory=list)  # gradients that autograd gave as None
+    strided: tuple[str, ...] = ()  # the arguments that were not contiguous
 
 
 class Call:
@@ -175,11 +176,12 @@ def run_once(
     if first:
         worker.first_results = None
     call = Call(worker, case, setup, None if inputs is None else worker.share(case, inputs))
+    strided = tuple(name for name, x in call.tensors.items() if not x.is_contiguous())
     with worker.context():
         outputs = call.forward().results()
         in_forward = call.changed_inputs() if inspect else []
         results = call.backward().results() if backward else outputs
-    seen = Observation({}, unconnected=call.unconnected)
+    seen = Observation({}, unconnected=call.unconnected, strided=strided)
     if inspect:
         in_backward = [name for name in call.changed_inputs() if name not in in_forward]
         in_backward += [name for name, x in outputs.items() if not same_bits(x, results[name])]
