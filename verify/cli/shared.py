@@ -1,6 +1,7 @@
 """What the commands share: their flags, and how they run kernels, report and exit. Importing it needs no torch."""
 
 import contextlib
+import gc
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
@@ -11,7 +12,7 @@ from ..ranks.server import shared_server
 from ..report.exit_status import exit_status
 from ..report.files import ReportFiles
 from ..report.model import KernelReport
-from ..settings import COMPILE_FACTOR, DEFAULT_CASES, Settings, rank_counts
+from ..settings import COMPILE_FACTOR, Settings, rank_counts
 from ..spec.discovery import Target
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ TARGET_HELP = "file.py, file.py:name, module:name or a built-in kernel's name."
 
 Cases = Annotated[
     int | None,
-    typer.Option(metavar="N", help=f"Cases to draw per kernel, after the fixed ones. check draws {DEFAULT_CASES}."),
+    typer.Option(metavar="N", help="Cases to draw per kernel, after the fixed ones, instead of covering ones."),
 ]
 Seconds = Annotated[float | None, typer.Option(metavar="N", help="Draw for this long per kernel instead.")]
 CaseNames = Annotated[
@@ -68,17 +69,24 @@ def prepare(files: ReportFiles, ranks: str | None = None, **flags: Any) -> Setti
 def verify_and_exit(
     targets: Sequence[Target], settings: Settings, files: ReportFiles, verbose: bool, replayed: Sequence["Case"] = ()
 ) -> NoReturn:
-    """Verifies each kernel in turn and exits with the run's status. Reports what it has even if a kernel raises."""
+    """Verifies each kernel and exits with the run's status. Reports what it has even if a kernel raises."""
+    from ..engine.both_ends import has_room_for_two, verify_from_both_ends
     from ..engine.run import verify
     from ..report.terminal import Live, console, print_closing
 
+    gc.freeze()  # or every full collection would walk through all of torch's objects
     reports: list[KernelReport] = []
     try:
         with contextlib.closing(Live(console(), verbose)) as live:
-            for target in targets:
-                reports.append(verify(target, settings, live, replayed))
-                if reports[-1].interrupted:
-                    break
+            if settings.quick and has_room_for_two(targets, settings):  # other people's kernels may not bear company
+                run = verify_from_both_ends(targets, settings, live)
+            else:
+                run = (verify(target, settings, live, replayed) for target in targets)
+            with contextlib.closing(run):
+                for report in run:
+                    reports.append(report)
+                    if report.interrupted:
+                        break
     finally:
         if reports:
             print_closing(console(), reports, len(targets), verbose)
