@@ -151,6 +151,13 @@ def test_the_seed_decides_the_covering_cases():
     assert first == again and not set(first) & set(other)
 
 
+def test_the_quick_set_is_spared_only_the_largest_fixed_case():
+    declaration = Target.of(declared.sdpa_math).declaration
+    space = declaration.space(work=2**24)
+    full, quick = (Plan(declaration.op, space, "cpu", Settings(quick=x)).directed for x in (False, True))
+    assert [case.q_len for case in full if case not in quick] == [4100]
+
+
 def test_an_explicit_number_of_cases_is_drawn_and_measured(small, attend):
     function = kernel("attention", **small, backward=False)(lambda q, k, v: attend(q, k, v)[0])
     one, three = (check(function, cases=n, isolate=False) for n in (1, 3))

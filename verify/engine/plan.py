@@ -19,6 +19,7 @@ from .coverage import Coverage
 from .guide import Guide
 
 _MOST_HUGE_WORK = 2**41
+_LARGEST_QUICK_CASE = 64  # times the size of a drawn one; a larger one takes a CPU seconds
 _MOST_REJECTIONS = 2000  # in a row
 # In drawn cases' worth of work. A check's is about twice that of the longest directed case of attention.
 _WORK_FOR_AN_END, _WORK_FOR_AN_END_IN_FUZZ = 2**8, 2**11
@@ -46,6 +47,8 @@ class Plan:
             self.notes.append(note if settings.case else Detail(note))  # with --case, the user asked for them
         many = ManyRanks(op, space, device)
         self.directed = op.family.directed(many.rest, device) if self.draws != 0 and many.rest.ranks else []
+        if settings.quick and device == "cpu":
+            self.directed = [x for x in self.directed if op.family.work(x) <= _LARGEST_QUICK_CASE * space.work]
         if not settings.case:
             self.directed += many.cases
             self.notes += many.notes
