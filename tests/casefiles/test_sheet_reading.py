@@ -66,6 +66,19 @@ def test_a_messy_sheet_means_what_the_clean_one_does(kind):
 
 
 @pytest.mark.parametrize(
+    ("name", "encoding"),
+    [
+        *((name, "utf-8") for name in ("Zoë Bâtî-Façônné", "ÀÉÎÕÜ çççé", "王伟")),
+        *(("Größe", encoding) for encoding in ("cp1252", "utf-16", "utf-32")),
+        ("plain", "utf-16-le"),  # with no byte order mark, it is valid UTF-8 too
+    ],
+)
+def test_a_name_is_read_as_it_was_typed(name, encoding):
+    (request,), _ = read(f"name,op,dtype,q_len,heads,head_dim\n{name},attention,bf16,8,2,64\n".encode(encoding))
+    assert request.name == name
+
+
+@pytest.mark.parametrize(
     ("old", "new", "message"),
     [
         (",8,4096", ",eight,4096", "column N1 (D) holds 'eight': it must be a whole number"),
