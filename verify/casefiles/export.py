@@ -20,6 +20,7 @@ from ..report.atomic import ensure_writable
 from ..settings import Settings
 from ..spec.declaration import Declaration
 from ..spec.discovery import built_in, resolve_one
+from ..worker.device import refusing_if_out_of_memory
 from .stored import known_only_to_kernel, stand_in
 
 _WORK = 2**21  # of a drawn case, which keeps it to a few MB
@@ -31,6 +32,7 @@ class _CannotExport(Exception):
     """The format cannot hold this case, or it is not worth holding."""
 
 
+@refusing_if_out_of_memory()
 def export(source: str, path: Path, settings: Settings, overwrite: bool) -> list[str]:
     """Writes the file, and returns the lines to print."""
     kind = path.suffix.lower().removeprefix(".")

@@ -25,6 +25,7 @@ from ..settings import Settings
 from ..spec.declaration import Declaration
 from ..spec.discovery import Target
 from ..spec.slot import GRAD_OUT, Tensors
+from ..worker.device import refusing_if_out_of_memory
 from ..worker.state import Given
 from .choose import device_for, exclusion, for_kernel
 from .strides import Strides, check_strides, usable_strides
@@ -66,6 +67,7 @@ class FileRun(contextlib.ExitStack):
 
     def __init__(self, settings: Settings, any_size: bool = False, verbose: bool = False) -> None:
         super().__init__()
+        self.enter_context(refusing_if_out_of_memory())
         self.settings, self.any_size, self.verbose, self.out = settings, any_size, verbose, console()
         self.reports: list[KernelReport] = []
         self._faults: list[KernelReport] = []

@@ -1,5 +1,6 @@
 """Verifying one kernel: the loop over its cases."""
 
+import contextlib
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
@@ -17,6 +18,7 @@ from ..ranks.torchrun.world import fit_ranks
 from ..report.model import KernelReport, Observer
 from ..settings import Settings
 from ..spec.discovery import Target
+from ..worker.device import OUT_OF_MEMORY, is_out_of_memory
 from .coverage import Coverage
 from .devices import choose_device, why_not_here
 from .guide import Guide
@@ -44,7 +46,7 @@ def verify(target: Target, settings: Settings, observer: Observer, replayed: Seq
     elif not declaration.space(settings.ranks).ranks:
         report.skipped = f"its declaration allows none of the rank counts {list(settings.ranks or ())}"
     else:
-        with Executor(target, device, settings) as executor:
+        with Executor(target, device, settings) as executor, _ending_if_out_of_memory(report):
             _Run(Runner(executor), report, observer).go(replayed)
     observer.finished(report)
     return report
@@ -55,9 +57,24 @@ def verify_case(
 ) -> None:
     """Puts one case through `checks`. Without `shrink` a failure is diagnosed as it is, and not saved."""
     run, start = _Run(runner, report, observer), time.monotonic()
-    run.one(case, checks, shrink)
-    run.summary.conclude()
+    with _ending_if_out_of_memory(report):
+        run.one(case, checks, shrink)
+        run.summary.conclude()
     report.seconds = time.monotonic() - start
+
+
+@contextlib.contextmanager
+def _ending_if_out_of_memory(report: KernelReport) -> Iterator[None]:
+    """Ends the run if an allocation of kernvet's own fails. The failures so far stand; without one it is skipped."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        if report.failures:
+            report.notes.append("Stopped early: kernvet itself ran out of memory.")
+        else:
+            report.skipped = OUT_OF_MEMORY
 
 
 class _Run:

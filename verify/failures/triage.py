@@ -14,6 +14,7 @@ from ..numerics.precision import NONE
 from ..report.error_map import ErrorMap, error_map
 from ..report.model import Failure, KernelReport
 from ..spec.slot import Tensors
+from ..worker.device import is_out_of_memory
 from .diagnosis.diagnose import diagnose
 from .diagnosis.patterns import needs, patterns
 from .shrink import Shrinker, signature
@@ -72,6 +73,10 @@ class Failures:
             smallest, failure = self._investigate(finding, earlier, larger, seconds)
         except KeyboardInterrupt:
             self._file(self.describe(finding, seconds=seconds), finding)
+            raise
+        except Exception as error:
+            if is_out_of_memory(error):
+                self._file(failure_of(finding), finding)  # without error maps, which take memory too
             raise
         if known := self.executor.declaration.known_bug(failure.case, failure.check):  # only now is the check clear
             return self.add_known(dataclasses.replace(smallest, check=failure.check), known.reason, shrink=False)
