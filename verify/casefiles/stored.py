@@ -115,7 +115,7 @@ class Reference:
         failures = Failures(Shrinker(self.runner, trial.space), report, lambda failure: None)
         if finding := trial.judge("values", self.stored.results):
             failures.add_replayed(finding)
-            report.failed_cases, report.failures[-1].declaration = 1, ""  # there is no kernel to declare
+            report.failed_cases = 1
             report.notes.append(
                 "If these results were computed with other options or conventions, state them in the metadata or "
                 "with --set, such as causal=true or layout=bhsd."

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from ...fixtures import Case
@@ -9,6 +10,7 @@ from ...fixtures.strides import bits
 from ..numerics.locations import place
 from ..numerics.precision import NONE
 from ..numerics.sharding import Sharding
+from ..spec.slot import Tensors
 from ..worker.call import Call, Setup
 from ..worker.state import Packed, Worker
 from .check import Check
@@ -60,16 +62,28 @@ def run(trial: Trial) -> Finding | None:
     by_rank = trial.ask(repeat, setup=trial.memory.plain, times=times)
     trial.repeats = times
     for number, packed in enumerate(zip(*by_rank), 1):
-        for name, x in trial.whole(packed).items():
+        again = trial.whole(packed)
+        # Numbers first: if they vary, a choice that is made from them varies for that reason.
+        for name, x in sorted(again.items(), key=lambda item: trial.op.slot(item[0]).discrete):
             if (differs := _judged(trial, name, bits(x) != bits(first[name]))).any():
                 largest = (x.double() - first[name].double())[differs].abs().max().item()
                 symptom = Varies(trial.oracle.sharding, name, differs, largest, number, times)
-                rounding_only = not trial.judge("determinism", {name: x})
-                cause = "the terms of a sum are added in an order that varies" if rounding_only else "a race"
-                return Finding(
-                    "determinism", trial.case, symptom, output=name, cause=f"{name} is not deterministic: {cause}"
-                )
+                cause = f"{name} is not deterministic: {_how_it_varies(trial, name, again)}"
+                return Finding("determinism", trial.case, symptom, output=name, cause=cause)
     return None
+
+
+def _how_it_varies(trial: Trial, name: str, again: Tensors) -> str:
+    """Tells by judging the repeat what kind of difference there is between it and the first call."""
+    first = trial.first.results
+    together = trial.op.outputs if trial.op.judge and name in trial.op.outputs else [name]
+    if trial.judge("determinism", {x: again.get(x, first[x]) for x in together if x in first}):
+        return "one call is right and another is wrong, as in a race"
+    if not trial.op.slot(name).discrete:
+        return "the terms of a sum may be added in an order that varies, as the calls differ only by rounding"
+    if torch.equal(first[name].double().sort().values, again[name].double().sort().values):
+        return "each row has the same entries in every call, in an order that varies"
+    return "ties are broken differently between calls: each is a right choice among equal or close values"
 
 
 def _judged(trial: Trial, name: str, marked: Tensor) -> Tensor:

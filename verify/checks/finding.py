@@ -38,6 +38,7 @@ class Finding:
     when: str = ""  # the condition under which it was seen, such as "in a second backward"
     cause: str = ""
     declaration: str = ""  # that would make the failure go away
+    mix_up: str = ""  # the sentence of the op's mix-up that reproduces all the results
     results: Tensors = field(default_factory=dict)
     setup: Setup | None = None  # of the one call that shows it
 

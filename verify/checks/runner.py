@@ -14,6 +14,7 @@ from ..numerics.precision import Precision
 from ..numerics.sharding import Sharding
 from ..ranks.executor import Executor
 from ..ranks.requests import Conditions
+from ..spec.amendment import amended
 from ..spec.declaration import Declaration
 from ..spec.recent import Recent
 from ..spec.slot import GRAD_OUT, Tensors
@@ -30,12 +31,14 @@ class Runner:
     `given` tensors are the inputs of their case. Without `has_kernel` only results are at hand, and nothing can run.
     """
 
-    def __init__(self, executor: Executor, given: Given | None = None, has_kernel: bool = True) -> None:
-        declaration = executor.declaration
+    def __init__(
+        self, executor: Executor, given: Given | None = None, has_kernel: bool = True, advice: str = ""
+    ) -> None:
+        declaration = amended(executor.declaration, advice)
         if given and not given.has_gradient:
             declaration = dataclasses.replace(declaration, backward=False)
         self.executor, self.declaration, self.op, self.has_kernel = executor, declaration, declaration.op, has_kernel
-        self.conditions = Conditions(given=given)
+        self.conditions = Conditions(given=given, advice=advice)
         self.unusual = (
             executor.settings.fuzz
         )  # whether checks may use inputs that many kernels do not promise to handle
@@ -47,6 +50,16 @@ class Runner:
         """A copy whose requests have other `Conditions`."""
         other = copy.copy(self)
         other.conditions = dataclasses.replace(self.conditions, **conditions)
+        return other
+
+    def amended(self, advice: str) -> "Runner":
+        """A runner for the same kernel with `advice` added to its declaration."""
+        given = self.conditions.given
+        given = given and Given(
+            given.case, given.inputs, given.has_gradient
+        )  # sent anew, as it may be encoded otherwise
+        other = Runner(self.executor, given, self.has_kernel, advice)
+        other.unusual, other.precision = self.unusual, self.precision
         return other
 
     def with_unusual_inputs(self) -> "Runner":

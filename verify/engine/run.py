@@ -27,11 +27,8 @@ from .schedule import Schedule
 from .summary import Summary
 
 WORK = {"cpu": 2**24, "cuda": 2**27}  # of a drawn case
-# `check` leaves a kernel once its failures add up to this many points: more of them would add only time.
-_MOST_POINTS = 100
-_POINTS = {"exception": 1, "contract": 5, "crash": 15, "hang": 50}
-_POINTS_FOR_A_WRONG_RESULT = 5
-_MOST_INVESTIGATIONS = 5
+_MOST_FAILURES = 5  # distinct ones, after which `check` leaves a kernel
+_MOST_LEFT_OUT = 300  # cases, after which a plan without an end has nothing else to offer
 
 
 def verify(target: Target, settings: Settings, observer: Observer, replayed: Sequence[Case] = ()) -> KernelReport:
@@ -86,7 +83,6 @@ class _Run:
         self.failures = Failures(Shrinker(runner, self.space), report, lambda x: observer.failed(report, x))
         self.summary, self.schedule = Summary(self.failures), Schedule(runner, self.space, report.checks)
         self.history: list[Case] = []
-        self.points = 0
 
     def go(self, replayed: Sequence[Case]) -> None:
         start, plan = time.monotonic(), None
@@ -171,27 +167,37 @@ class _Run:
                 yield again
 
     def _follow(self, cases: Iterable[Case], guide: Guide | None) -> None:
+        repeats, left_out = self.failures.repeats, 0
         for case in cases:
+            foregone = set() if self.settings.fuzz else repeats.foregone(case)
+            if "values" in foregone:
+                if (left_out := left_out + 1) == _MOST_LEFT_OUT:
+                    break
+                continue
             trial = self._trial(case, self.schedule.is_thorough(case))
-            outcome = self._examine(trial, self.schedule.checks(trial))
+            outcome = self._examine(trial, [x for x in self.schedule.checks(trial) if x not in foregone])
             if outcome.finding:
                 self.observer.advanced(self.report, "shrinking a failure")
                 self.failures.add(outcome.finding, self.history)
-                self.points += _POINTS.get(outcome.finding.kind, _POINTS_FOR_A_WRONG_RESULT)
             elif not outcome.refusal:
                 self.schedule.note_passed(case)
+                repeats.note_right_values(case)
                 if guide:
                     guide.follow(trial, outcome)
             self.history = [*self.history[-255:], case]
             self.observer.advanced(self.report)
             if self._has_failed_enough(outcome):
                 break
+        if left_out:
+            self.report.notes.append(
+                f"Left out {left_out} more of the cases, of a class that had failed again and again."
+            )
 
     def _has_failed_enough(self, outcome: Outcome) -> bool:
         """Whether to stop the run here."""
         if self.settings.exitfirst:
             return outcome.finding is not None
-        if self.settings.fuzz or (self.points < _MOST_POINTS and self.failures.investigations < _MOST_INVESTIGATIONS):
+        if self.settings.fuzz or len(self.report.failures) < _MOST_FAILURES:
             return False
-        self.report.notes.append(f"Stopped early, after {self.report.failed_cases} failing cases.")
+        self.report.notes.append(f"Stopped early, after {_MOST_FAILURES} distinct failures.")
         return True

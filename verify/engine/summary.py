@@ -1,5 +1,6 @@
 """From the outcomes of a kernel's cases to its report: the counts, and what only the whole run can tell."""
 
+import contextlib
 import json
 from collections import Counter
 
@@ -7,7 +8,7 @@ from ...fixtures import Case
 from ...refs import ROUNDING_TERMS
 from ..checks.examine import Outcome
 from ..checks.trial import Trial
-from ..failures.diagnosis.exclusions import excluding_declaration
+from ..failures.exclusions import advise_exclusions
 from ..failures.triage import Failures
 from ..report.model import Detail
 from ..spec.declaration import Declaration, Known
@@ -78,13 +79,9 @@ class Summary:
         report.workload = workload(declaration, self.worked)
         if self.coverage and not (report.failures and self.executor.settings.exitfirst):
             report.combinations = self.coverage.combinations()
-        raised = [x for x in report.failures if (x.kind, x.check) == ("exception", "values") and not x.case.period]
-        cases = [case for failure in raised for case in self.failures.cases.get(id(failure), ())]
-        for failure in raised:
-            own = self.failures.cases.get(id(failure), ())
-            failure.declaration = excluding_declaration(declaration, [failure.case, *own], self.worked)
-        if len(raised) > 1 and (whole := excluding_declaration(declaration, cases, self.worked)):
-            report.notes.append(f"To leave out every class of cases on which it raised, declare {whole}.")
+        if report.fuzz or not report.interrupted:  # Ctrl-C is how fuzzing ends
+            with contextlib.suppress(KeyboardInterrupt):
+                report.notes += advise_exclusions(self.failures.repeats, self.worked)
         for known, count in self.exposures.items():
             if not any(failure.known == known.reason for failure in report.known):
                 report.notes.append(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +48,7 @@ class Shrinker:
 
     runner: Runner
     space: Space
+    is_new: Callable[[Finding], bool] = bool  # false for a failure that is already reported, so as not to end in it
 
     @property
     def op(self) -> Op:
@@ -55,7 +56,7 @@ class Shrinker:
 
     def under(self, **conditions: Any) -> "Shrinker":
         """A copy whose requests have other `Conditions`."""
-        return Shrinker(self.runner.under(**conditions), self.space)
+        return dataclasses.replace(self, runner=self.runner.under(**conditions))
 
     def attempt(
         self, case: Case, check: str, fresh: bool, after: Sequence[Case] = (), every_check: bool = False
@@ -77,6 +78,8 @@ class Shrinker:
         is_known = self.runner.declaration.known_bug(finding.case, finding.check)
         for attempt in range(_TRIES_FOR_A_RACE):
             if again := self.attempt(finding.case, finding.check, fresh=attempt == 0, every_check=not is_known):
+                if again.check != finding.check and not self.is_new(again):
+                    again = self.attempt(finding.case, finding.check, fresh=False) or again
                 return Reproduction(again)
         peers = [case for case in earlier if (case.ranks, case.subgroup) == (finding.case.ranks, finding.case.subgroup)]
         peers = [
@@ -140,7 +143,7 @@ class Shrinker:
             return None
         again = self.attempt(case, finding.check, fresh)
         same = again and (again.case, again.output, signature(again)) == (case, finding.output, signature(finding))
-        return again if same else None
+        return again if again and same and self.is_new(again) else None
 
     def incidental(self, finding: Finding) -> set[str]:
         """The traits that a shrunk case has only because they make it smaller."""

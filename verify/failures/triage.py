@@ -15,12 +15,15 @@ from ..report.error_map import ErrorMap, error_map
 from ..report.model import Failure, KernelReport
 from ..spec.slot import Tensors
 from ..worker.device import is_out_of_memory
+from .advice import caution, with_tried_advice
 from .diagnosis.diagnose import diagnose
 from .diagnosis.patterns import needs, patterns
+from .repeats import Group, Repeats
 from .shrink import Shrinker, signature
 from .store import path_for, save
 
 _WIDE_ENOUGH = 256  # tokens of a heat map
+_MOST_IN_VAIN = 4  # investigations that end in a failure already reported; after them a signature is trusted
 
 
 def failure_of(finding: Finding) -> Failure:
@@ -38,10 +41,7 @@ class Failures:
     def __init__(self, shrinker: Shrinker, report: KernelReport, announce: Callable[[Failure], None]) -> None:
         self.shrinker, self.report, self.announce = shrinker, report, announce
         self.executor, self.op, self.start = shrinker.runner.executor, shrinker.op, time.monotonic()
-        self.investigations = 0
-        self.cases: dict[int, list[Case]] = {}  # by id of the failure
-        # A later finding with this signature, whose case has all that this one needed, is taken for the same bug.
-        self._seen: list[tuple[tuple[str, ...], set[str], Failure]] = []
+        self.repeats, self._in_vain = Repeats(shrinker), 0
 
     def add(self, finding: Finding, earlier: Sequence[Case], larger: Case | None = None) -> None:
         """Counts the finding towards a failure that it repeats, or investigates it as a new one.
@@ -49,8 +49,8 @@ class Failures:
         `earlier` are the cases that ran before, in case the failure depends on them. `larger` is the case that a
         saved one was shrunk from: the diagnosis needs more than a tiny case.
         """
-        if duplicate := self._duplicate(finding):
-            return self._count(duplicate, finding)
+        if group := self.repeats.of(finding) or self._presumed(finding):
+            return self._count(group, finding)
         with self._saved_meanwhile(finding):
             self._add_new(finding, earlier, larger)
 
@@ -68,32 +68,38 @@ class Failures:
 
     def _add_new(self, finding: Finding, earlier: Sequence[Case], larger: Case | None) -> None:
         seconds = time.monotonic() - self.start
-        self.investigations += 1
         try:
             smallest, failure = self._investigate(finding, earlier, larger, seconds)
         except KeyboardInterrupt:
-            self._file(self.describe(finding, seconds=seconds), finding)
+            self._file(self.describe(dataclasses.replace(finding, declaration=""), seconds=seconds))
             raise
         except Exception as error:
             if is_out_of_memory(error):
-                self._file(failure_of(finding), finding)  # without error maps, which take memory too
+                self._file(
+                    failure_of(dataclasses.replace(finding, declaration=""))
+                )  # without error maps, which take memory too
             raise
         if known := self.executor.declaration.known_bug(failure.case, failure.check):  # only now is the check clear
             return self.add_known(dataclasses.replace(smallest, check=failure.check), known.reason, shrink=False)
-        duplicate = self._duplicate(smallest) or self._same_cause(failure)
+        duplicate = self.repeats.of(smallest) or self._same_cause(failure)
+        group = duplicate or self.repeats.start(failure, smallest)
         needed = {*failure.needs, *failure.unusual} & set(needs(self.op, finding.case))
-        self._seen += [(signature(x), needed, duplicate or failure) for x in (finding, smallest)]
-        return self._count(duplicate, finding) if duplicate else self._file(failure, finding)
+        group.keys += [(signature(x), needed) for x in (finding, smallest)]
+        if duplicate:
+            self._in_vain += 1
+            return self._count(duplicate, finding)
+        group.cases.append(finding.case)
+        return self._file(failure)
 
     def add_replayed(self, finding: Finding) -> None:
         """Diagnoses a finding as it is, without shrinking or saving it."""
-        failure = self.describe(diagnose(self.shrinker, finding, finding), patterns=patterns(self.shrinker, [finding]))
+        diagnosed = with_tried_advice(self.shrinker, diagnose(self.shrinker, finding, finding), finding.case)
+        failure = self.describe(diagnosed, patterns=patterns(self.shrinker, [finding]))
         self.report.failures.append(failure)
         self.announce(failure)
 
-    def _file(self, failure: Failure, finding: Finding) -> None:
+    def _file(self, failure: Failure) -> None:
         self.report.failures.append(failure)
-        self.cases[id(failure)] = [finding.case]
         self.save(failure)
         self.announce(failure)
 
@@ -103,7 +109,7 @@ class Failures:
             failure.count += 1
             return
         seconds = time.monotonic() - self.start
-        smallest = self.shrinker.shrink(finding) if shrink else finding
+        smallest = dataclasses.replace(self.shrinker.shrink(finding) if shrink else finding, declaration="")
         failure = self.describe(smallest, shrunk=shrink, known=reason, seconds=seconds, first_case=finding.case)
         self.report.known.append(failure)
         if shrink:
@@ -115,6 +121,7 @@ class Failures:
         failure = failure_of(finding)
         failure.unusual = [*self.op.family.unusual(finding.case), *filter(None, [CHECKS[finding.check].unusual_input])]
         failure.maps = self._maps(finding)
+        failure.caution = caution(self.executor.declaration, failure.declaration)
         if shrunk:
             incidental = self.shrinker.incidental(finding)
             failure.needs = [need for need in self._needs(finding.case) if need not in incidental]
@@ -145,15 +152,18 @@ class Failures:
     def _investigate(
         self, finding: Finding, earlier: Sequence[Case], larger: Case | None, seconds: float
     ) -> tuple[Finding, Failure]:
-        again = self.shrinker.reproduce(finding, earlier)
+        shrinker = dataclasses.replace(self.shrinker, is_new=lambda x: self.repeats.of(x) is None)
+        again = shrinker.reproduce(finding, earlier)
         if again.after or not again.steady:
             check = "history" if again.after and finding.check == "values" else finding.check
-            return again.finding, self.describe(
-                again.finding, check=check, after=list(again.after), steady=again.steady, seconds=seconds
+            unsteady = dataclasses.replace(again.finding, declaration="")  # a pass would not show that it helps
+            return unsteady, self.describe(
+                unsteady, check=check, after=list(again.after), steady=again.steady, seconds=seconds
             )
-        smallest = self.shrinker.shrink(again.finding)
+        smallest = shrinker.shrink(again.finding)
         original = (larger and self.shrinker.same_failure(again.finding, larger)) or again.finding
-        smallest = diagnose(self.shrinker, smallest, original)
+        smallest = diagnose(self.shrinker, smallest, original, self.repeats.mix_ups)
+        smallest = with_tried_advice(self.shrinker, smallest, original.case)
         found = patterns(self.shrinker, [smallest, original])
         shrunk = not smallest.case.period
         failure = self.describe(smallest, shrunk, patterns=found, first_case=original.case, seconds=seconds)
@@ -168,19 +178,27 @@ class Failures:
         maps = (error_map(self.op, case, mismatch, owners) for mismatch in finding.mismatches)
         return [dataclasses.replace(heat, case=finding.case) for heat in maps if heat]
 
-    def _duplicate(self, finding: Finding) -> Failure | None:
-        key, has = signature(finding), set(needs(self.op, finding.case))
-        return next((failure for seen, needed, failure in self._seen if seen == key and needed <= has), None)
+    def _presumed(self, finding: Finding) -> Group | None:
+        """A group with the finding's signature, once looking closer has often been in vain."""
+        if self._in_vain < _MOST_IN_VAIN:
+            return None
+        return next((x for x in self.repeats.groups if any(key == signature(finding) for key, _ in x.keys)), None)
 
-    def _same_cause(self, failure: Failure) -> Failure | None:
-        return next(
-            (x for x in self.report.failures if failure.cause and (x.check, x.cause) == (failure.check, failure.cause)),
-            None,
+    def _same_cause(self, failure: Failure) -> Group | None:
+        """A group of the same check with the same cause, or with the same exception from the same place."""
+
+        def reason(x: Failure) -> str:
+            return x.cause or (x.stack if x.kind == "exception" else "")
+
+        alike = (
+            x for x in self.repeats.groups if (x.failure.check, reason(x.failure)) == (failure.check, reason(failure))
         )
+        return next(alike, None) if reason(failure) else None
 
-    def _count(self, failure: Failure, finding: Finding) -> None:
+    def _count(self, group: Group, finding: Finding) -> None:
+        failure = group.failure
         failure.count += 1
-        self.cases[id(failure)].append(finding.case)
+        self.repeats.add(group, finding)
         # A pattern such as "the last query of every tile" shows only across several tiles.
         widest = max((heat.columns.length for heat in failure.maps), default=0)
         if widest < _WIDE_ENOUGH and finding.output == failure.output:

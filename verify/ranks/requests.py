@@ -28,6 +28,7 @@ class Conditions:
     timing: bool = False  # collectives are neither held back nor delayed
     time_limit: float | None = None  # instead of the run's, as while a hang is shrunk
     given: Given | None = None
+    advice: str = ""  # keywords that are added to the declaration, to try them
 
 
 USUAL = Conditions()
@@ -59,6 +60,7 @@ class Reply:
 def perform(worker: Worker, request: Request) -> Reply:
     """Runs the request's procedure. Whatever that raises is in the reply."""
     try:
+        worker.follow(request.conditions.advice)
         worker.begin(request.conditions.given)
         value = request.procedure(worker, request.case, **request.arguments)
         return Reply(value, passes=worker.passes, changed_settings=sorted(worker.changed_settings))

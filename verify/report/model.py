@@ -33,6 +33,7 @@ class Failure:
     case: "Case"
     cause: str = ""
     declaration: str = ""  # keywords of `kernel` with which it would not fail
+    caution: str = ""  # about the declaration, such as that it only hides the failing cases
     patterns: list[str] = field(default_factory=list)  # in where the wrong elements lie
     needs: list[str] = field(default_factory=list)  # traits of the case that shrinking could not remove
     unusual: list[str] = field(default_factory=list)  # inputs that only fuzzing draws
@@ -66,6 +67,7 @@ class Failure:
             "Needs": ", ".join(need for need in self.needs if need not in self.unusual),
             "Unusual input": ", ".join(self.unusual),
             "If that is intended, declare": self.declaration,
+            "Caution": self.caution,
         }
         return [(label, text) for label, text in lines.items() if text]
 

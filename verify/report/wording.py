@@ -53,7 +53,9 @@ def failure_details(failure: Failure) -> list[tuple[str, str]]:
 
 def late_declaration(declaration: str) -> str:
     """Gives the declaration for a failure that was printed before the whole run had shown what to declare."""
-    return printable(f"  It raised on a whole class of cases. If those are not supported, declare {declaration}")
+    return printable(
+        f"  It raised on a whole class of cases. To hide those, which mends nothing, declare {declaration}"
+    )
 
 
 def _why(failure: Failure) -> list[tuple[str, str]]:
@@ -66,6 +68,7 @@ def _why(failure: Failure) -> list[tuple[str, str]]:
         ("Intermittent", "" if failure.steady else NOT_REPRODUCED),
         ("Unusual input", ", ".join(failure.unusual)),
         (_DECLARE, failure.declaration),
+        ("Caution", failure.caution),
     ]
 
 

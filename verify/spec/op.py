@@ -25,8 +25,10 @@ Oracle = Any
 class Hypothesis(NamedTuple):
     """A cause of a failure, and the declaration that would make the kernel right as it is, if there is one."""
 
-    cause: str
+    cause: str  # stated only if it is found on the first failing case as well as on the smallest
     declaration: str = ""
+    seen: str = ""  # what was measured on one case, which holds whatever the cause
+    mix_up: str = ""  # the sentence of the `MixUp` that reproduces all the results, if one does
 
 
 @dataclass(frozen=True)

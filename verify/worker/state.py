@@ -14,6 +14,7 @@ from ...fixtures import Case
 from ..errors import BrokenContract
 from ..numerics.compare import same_bits
 from ..numerics.sharding import Sharding
+from ..spec.amendment import amended
 from ..spec.declaration import Declaration
 from ..spec.op import Op
 from ..spec.recent import Recent
@@ -53,6 +54,13 @@ class Worker:
         self.first_results: tuple[Case, Tensors] | None = None
         self._built = Recent(declaration.op, self._build, most=3)
         self._given: Given | None = None  # with this rank's share
+        self._declared, self._advice = declaration, ""
+
+    def follow(self, advice: str) -> None:
+        """Adds `advice` to the kernel's own declaration, in place of any earlier advice."""
+        if advice != self._advice:
+            self.declaration, self._advice = amended(self._declared, advice), advice
+            self.forget()
 
     def begin(self, given: Given | None) -> None:
         """Starts a request, which may bring the inputs of a case."""

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ...checks.finding import Finding
 from ...checks.trial import Trial
@@ -14,12 +14,15 @@ from .hypotheses import Evidence, constant_factor, fitted_option, mix_up
 from .patterns import all_zero, among_ranks, call_order
 
 
-def diagnose(shrinker: Shrinker, smallest: Finding, original: Finding) -> Finding:
-    """`smallest` with a cause, where one can be found. A tiny case fits many, so `original` must fit too."""
+def diagnose(shrinker: Shrinker, smallest: Finding, original: Finding, besides: Sequence[str] = ()) -> Finding:
+    """`smallest` with a cause, where one can be found. A tiny case fits many, so `original` must fit too.
+
+    `besides` are the mix-ups that the kernel is known to make as well.
+    """
     if smallest.case.period:
         return smallest
     with contextlib.suppress(CallFailed, Unsupported):  # a probe that fails says nothing
-        smallest = among_ranks(shrinker, call_order(shrinker, smallest))
+        smallest = among_ranks(shrinker, call_order(shrinker, smallest), original)
         if smallest.cause or smallest.check != "values" or not smallest.mismatches:
             return smallest
         findings, op = [smallest], shrinker.op
@@ -27,23 +30,26 @@ def diagnose(shrinker: Shrinker, smallest: Finding, original: Finding) -> Findin
             findings.append(original)
         evidence = [(Trial(shrinker.runner, x.case), x) for x in findings]
         tests: list[Callable[[Evidence], Hypothesis | None]] = [
-            mix_up,
+            functools.partial(mix_up, besides=besides),
             fitted_option,
             constant_factor,
-            functools.partial(mix_up, whole=False),
+            functools.partial(mix_up, whole=False, besides=besides),
             _probed,
         ]
         if shrinker.runner.executor.device == "cpu" and not op.policy(smallest.case).affords_mix_ups_on_cpu:
             tests = [constant_factor, _probed]  # the others compute the reference again and again
         if any(op.slot(x.output or "").discrete for x in findings):
-            tests = [mix_up, _probed]
-        found = next(filter(None, (test(evidence) for test in tests)), Hypothesis(all_zero(smallest)))
-        return dataclasses.replace(smallest, cause=found.cause, declaration=found.declaration)
+            tests = [functools.partial(mix_up, besides=besides), _probed]
+        found = next(filter(None, (test(evidence) for test in tests)), Hypothesis("", seen=all_zero(smallest)))
+        cause = ": ".join(filter(None, [found.cause, found.seen]))
+        return dataclasses.replace(smallest, cause=cause, declaration=found.declaration, mix_up=found.mix_up)
     return smallest
 
 
 def _probed(evidence: Evidence) -> Hypothesis | None:
-    """What the op's probe finds. One with a declaration blames a class of inputs, so it must hold on every case."""
+    """What the op's probe finds on the smallest case. Unless it finds the same cause on the first, only what it saw."""
     by_case = (trial.op.probe(trial, finding.mismatches[0]) for trial, finding in evidence)
     found = next(by_case)
-    return found if found and (not found.declaration or all(other == found for other in by_case)) else None
+    if found is None or not found.cause or all(other and other.cause == found.cause for other in by_case):
+        return found
+    return Hypothesis("", seen=found.seen) if found.seen else None

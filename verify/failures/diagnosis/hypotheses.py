@@ -2,17 +2,26 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
 
 from ....refs import Estimate
 from ...checks.finding import Finding
 from ...checks.trial import Trial
+from ...errors import CallFailed, Unsupported
 from ...numerics.compare import compare_values, slope, tells_from_zero
 from ...numerics.precision import ALL, NONE, newton_step
-from ...spec.op import Hypothesis, MixUp
+from ...spec.op import Estimates, Hypothesis, MixUp
+from ...spec.slot import Tensors
+from .samples import small_cases
 
-Evidence = Sequence[tuple[Trial, Finding]]
+Evidence = Sequence[tuple[Trial, Finding]]  # the smallest case, then the first
+Mistakes = Callable[[Trial], Sequence[MixUp]]  # a hypothesis, as the mix-ups that it makes on any case
+_CLEARLY_BETTER = 0.5  # the share of the true reference's distance from the results that a mix-up may leave
+_DECIDING_CASES = 24
 
 
 def _terms(trial: Trial, finding: Finding) -> frozenset[str]:
@@ -31,32 +40,138 @@ def _mended(trial: Trial, finding: Finding, expected: dict[str, Estimate]) -> tu
     return (wrong - rejected) & informative if rejected else wrong, not rejected
 
 
-def _try(trial: Trial, finding: Finding, candidate: MixUp) -> tuple[set[str], bool]:
-    expected = trial.oracle.compute(_terms(trial, finding), **candidate.arguments)
-    return _mended(trial, finding, candidate.convert(expected) if candidate.convert else expected)
+def mix_ups_by_sentence(trial: Trial) -> dict[str, MixUp]:
+    return {x.sentence: x for x in trial.op.mix_ups(trial.declaration, trial.case, trial.oracle.inputs)}
 
 
-def mix_up(evidence: Evidence, whole: bool = True) -> Hypothesis | None:
-    """The first of the op's mix-ups that explains, on every case, all results if `whole`, and otherwise some."""
-    tables = [
-        {x.sentence: x for x in trial.op.mix_ups(trial.declaration, trial.case, trial.oracle.inputs)}
-        for trial, _ in evidence
-    ]
-    for sentence, candidate in tables[0].items():
-        explained = {found.output for found in evidence[0][1].mismatches}
-        for (trial, finding), table in zip(evidence, tables):
-            mended, complete = _try(trial, finding, table[sentence]) if sentence in table else (set(), False)
-            if whole and not complete:
-                break
-            if not whole and not (explained := explained & mended):
-                break
-        else:
-            if whole:
-                return Hypothesis(sentence, candidate.declaration or "")
-            in_backward = all(found.output in evidence[0][0].op.gradients for found in evidence[0][1].mismatches)
-            partial = f"{sentence} (that explains {', '.join(sorted(explained))})"
-            return Hypothesis(f"in the backward, {partial}" if in_backward else partial)
-    return None
+def mistaken(trial: Trial, terms: frozenset[str], mistakes: Sequence[MixUp]) -> Estimates:
+    """What a kernel that makes all of `mistakes` computes. Of two that change the same argument, the first counts."""
+    arguments: dict[str, object] = {}
+    conversions = []
+    for mistake in mistakes:
+        if arguments.keys().isdisjoint(mistake.arguments):
+            arguments |= mistake.arguments
+            conversions.append(mistake.convert)
+    expected = trial.oracle.compute(terms, **arguments)
+    for convert in filter(None, conversions):
+        expected = convert(expected)
+    return expected
+
+
+def _is_clearly_better(trial: Trial, finding: Finding, expected: Estimates, name: str) -> bool:
+    """Whether `expected` is much nearer to the wrong elements than the truth is, not merely noisier."""
+    if trial.op.slot(name).discrete:
+        return True
+    wrong = next(found.wrong for found in finding.mismatches if found.output == name)
+    got, sigma = finding.results[name].double().cpu(), expected[name].sigma.cpu()
+
+    def distance(estimate: Estimate) -> float:
+        value = estimate.value.cpu()
+        z = torch.where((got == value) | sigma.isinf(), 0, (got - value) / sigma).nan_to_num(1e30, 1e30, 1e30)
+        return float((z if wrong is None else z[wrong]).norm())
+
+    return distance(expected[name]) <= _CLEARLY_BETTER * distance(trial.oracle.expected(NONE)[name])
+
+
+def _observed(trial: Trial) -> tuple[Tensors, frozenset[str]]:
+    """The kernel's results on a further case, and the rounding to allow for in them."""
+    results, needed = trial.open(trial.memory.zeroed).results, trial.runner.precision.needed
+    return results, ALL if trial.oracle.mismatches(results, trial.oracle.expected(needed)) else needed
+
+
+class _Test:
+    """Tries hypotheses on the evidence, and then has them predict the kernel's results on values of another kind."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        self.evidence = [(trial, finding, _terms(trial, finding)) for trial, finding in evidence]
+
+    def explained(self, mistakes: Mistakes, whole: bool) -> set[str]:
+        """The wrong results that `mistakes` explain on every case; none if `whole` and any result is left over."""
+        explained = {found.output for found in self.evidence[0][1].mismatches}
+        told_apart = False
+        for trial, finding, terms in self.evidence:
+            if not (made := mistakes(trial)):
+                return set()
+            expected = mistaken(trial, terms, made)
+            mended, complete = _mended(trial, finding, expected)
+            explained = explained if whole else explained & mended
+            if not explained or (whole and not complete):
+                return set()
+            told_apart = told_apart or any(_is_clearly_better(trial, finding, expected, x) for x in mended)
+        if not told_apart:
+            return set()
+        refuted = self._mispredicted(mistakes)
+        return set() if whole and refuted else explained - refuted
+
+    @functools.cached_property
+    def _on_plain_values(self) -> tuple[Trial, Tensors, frozenset[str]] | None:
+        """The kernel's results on the larger case with plain values, and the rounding to allow for in them.
+
+        On special values, such as one key that takes all the weight, quite different mistakes give the same results.
+        """
+        trial = self.evidence[-1][0]
+        if not trial.case.values or trial.runner.conditions.given or not trial.runner.has_kernel:
+            return None
+        plain = trial.on(trial.case.replace(values=(), seed=trial.case.seed + 1))
+        return plain, *_observed(plain)
+
+    def _mispredicted(self, mistakes: Mistakes) -> set[str]:
+        if self._on_plain_values is None:
+            return set()
+        trial, results, terms = self._on_plain_values
+        if not (made := mistakes(trial)):
+            return set()
+        return {found.output for found in trial.oracle.mismatches(results, mistaken(trial, terms, made))}
+
+    def best(self, rivals: Mapping[str, Mistakes]) -> str | None:
+        """The hypothesis that further cases leave of those that all fit; None if they leave several that differ."""
+        left, (trial, finding, terms) = list(rivals), self.evidence[-1]
+        if len(left) > 1 and trial.runner.has_kernel and not trial.runner.conditions.given:
+            space = dataclasses.replace(trial.space, contiguous=True)
+            for case in small_cases(trial.op, space, _DECIDING_CASES, lambda x: not x.subgroup):
+                other = trial.on(case.replace(values=()))
+                if len(left) > 1 and any(rivals[x](other) for x in left):
+                    left = _predicting(other, {x: rivals[x] for x in left}) or left
+        if len(left) > 1:
+            first, *others = (mistaken(trial, terms, rivals[x](trial)) for x in left)
+            names = [name for name in finding.results if name in first]
+            if not all(first[x].value.allclose(other[x].value, equal_nan=True) for other in others for x in names):
+                return None
+        return left[0] if left else None
+
+
+def _predicting(trial: Trial, rivals: Mapping[str, Mistakes]) -> list[str]:
+    """The hypotheses that predict the kernel's results on the trial's case."""
+    try:
+        results, terms = _observed(trial)
+    except (CallFailed, Unsupported):
+        return []
+    predictions = ((name, mistaken(trial, terms, mistakes(trial))) for name, mistakes in rivals.items())
+    return [name for name, expected in predictions if not trial.oracle.mismatches(results, expected)]
+
+
+def mix_up(evidence: Evidence, whole: bool = True, besides: Sequence[str] = ()) -> Hypothesis | None:
+    """The one of the op's mix-ups that explains, on every case, all results if `whole`, and otherwise most.
+
+    The kernel is taken to make the mix-ups with the sentences `besides` as well.
+    """
+    test, table = _Test(evidence), functools.cache(mix_ups_by_sentence)
+
+    def mistakes(sentence: str, trial: Trial) -> list[MixUp]:
+        offered = table(trial)
+        return [offered[x] for x in (sentence, *besides) if x in offered] if sentence in offered else []
+
+    trial, smallest = evidence[0]
+    hypotheses = {x: functools.partial(mistakes, x) for x in table(trial) if x not in besides}
+    explained = {sentence: test.explained(hypothesis, whole) for sentence, hypothesis in hypotheses.items()}
+    most = max(map(len, explained.values()), default=0)
+    if not most or not (sentence := test.best({x: y for x, y in hypotheses.items() if len(explained[x]) == most})):
+        return None
+    if whole:
+        return Hypothesis(sentence, table(trial)[sentence].declaration or "", mix_up=sentence)
+    in_backward = all(found.output in trial.op.gradients for found in smallest.mismatches)
+    partial = f"{sentence} (that explains {', '.join(sorted(explained[sentence]))})"
+    return Hypothesis(f"in the backward, {partial}" if in_backward else partial)
 
 
 def constant_factor(evidence: Evidence) -> Hypothesis | None:
@@ -136,6 +251,5 @@ def _fitted_ratio(evidence: Evidence, option: str) -> float | None:
         ratio *= 1 + newton_step(trial.oracle, terms, name, finding.results[name], option, asked * ratio)
         if not 0.25 < ratio < 4:
             return None
-    return (
-        ratio if all(_try(t, x, MixUp("", {option: t.case.options[option] * ratio}))[1] for t, x in evidence) else None
-    )
+    explained = _Test(evidence).explained(lambda t: [MixUp("", {option: t.case.options[option] * ratio})], whole=True)
+    return ratio if explained else None

@@ -32,28 +32,30 @@ def call_order(shrinker: Shrinker, finding: Finding) -> Finding:
     return finding
 
 
-def among_ranks(shrinker: Shrinker, finding: Finding) -> Finding:
-    """Gives the finding a cause that only context parallelism has, if one fits."""
+def among_ranks(shrinker: Shrinker, finding: Finding, original: Finding) -> Finding:
+    """Gives the finding a cause that only context parallelism has, if one fits both it and the `original`."""
     if finding.cause or finding.case.ranks == 1:
         return finding
-    if finding.case.subgroup and not shrinker.same_failure(finding, finding.case.replace(subgroup=False)):
+    both = {x.case: x for x in (finding, original)}.values()
+    if all(x.case.subgroup and not shrinker.same_failure(x, x.case.replace(subgroup=False)) for x in both):
         cause = (
             "it is right when its group is the whole world: somewhere it uses the global rank or the default group, "
             "not those of the group that it was given"
         )
         return dataclasses.replace(finding, cause=cause)
-    if finding.mismatches and not shrinker.under(hold_back=False).attempt(finding.case, finding.check, fresh=False):
+    at_once = shrinker.under(hold_back=False)
+    if finding.mismatches and not any(at_once.attempt(x.case, x.check, fresh=False) for x in both):
         cause = "it is right if messages arrive at once: a buffer of an asynchronous operation is used before wait()"
         return dataclasses.replace(finding, cause=cause)
     return finding
 
 
 def all_zero(finding: Finding) -> str:
-    """The cause if every wrong element is zero; else empty."""
+    """Says so if every wrong element is zero; else returns an empty string."""
     first = finding.mismatches[0]
     if first.wrong is None or first.detail or finding.results[first.output][first.wrong].any():
         return ""
-    return f"the wrong elements of {first.output} are all exactly zero: they are never written"
+    return f"the wrong elements of {first.output} are all exactly zero, as if they were never written"
 
 
 def patterns(shrinker: Shrinker, findings: Sequence[Finding]) -> list[str]:

@@ -15,6 +15,7 @@ from ...spec.slot import GRAD_OUT, Tensors
 def mix_ups(declaration: Declaration, case: Case, inputs: Tensors) -> Iterator[MixUp]:
     yield from conventions(declaration, case)
     yield from dropped_options(case, inputs)
+    yield from sink_of_zero(declaration, case)
     if case.window:
         yield from windows(*case.window)
     if case.heads != case.kv_heads:
@@ -69,6 +70,11 @@ def dropped_options(case: Case, inputs: Tensors) -> Iterator[MixUp]:
         "exp2 is used without multiplying the scores by log2(e)": case.scale * math.log(2),
     }
     yield from (MixUp(sentence, {"scale": scale}) for sentence, scale in scales.items() if scale != case.scale)
+
+
+def sink_of_zero(declaration: Declaration, case: Case) -> Iterator[MixUp]:
+    if "sinks" in declaration.parameters.named and not case.sinks:
+        yield MixUp("sinks=None acts as a sink of 0, but must mean no sink", {"sinks": torch.zeros(case.heads)})
 
 
 def windows(left: int, right: int) -> Iterator[MixUp]:

@@ -9,6 +9,7 @@ import time
 import torch
 from torch import Tensor
 
+from ....fixtures.sizes import TILES
 from ...checks.trial import Trial
 from ...numerics.spans import spans
 from ...spec.mismatch import Mismatch
@@ -19,6 +20,7 @@ from .visibility import all_visible, zero_scores
 
 SECONDS = 12.0
 MOST_SCORES = 2**27
+_FEW_BLOCKS = 16  # of keys; with more there may not be time to read them one by one
 # For each result: the input that carries the code, and whether channels then stand for keys or for queries.
 _CODED = {"out": ("v", "keys"), "dq": ("k", "keys"), "dk": ("q", "queries"), "dv": (GRAD_OUT, "queries")}
 
@@ -43,13 +45,13 @@ def probe(trial: Trial, mismatch: Mismatch) -> Hypothesis | None:
         deadline = time.monotonic() + SECONDS
         for query_head in heads:
             if sentence := _compare(trial, result, batch, query_head, token, deadline):
-                return Hypothesis(("" if result == "out" else f"in the backward ({result}), ") + sentence)
+                return Hypothesis("", seen=sentence if result == "out" else f"in the backward ({result}), {sentence}")
     return None
 
 
 def empty_row_hypothesis(mismatch: Mismatch) -> Hypothesis:
     result = "is not 0" if mismatch.finite else "is NaN (0 / 0)"
-    return Hypothesis(f"a row that sees no key must give 0, but its output {result}", "empty_rows=False")
+    return Hypothesis("a row that sees no key must give 0", "empty_rows=False", f"the output of such a row {result}")
 
 
 def _visible(trial: Trial, batch: int, head: int) -> Tensor:
@@ -64,12 +66,10 @@ def _backward_pattern(trial: Trial, name: str) -> Hypothesis | None:
     kept = _one_head(trial, trial.run_on(inputs), "dv", 0, 0)[:, :count].T != 0
     first = (0,) * (forward.kept.dim() - 2) + (slice(count),)
     if not (differs := (kept != forward.kept[first])[forward.visible[first]]).any():
-        return Hypothesis(
-            f"out follows the dropout pattern and {name} does not: perhaps the backward drops other weights"
-        )
-    return Hypothesis(
-        f"the backward drops other weights than the forward: {int(differs.sum())} of {len(differs)} differ"
-    )
+        seen = f"out follows the dropout pattern and {name} does not: perhaps the backward drops other weights"
+    else:
+        seen = f"the backward drops other weights than the forward: {int(differs.sum())} of {len(differs)} differ"
+    return Hypothesis("", seen=seen)
 
 
 def _compare(trial: Trial, name: str, batch: int, head: int, token: int, deadline: float) -> str | None:
@@ -86,7 +86,11 @@ def _compare(trial: Trial, name: str, batch: int, head: int, token: int, deadlin
     observed = expected.clone()
     length, width = case.kv_len if coded == "keys" else case.q_len, trial.oracle.inputs[carrier].shape[-1]
 
-    for start in sorted(range(0, length, width), key=lambda n: min(n, length - n, abs(n + width // 2 - token))):
+    starts = sorted(range(0, length, width), key=lambda n: min(n, length - n, abs(n + width // 2 - token)))
+    if name == "out" and len(starts) > _FEW_BLOCKS and (lost := _lost_ranges(trial, batch, head, visible)).any():
+        observed[lost] = 0
+        starts = _beside(lost[lost.any(1)][0], width)
+    for start in starts:
         if time.monotonic() > deadline:
             break
         count, inputs = min(width, length - start), zero_scores(trial.oracle.inputs)
@@ -99,6 +103,28 @@ def _compare(trial: Trial, name: str, batch: int, head: int, token: int, deadlin
             return None
         (observed if coded == "keys" else observed.T)[:, start : start + count] = matrix
     return difference(observed, expected, visible, forward=name == "out")
+
+
+def _lost_ranges(trial: Trial, batch: int, head: int, visible: Tensor) -> Tensor:
+    """Marks the pairs in whole ranges of keys that a query gives no weight. It takes one call: a channel a range."""
+    length, width = trial.case.kv_len, trial.case.value_dim
+    keys, inputs = torch.arange(length), zero_scores(trial.oracle.inputs)
+    ranges = keys // _range_length(length, width)
+    _one_head(trial, inputs, "v", batch, head)[keys, ranges] = 2**8  # so that no weight underflows in float16
+    weights = _one_head(trial, trial.run_on(inputs, backward=False), "out", batch, head)
+    return (weights == 0)[:, ranges] & visible
+
+
+def _range_length(length: int, width: int) -> int:
+    """The keys in each of at most `width` ranges, in whole blocks of `width`."""
+    return -(-length // width**2) * width
+
+
+def _beside(lost: Tensor, width: int) -> list[int]:
+    """The starts of the blocks within a range's length of the `lost` keys, where the loss may begin or end."""
+    reach = _range_length(len(lost), width)
+    starts = (n for n in range(0, len(lost), width) if not lost[n : n + width].all())
+    return [n for n in starts if lost[max(0, n - reach) : n + width + reach].any()]
 
 
 def difference(observed: Tensor, expected: Tensor, visible: Tensor, forward: bool) -> str | None:
@@ -116,8 +142,17 @@ def difference(observed: Tensor, expected: Tensor, visible: Tensor, forward: boo
     if forward and (diluted := (typical[:, 0] < 0.98) & ((ratio / typical - 1).abs().nan_to_num() < 0.02).all(1)).any():
         query = int(diluted.nonzero()[0])
         extra = int(visible[query].sum()) * (1 / float(typical[query]) - 1)
-        return f"query {query} also gives weight to about {extra:.0f} keys that do not exist, such as a tile's padding"
+        return _extra_keys(query, round(extra), int(visible[query].sum()))
     return None
+
+
+def _extra_keys(query: int, extra: int, real: int) -> str:
+    """Words the weight that goes to no real key. Padding is named only if the count fills a tile."""
+    if extra <= 1:
+        return f"query {query} also gives weight to a key that does not exist"
+    sentence = f"query {query} also gives weight to about {extra} keys that do not exist"
+    tile = next((n for n in TILES if extra < n and (real + extra) % n == 0), None)
+    return f"{sentence}, as many as would pad its keys to a multiple of {tile}" if tile else sentence
 
 
 def _one_head(trial: Trial, tensors: Tensors, name: str, batch: int, head: int) -> Tensor:

@@ -3,12 +3,13 @@
 import torch
 
 from ...checks.trial import Trial
+from ...numerics.compare import compare_values
 from ...spec.mismatch import Mismatch
 from ...spec.op import Hypothesis
 from ...spec.slot import Tensors
 
 _FULL_BUCKET = 32  # candidates in one bucket
-_FEW_ROWS = 12
+_ROWS_TRIED_ALONE = 32
 
 
 def of_topk(trial: Trial, mismatch: Mismatch) -> Hypothesis | None:
@@ -25,9 +26,9 @@ def of_topk(trial: Trial, mismatch: Mismatch) -> Hypothesis | None:
     same_order = "it is right when the same order is spread over distinct scores"
     if near > max(_FULL_BUCKET, 2 * tied):
         bucket = f"{near:,} candidates lie within 25% of the k-th score"
-        return Hypothesis(f"a bucket of the selection overflows, or is not refined: {bucket}, and {same_order}")
+        return Hypothesis("a bucket of the selection overflows, or is not refined", seen=f"{bucket}, and {same_order}")
     if tied > 1:
-        return Hypothesis(f"ties are mishandled: {tied:,} candidates have the k-th score, and {same_order}")
+        return Hypothesis("ties are mishandled", seen=f"{tied:,} candidates have the k-th score, and {same_order}")
     return _of_empty_slots(trial, mismatch, positive)
 
 
@@ -43,18 +44,23 @@ def of_loss(trial: Trial, mismatch: Mismatch) -> Hypothesis | None:
     indices, target = inputs["indices"], inputs["target"]
     first_slot = (indices < 0).all(-1, keepdim=True) & (torch.arange(trial.case.topk) == 0)
     filled = {"indices": indices.masked_fill(first_slot, 0), "target": target.masked_fill(first_slot, 1)}
-    if first_slot.any() and _right_with(trial, filled):
-        return Hypothesis("rows with no key are mishandled: it is right once each has one")
+    if "loss_mask" in inputs and not mismatch.finite:  # a masked row may be treated as one with no key
+        filled["loss_mask"] = torch.ones_like(inputs["loss_mask"])
+    if (first_slot.any() or "loss_mask" in filled) and _right_with(trial, filled):
+        return Hypothesis("rows with no key are mishandled", seen="it is right once every row has a key")
     if mismatch.output not in ("dq", "dk"):
         return None
     if _right_with(trial, {name: inputs[name].abs() for name in "qk"}):
-        return Hypothesis("the backward mishandles relu: it is right when every product q . k is positive")
-    if mismatch.output == "dk" and 1 < trial.case.q_len <= _FEW_ROWS:
-        others = ~torch.eye(trial.case.q_len, dtype=torch.bool)[:, :, None]
+        return Hypothesis("the backward mishandles relu", seen="it is right when every product q . k is positive")
+    if mismatch.output == "dk" and (rows := trial.case.q_len) > 1:
+        tried = torch.linspace(0, rows - 1, min(rows, _ROWS_TRIED_ALONE)).round()
+        others = (torch.arange(rows) != tried[:, None])[:, :, None]
         alone = ({"indices": indices.masked_fill(x, -1), "target": target.masked_fill(x, 0)} for x in others)
-        if all(_right_with(trial, changes) for changes in alone):
+        # The other queries' empty slots may still store zeros to key 0, so that key counts only if no other was wrong.
+        first_key = int(mismatch.wrong is not None and bool(mismatch.wrong[:, 1:].any()))
+        if all(_dk_is_right(trial, changes, first_key) for changes in alone):
             return Hypothesis(
-                "queries overwrite each other's dk instead of adding: each query's part is right on its own"
+                "queries overwrite each other's dk instead of adding", seen="each query's part is right on its own"
             )
     return None
 
@@ -65,11 +71,19 @@ def _of_empty_slots(trial: Trial, mismatch: Mismatch, positive: list[Tensors]) -
     best, chosen = expected["indices"].value.cpu()[row], trial.run_on(trial.oracle.inputs)["indices"].cpu()[row]
     if (best < 0).any() and torch.isin(best[best >= 0], chosen).all():
         return Hypothesis(
-            "a row with fewer candidates than slots has them all, but its spare slots are not marked as empty"
+            "", seen="a row with fewer candidates than slots has them all, but its spare slots are not marked as empty"
         )
     if mismatch.got == expected["empty_index"].value and all(_right_with(trial, x) for x in positive):
-        return Hypothesis("candidates are lost unless all scores are positive: 0 may stand where minus infinity should")
+        return Hypothesis(
+            "0 may stand where minus infinity should", seen="candidates are lost unless all scores are positive"
+        )
     return None
+
+
+def _dk_is_right(trial: Trial, changes: Tensors, first_key: int) -> bool:
+    dk = trial.run_on({**trial.oracle.inputs, **changes})["dk"]
+    expected = trial.oracle.compute(trial.runner.precision.needed, **changes)["dk"]
+    return not compare_values("dk", dk[:, first_key:], expected.map(lambda x: x[:, first_key:]))
 
 
 def _right_with(trial: Trial, changes: Tensors) -> bool:

@@ -13,7 +13,7 @@ from ...spec.declaration import Declaration
 from ...spec.mismatch import Mismatch
 from ...spec.op import Hypothesis, MixUp
 from ...spec.slot import GRAD_OUT, Tensors
-from ..attention.mix_ups import conventions, dropped_options, windows
+from ..attention.mix_ups import conventions, dropped_options, sink_of_zero, windows
 from ..attention.probes import MOST_SCORES, SECONDS, difference, empty_row_hypothesis
 from ..attention.visibility import zero_scores
 
@@ -21,6 +21,7 @@ from ..attention.visibility import zero_scores
 def sparse_mix_ups(declaration: Declaration, case: Case, inputs: Tensors) -> Iterator[MixUp]:
     yield from conventions(declaration, case)
     yield from dropped_options(case, inputs)
+    yield from sink_of_zero(declaration, case)
     yield from _of_indices(inputs, "")
     indices = inputs["indices"]
     if (empty := indices < 0).any():
@@ -36,6 +37,7 @@ def sparse_mix_ups(declaration: Declaration, case: Case, inputs: Tensors) -> Ite
 def compressed_mix_ups(declaration: Declaration, case: Case, inputs: Tensors) -> Iterator[MixUp]:
     yield from conventions(declaration, case)
     yield from dropped_options(case, inputs)
+    yield from sink_of_zero(declaration, case)
     yield from windows(*case.window) if case.window else ()
     for prefix in ("", "cmp_"):
         if f"{prefix}indices" in inputs:
@@ -90,7 +92,7 @@ def probe(trial: Trial, mismatch: Mismatch) -> Hypothesis | None:
     for result in ("out", "dkv")[: 1 + (mismatch.output == "dkv")]:
         observed = _weights(trial, result, batch, head, expected)
         if observed.isfinite().all() and (sentence := difference(observed, expected, counts > 0, result == "out")):
-            return Hypothesis(("" if result == "out" else "in the backward (dkv), ") + sentence)
+            return Hypothesis("", seen=sentence if result == "out" else f"in the backward (dkv), {sentence}")
     return None
 
 

@@ -112,7 +112,9 @@ def probe(trial: Trial, mismatch: Mismatch) -> Hypothesis | None:
         return None
     live = live_rows(case.tokens, inputs.get("group_counts"))
     if not wrong[:live].any():
-        return Hypothesis(f"rows past the sum of group_counts must have a zero {name}, and some or all are not filled")
+        return Hypothesis(
+            "", seen=f"rows past the sum of group_counts must have a zero {name}, and some or all are not filled"
+        )
     if cause := misread_counts(trial):
         return Hypothesis(cause)
     if wrong.dim() < 2:
@@ -120,15 +122,17 @@ def probe(trial: Trial, mismatch: Mismatch) -> Hypothesis | None:
     wrong = wrong.view(case.tokens, -1, case.hidden).any(1)
     if not mismatch.finite and inputs["x"][:, : case.hidden][wrong].abs().min() > _EXP_OVERFLOWS[case.dtype]:
         return Hypothesis(
-            "only large gates are affected: an exponential overflows, and infinity meets zero or infinity"
+            "an exponential overflows, and infinity meets zero or infinity", seen="only large gates are affected"
         )
     if case.dtype != "float32" and mismatch.finite and _right_in_float32(trial):
-        return Hypothesis("the same case is right in float32: the fault is in code that only 16-bit inputs reach")
+        return Hypothesis(
+            "the fault is in code that only 16-bit inputs reach", seen="the same case is right in float32"
+        )
     first = int(wrong.any(0).nonzero()[0])
     for tile in reversed(_TILES):
         if case.hidden % tile and 0 < case.hidden // tile * tile <= first:
             return Hypothesis(
-                f"only the channels after the last whole tile of {tile} are wrong: the tail is mishandled"
+                "the tail is mishandled", seen=f"only the channels after the last whole tile of {tile} are wrong"
             )
     return None
 
