@@ -7,6 +7,8 @@ import torch
 
 from kernvet.fixtures import Space
 from kernvet.fixtures.sampling import examples
+from kernvet.kernels.declared.indexer import declare_indexer
+from kernvet.kernels.indexer import Indexer
 from kernvet.refs import Estimate
 from kernvet.verify import check, kernel
 from kernvet.verify.ops.catalogue import OPS
@@ -115,3 +117,12 @@ def test_scores_are_judged_even_when_the_right_keys_win():
 
     with pytest.raises(AssertionError, match="the products are not scaled"):
         check(unscaled, cases=0, isolate=False)
+
+
+def test_a_causal_limit_that_is_off_is_named_though_the_first_case_has_a_window():
+    class OneMore(Indexer):
+        def keys_seen(self, p, query):
+            return super().keys_seen(p, query) + 1
+
+    (failure,) = check(declare_indexer(OneMore()), device="cpu", exitfirst=True, raises=False).failures
+    assert failure.first_case.window and failure.cause.startswith("the causal limit is off by one")

@@ -1,6 +1,7 @@
 """The mistakes that authors of top-k and indexer kernels usually make."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -82,8 +83,9 @@ def _causal(declaration: Declaration, case: Case, inputs: Tensors) -> Iterator[M
     if case.ratio:
         yield ending("a compressed key is seen before all of its tokens have come", earlier + token // ratio + 1)
         yield ending("a compressed key is seen one token too late", earlier + token // ratio)
-    limit = "the window" if window else "the causal limit"
-    for step, word in ((1, "many"), (-1, "few")):
+    # A window only moves the causal limit. Both are offered, since shrinking drops a window that is not to blame.
+    limits = ("the window", "the causal limit") if window else ("the causal limit",)
+    for limit, (step, word) in itertools.product(limits, ((1, "many"), (-1, "few"))):
         yield ending(
             f"{limit} is off by one: each query has one candidate too {word}", earlier + (token + 1) // ratio + step
         )

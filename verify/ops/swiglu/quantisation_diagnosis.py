@@ -62,7 +62,7 @@ def _cause(trial: Trial) -> str | None:
             return f"a block's amax has no floor, or too low a one: under {scheme.floor:g} it must count as that"
         return f"only blocks whose amax is under the floor are wrong: the floor must be {scheme.floor:g}"
     if not data.any(-1)[wrong.any(-1)].any():
-        return diagnosis.misread_counts(trial) or "the wrong rows of y are all zero: they are never written"
+        return diagnosis.misread_counts(trial) or "the wrong rows of y are all zero, as if they were never written"
 
     if found.output == "y":
         hypotheses = _casts(scheme, data, y / scheme.per_channel(scale, case.hidden))
@@ -127,5 +127,4 @@ def _scales(
     yield "y_scale is written block by block, but must be token by token", got.reshape(got.shape[::-1]).T, right
     if (ratio := (got / right)[: len(y)].median().item()) > 0:
         size = f"{ratio:.4g}x too large" if ratio > 1 else f"{1 / ratio:.4g}x too small"
-        why = "its byte must be the exponent plus 127" if scheme.e8m0 else f"amax must become {scheme.target:g}"
-        yield f"every scale is {size}: {why}", got, right * ratio
+        yield f"every scale is {size}", got, right * ratio
