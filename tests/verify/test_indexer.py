@@ -7,8 +7,9 @@ import torch
 
 from kernvet.fixtures import Space
 from kernvet.fixtures.sampling import examples
-from kernvet.kernels.declared.indexer import declare_indexer
+from kernvet.kernels.declared.indexer import declare_indexer, declare_topk
 from kernvet.kernels.indexer import Indexer
+from kernvet.kernels.topk import RadixTopK
 from kernvet.refs import Estimate
 from kernvet.verify import check, kernel
 from kernvet.verify.ops.catalogue import OPS
@@ -126,3 +127,19 @@ def test_a_causal_limit_that_is_off_is_named_though_the_first_case_has_a_window(
 
     (failure,) = check(declare_indexer(OneMore()), device="cpu", exitfirst=True, raises=False).failures
     assert failure.first_case.window and failure.cause.startswith("the causal limit is off by one")
+
+
+class TwoMore(Indexer):
+    def keys_seen(self, p, query):
+        return super().keys_seen(p, query) + 2
+
+
+class LosesABucket(RadixTopK):
+    def stashed(self, in_threshold_bucket):
+        return in_threshold_bucket & (in_threshold_bucket.cumsum(-1) > 1)
+
+
+@pytest.mark.parametrize("wrong", [declare_indexer(TwoMore()), declare_topk(LosesABucket())], ids=["range", "bucket"])
+def test_other_faults_are_not_blamed_on_spare_slots_or_on_a_mask_of_zeros(wrong):
+    (failure,) = check(wrong, device="cpu", exitfirst=True, raises=False).failures
+    assert "spare slots" not in failure.cause and "positive" not in failure.cause

@@ -69,11 +69,14 @@ def _of_empty_slots(trial: Trial, mismatch: Mismatch, positive: list[Tensors]) -
     """Explains wrong spare slots. `positive` are changes to the inputs that make every score positive."""
     expected, row = trial.oracle.expected(frozenset()), mismatch.index[:-1]
     best, chosen = expected["indices"].value.cpu()[row], trial.run_on(trial.oracle.inputs)["indices"].cpu()[row]
-    if (best < 0).any() and torch.isin(best[best >= 0], chosen).all():
+    empty, scores = expected["empty_index"].value, expected["scores"].value.cpu()[row]
+    lost = best[(best >= 0) & ~torch.isin(best, chosen)].long()
+    # A range that is too wide also fills spare slots, but only some of them.
+    if (best < 0).any() and not len(lost) and (chosen != empty.cpu()).sum() >= min(len(chosen), len(scores)):
         return Hypothesis(
-            "", seen="a row with fewer candidates than slots has them all, but its spare slots are not marked as empty"
+            "a row with fewer candidates than slots has them all, but its spare slots are not marked as empty"
         )
-    if mismatch.got == expected["empty_index"].value and all(_right_with(trial, x) for x in positive):
+    if mismatch.got == empty and (scores[lost] <= 0).all() and all(_right_with(trial, x) for x in positive):
         return Hypothesis(
             "0 may stand where minus infinity should", seen="candidates are lost unless all scores are positive"
         )
