@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...fixtures import Case, Space
-from ...fixtures.generic import GenericFamily
+from ...fixtures.defined.family import GenericFamily
 from ...fixtures.options import is_number
 from ...refs.noise.arithmetic import Arithmetic
 from ...refs.noise.sampled import SampledReference
