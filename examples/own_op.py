@@ -2,8 +2,7 @@
 
 import torch
 
-from kernvet.verify import kernel
-from kernvet.verify.spec.formula import define_op
+from kernvet.verify import define_op, kernel
 
 
 @define_op(
@@ -17,6 +16,6 @@ def my_norm(x, weight, *, eps):
     return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps) * weight
 
 
-@kernel("my_norm")
+@kernel(my_norm)
 def fused(x, weight, *, eps):
     return torch.nn.functional.rms_norm(x.float(), weight.shape, weight.float(), eps).to(x.dtype)

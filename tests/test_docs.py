@@ -97,6 +97,12 @@ def test_the_architecture_pages_op_and_check_work(cli):
     assert (failure.check, failure.cause) == ("no_autocast", "it relies on autocast")
 
 
+def test_the_own_op_pages_examples_work():
+    Path("mine.py").write_text("\n".join(python_blocks((ROOT / "docs" / "own-op.md").read_text())))
+    result = subprocess.run([sys.executable, "-W", "error::UserWarning", "mine.py"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
 def test_the_context_parallel_pages_declaration_is_valid():
     names = {"kernel": kernel}
     exec(python_blocks((ROOT / "docs" / "context-parallel.md").read_text())[0], names)

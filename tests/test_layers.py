@@ -22,6 +22,7 @@ VERIFY = [
         "worker",
         "ranks",
         "checks",
+        "defined",
         "ops",
         "report",
         "failures",

@@ -6,14 +6,35 @@ from typing import TYPE_CHECKING, Any
 from .errors import KernelFault, Unsupported, UsageError
 
 if TYPE_CHECKING:
+    from ..fixtures.defined.inputs import Input
     from .api import check
-    from .declare import kernel
+    from .casefiles.assertion import assert_close
+    from .declare import define_op, kernel, layer
     from .engine.batch_split import check_batch_split
 
-__all__ = ["KernelFault", "Unsupported", "UsageError", "check", "check_batch_split", "kernel"]
+__all__ = [
+    "Input",
+    "KernelFault",
+    "Unsupported",
+    "UsageError",
+    "assert_close",
+    "check",
+    "check_batch_split",
+    "define_op",
+    "kernel",
+    "layer",
+]
 
 # The pytest plugin and `--help` import this package, and must not pay for torch.
-_LAZY = {"check": ".api", "check_batch_split": ".engine.batch_split", "kernel": ".declare"}
+_LAZY = {
+    "Input": "..fixtures.defined.inputs",
+    "assert_close": ".casefiles.assertion",
+    "define_op": ".declare",
+    "check": ".api",
+    "check_batch_split": ".engine.batch_split",
+    "kernel": ".declare",
+    "layer": ".declare",
+}
 
 
 def __getattr__(name: str) -> Any:

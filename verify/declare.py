@@ -1,4 +1,4 @@
-"""`@kernel`. It checks a declaration against every op and every check, and so stands above both."""
+"""`@kernel` and `@layer`. Each checks a declaration against every op and every check, and so stands above both."""
 
 import functools
 import inspect
@@ -8,20 +8,28 @@ from typing import Any, TypeVar, cast
 from .. import refs
 from ..fixtures import Case
 from ..fixtures.case import DTYPES, dtype_name
+from ..fixtures.defined.inputs import Input
 from .checks.catalogue import CHECKS
+from .defined import definition
+from .defined.formula import define_op
+from .defined.layer import layer_op, passes
+from .defined.modules import Builder
 from .errors import UsageError
 from .ops.catalogue import OPS
 from .spec import keywords as valid
 from .spec.declaration import PARTITIONS, Declaration
 from .spec.marker import MARKER
-from .spec.registry import all_conventions
+from .spec.op import Op
+from .spec.registry import all_conventions, op_of
 from .spec.signature import check_backward, keywords_of, read_parameters
+
+__all__ = ["define_op", "kernel", "layer"]  # from here, so that the built-in ops take their names first
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 def kernel(
-    op: str,
+    op: str | Callable[..., Any] | Op,
     *,
     dtypes: Iterable[Any] = DTYPES,
     devices: Iterable[Any] | None = None,
@@ -41,19 +49,20 @@ def kernel(
     memory: Callable[[Case], float] | None = None,
     known: Iterable[tuple[Callable[[Case], object], str, str]] | None = None,
     skip: Mapping[str, str] | None = None,
+    combine: str | Mapping[str, str] = "sum",
     **conventions: Any,
 ) -> Callable[[F], F]:
-    """Declares a function to be a kernel for `op`. The function stays callable as it was.
+    """Declares a function to be a kernel for `op`: a name, or a function under `@define_op`. It stays callable.
 
     Its signature says what it supports: tensors arrive by position, and the options that it names by keyword.
     `conventions` are keywords of the op's own. docs/verify-your-kernel.md explains every keyword. A declaration that
     makes no sense raises `UsageError`.
     """
-    if callable(op):
+    if not (record := op_of(op)):
         raise UsageError(
-            f'@kernel needs the name of an op, as in @kernel("{next(iter(OPS))}"). Known: {", ".join(OPS)}'
+            f'@kernel needs the name of an op, as in @kernel("{next(iter(OPS))}"), or a function under @define_op. '
+            f"Known: {', '.join(OPS)}"
         )
-    record = OPS[valid.one_of("op", op, OPS)]
     followed = valid.conventions(record, conventions, _OWN_KEYWORDS)
     offered_to_partitions = {name for other in OPS.values() for name in other.partition_inputs}
     results = [*record.outputs, *record.gradients]
@@ -69,13 +78,13 @@ def kernel(
         if devices is None
         else [valid.device_type(device) for device in valid.listed("devices", devices)],
         "requires": [valid.package(name) for name in (valid.listed("requires", requires) if requires else ())],
-        "sizes": {name: valid.size_values(record, name, values) for name, values in sizes.items()},
+        "sizes": {name: valid.size_values(record.name, record.sizes, name, values) for name, values in sizes.items()},
         "options": {name: valid.option_values(record, name, values) for name, values in options.items()},
         "where": valid.guarded("where", where),
         "backward": backward if callable(backward) else valid.one_of("backward", backward, (True, False)),
         "deterministic": results if deterministic is True else valid.some_of("result", deterministic, results),
         "contiguous": valid.one_of("contiguous", contiguous, (False, True, "last")),
-        "layout": valid.one_of(f"layout for {op}", layout, record.layouts),
+        "layout": valid.one_of(f"layout for {record.name}", layout, record.layouts),
         "conventions": followed,
         "foreign_conventions": [name for name in conventions if name not in followed],
         "context": valid.function("context", context),
@@ -85,6 +94,7 @@ def kernel(
         "partition_inputs": sorted(offered_to_partitions & keywords_of(partition)) if callable(partition) else [],
         "pad_multiple": valid.guarded("pad_multiple", pad_multiple),
         "mesh": valid.guarded("mesh", mesh),
+        "combine": valid.combine(record, combine),
         "rounds": frozenset(valid.some_of("rounding term", rounds or (), refs.ROUNDING_TERMS)),
         "memory": valid.guarded("memory", memory),
         "known": [valid.known_bug(entry, CHECKS) for entry in (valid.listed("known", known) if known else ())],
@@ -108,6 +118,42 @@ def kernel(
 
         setattr(declared, MARKER, Declaration(function=function, op=record, parameters=parameters, **keywords))
         return cast(F, declared)
+
+    return declare
+
+
+def layer(
+    *,
+    inputs: Mapping[str, str | Input],
+    outputs: Mapping[str, str],
+    options: Mapping[str, Iterable[Any]] | None = None,
+    sizes: Mapping[str, Iterable[int]] | None = None,
+    where: Callable[[Case], object] | None = None,
+    split: str | None = None,
+    causal: bool = False,
+    reference: Callable[..., Any] | None = None,
+    **declared: Any,
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Declares a function that builds an `nn.Module` for a `group` of ranks, and returns a kernel like any other.
+
+    Built with `group=None`, or by `reference`, the module is its own reference. The keywords are those of `define_op`,
+    and `declared` are those of `kernel`. docs/own-op.md explains them.
+    """
+    of_the_op = {name: values for name, values in valid.table("sizes", sizes).items() if name != "ranks"}
+    parts = definition.checked(inputs, outputs, options, of_the_op, where, split, causal)
+    if (split is None) != (declared.get("partition") is None):
+        raise UsageError('split and partition go together, as in split="tokens", partition="zigzag"')
+    valid.function("reference", reference)
+
+    def declare(build: Callable[..., Any]) -> Callable[..., Any]:
+        if split and not keywords_of(build) & {"group", "mesh"}:
+            raise UsageError(f"{build.__name__} must take a parameter group, and build the layer for those ranks")
+        op = layer_op(build.__name__, Builder(reference or build), parts)
+        forward, backward = passes(op, Builder(build), split is not None)
+        # A module holds its steps in its dtype, and gets its inputs from another module.
+        keywords: dict[str, Any] = {"rounds": ["intermediates", "partials"], "contiguous": True, "sizes": sizes}
+        keywords |= declared | {"backward": declared.get("backward", True) and backward}
+        return kernel(op, **keywords)(forward)
 
     return declare
 

@@ -36,7 +36,7 @@ class Branch:
     def record(self, args: Sequence[Any]) -> None:
         self.samples += 1
         for place, exact in self.exact.items():
-            self.squares[place] += _finite(args[place] - exact).square_()
+            self.squares[place] += finite(args[place] - exact).square_()
 
 
 class Arithmetic:
@@ -45,6 +45,7 @@ class Arithmetic:
     def __init__(self) -> None:
         self.in_backward = False
         self.branches: list[Branch] = []
+        self.elements = 0  # of all steps' results
 
     def pointwise(self, name: str, call: Call, args: Sequence[Any]) -> Tensor:
         return call(*args)
@@ -55,6 +56,10 @@ class Arithmetic:
 
     def cast_table(self, x: Tensor) -> Tensor:
         """Takes a table where it meets the data."""
+        return x
+
+    def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """Takes a tensor that the function itself casts to a narrow dtype."""
         return x
 
     def product(self, call: Call, a: Tensor, b: Tensor) -> Tensor:
@@ -113,6 +118,9 @@ class RandomRounding(Arithmetic):
     def cast_table(self, x: Tensor) -> Tensor:
         return x + self._error_if_inexact(x, self.dtype if self.narrow_steps else torch.float32)
 
+    def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return x + self._error_if_inexact(x, dtype)
+
     def product(self, call: Call, a: Tensor, b: Tensor) -> Tensor:
         a, b = self._factor(a), self._factor(b)
         terms, squares = a.shape[-1], call(a * a, b * b)
@@ -144,7 +152,7 @@ class RandomRounding(Arithmetic):
         error = self._cast_error(x, self.dtype) if self.narrow_steps else self._error_if_inexact(x, self.dtype)
         if "tf32" in self.rounding:
             stretch = self._stretch()
-            error += _finite(_cut_to_tf32(x * stretch) / stretch - x) * (_cut_to_tf32(x) != x)
+            error += finite(_cut_to_tf32(x * stretch) / stretch - x) * (_cut_to_tf32(x) != x)
         return x + error
 
     def _accumulated(self, total: Tensor, squares: Tensor, terms: Tensor | int, steps: Tensor | int) -> Tensor:
@@ -174,14 +182,14 @@ class RandomRounding(Arithmetic):
 
     def _cast_error(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         stretch = self._stretch()
-        return _finite((x * stretch).to(dtype).double().div_(stretch).sub_(x))
+        return finite((x * stretch).to(dtype).double().div_(stretch).sub_(x))
 
     def _error_if_inexact(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return self._cast_error(x, dtype).mul_(x.to(dtype) != x)
 
     def _with_error(self, x: Tensor, variance: Tensor) -> Tensor:
         sigma = variance.sqrt()
-        return _finite(_scramble(x.abs() + sigma, self.random).mul_(sigma.copysign(x))).add_(x)
+        return finite(_scramble(x.abs() + sigma, self.random).mul_(sigma.copysign(x))).add_(x)
 
 
 class TippedBranches(Arithmetic):
@@ -204,7 +212,7 @@ class TippedBranches(Arithmetic):
         moved = list(args)
         for place, distance in reach.items():
             side = self.direction or _scramble(args[place].abs() + distance, self.random).sign()
-            moved[place] = args[place] + _finite(distance * side) * (-1) ** place
+            moved[place] = args[place] + finite(distance * side) * (-1) ** place
         return call(*moved)
 
     def count_of_ties(self, count: Tensor) -> Tensor:
@@ -213,7 +221,7 @@ class TippedBranches(Arithmetic):
 
     def _reach(self, branch: Branch, place: int) -> Tensor:
         """How far an operand may be off. The threshold is rounded too, and exactly at a kink either slope is right."""
-        variance = branch.squares[place] / branch.samples + self.step_variance * _finite(branch.exact[place]).square()
+        variance = branch.squares[place] / branch.samples + self.step_variance * finite(branch.exact[place]).square()
         return _REACH * variance.sqrt() + (torch.finfo(torch.float64).tiny if self.in_backward else 0)
 
 
@@ -221,7 +229,7 @@ def is_float(x: Any) -> bool:
     return isinstance(x, Tensor) and x.is_floating_point()
 
 
-def _finite(x: Tensor) -> Tensor:
+def finite(x: Tensor) -> Tensor:
     return x.nan_to_num(0.0, 0.0, 0.0)
 
 

@@ -1,16 +1,17 @@
 """A reference from a plain PyTorch function: float64 values, gradients from autograd, and sigmas from samples."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .arithmetic import Arithmetic, Branch, RandomRounding, TippedBranches, is_float
+from .arithmetic import Arithmetic, Branch, RandomRounding, TippedBranches, finite, is_float
+from .casts import Casts
 from .estimate import Estimate
 from .rounding import Rounding, estimate
 from .steps import Steps, UnfitFunction
@@ -19,6 +20,8 @@ Tensors = dict[str, Tensor]
 Run = Callable[[Arithmetic], Tensors]
 
 SAMPLES = 32  # half as many would more than double `student_factor`; twice as many would save a third of it
+# A sigma from so few samples gets no factor. It exceeds the full one in 1 element of 5,000, and then hardly.
+ROUGH_SAMPLES = 8
 _LARGEST_LIMIT = 8.5  # of the pass rule on |z|, reached at a few million elements
 _RANDOM_TIPS = 6  # jumps that cancel in a sum when all tip one way stay together in all of these once in 64 times
 
@@ -33,12 +36,13 @@ def student_factor(samples: int, limit: float = _LARGEST_LIMIT) -> float:
     return math.sqrt(samples * math.expm1(limit**2 / samples)) / limit
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class SampledReference:
     """Calls `function(*inputs, **options)`, which returns `outputs` as a tensor, a tuple or a dict.
 
     The correct kernel computes in float32, and rounds to the inputs' dtype the operands of matrix products and its
-    results. `summed` names the results of which each rank returns a part, which it has to round as well.
+    results. `summed` names the results of which each rank returns a part, which it has to round as well. The `constant`
+    inputs have no gradient, and those with a `fixed` dtype do not say what the others' is.
     It runs on the CPU, where the function's own tables are, and returns its results on the inputs' device.
     Raises `UnfitFunction` for a step that cannot be modelled.
     """
@@ -47,41 +51,48 @@ class SampledReference:
     inputs: Sequence[str]
     outputs: Sequence[str]
     summed: Collection[str] = ()
+    constant: Collection[str] = ()
+    fixed: Collection[str] = ()
+    samples: int = SAMPLES
 
     def __call__(
         self, *, grad_out: Tensor | None = None, rounds: Iterable[str] = (), ranks: int = 1, **arguments: Any
     ) -> dict[str, Estimate]:
         """Returns the outputs and, given `grad_out` for the first one, `d<name>` for each floating-point input."""
-        first = next(arguments[name] for name in self.inputs if arguments[name].is_floating_point())
-        dtype = first.dtype
+        dtype, device = self.dtype_of(arguments), arguments[self.inputs[0]].device
         rounding, exact = Rounding(dtype, rounds, ranks), Arithmetic()
 
         def run(arithmetic: Arithmetic) -> Tensors:
             return self.evaluate(arithmetic, arguments, grad_out)
 
         values = run(exact)
-        variances = _sampled_variances(run, values, exact.branches, dtype, rounding)
+        variances = _sampled_variances(run, values, exact.branches, dtype, rounding, self.samples)
         if ranks > 1 and "partials" not in rounding and (summed := values.keys() & self.summed):
             in_parts = Rounding(dtype, rounding.terms | {"partials"}, ranks)
-            variances |= _sampled_variances(
-                run, {name: values[name] for name in summed}, exact.branches, dtype, in_parts
-            )
+            parts = {name: values[name] for name in summed}
+            variances |= _sampled_variances(run, parts, exact.branches, dtype, in_parts, self.samples)
         for name, jump in _jumps(run, values, exact.branches, rounding).items():
             variances[name] += jump.square()
-        return {
-            name: _stored(x.to(first.device), variances[name].to(first.device), dtype) for name, x in values.items()
-        }
+        return {name: _stored(x.to(device), variances[name].to(device), dtype) for name, x in values.items()}
+
+    def dtype_of(self, arguments: Mapping[str, Any]) -> torch.dtype:
+        """Returns the dtype of the case that these inputs belong to."""
+        tensors = (arguments[name] for name in self.inputs if name not in self.fixed)
+        return next((x.dtype for x in tensors if x.is_floating_point()), torch.float32)
 
     def evaluate(self, arithmetic: Arithmetic, arguments: Mapping[str, Any], grad_out: Tensor | None = None) -> Tensors:
         """Runs the function once, and its backward if there is a `grad_out`."""
         options = {name: value for name, value in arguments.items() if name not in self.inputs}
         with torch.inference_mode(False), torch.set_grad_enabled(grad_out is not None), sdpa_kernel(SDPBackend.MATH):
             inputs = {name: arguments[name].detach().cpu() for name in self.inputs}
-            leaves = {name: _wide(x).requires_grad_() for name, x in inputs.items() if x.is_floating_point()}
+            floats = {name: _wide(x) for name, x in inputs.items() if x.is_floating_point()}
+            leaves = {name: x.requires_grad_() for name, x in floats.items() if name not in self.constant}
             incoming = [] if grad_out is None else [_wide(grad_out)]
-            copies = {name: x.clone() for name, x in (inputs | leaves).items()}  # the function may work in place
-            with Steps(arithmetic, [*(copies[name] for name in leaves), *incoming]):
-                results = self.outputs_of(copies, options)
+            copies = {name: x.clone() for name, x in (inputs | floats).items()}  # the function may work in place
+            with Steps(arithmetic, [*(copies[name] for name in floats), *incoming]):
+                with Casts(self.dtype_of(arguments)) as casts:
+                    results = self.outputs_of(copies, options)
+                results = {name: casts.undone(x) for name, x in results.items()}
                 if incoming:
                     arithmetic.in_backward = True
                     results |= _gradients(results[self.outputs[0]], leaves, *incoming)
@@ -118,14 +129,15 @@ def _distance(x: Tensor, exact: Tensor) -> Tensor:
 
 
 def _sampled_variances(
-    run: Run, values: Tensors, branches: Sequence[Branch], dtype: torch.dtype, rounding: Rounding
+    run: Run, values: Tensors, branches: Sequence[Branch], dtype: torch.dtype, rounding: Rounding, samples: int
 ) -> Tensors:
     squares = {name: torch.zeros_like(value) for name, value in values.items()}
-    for seed in range(SAMPLES):
+    for seed in range(samples):
         sample = run(RandomRounding(dtype, rounding, branches, seed))
         for name, value in values.items():
             squares[name] += _distance(sample[name], value).square_()
-    return {name: total.mul_(student_factor(SAMPLES) ** 2 / SAMPLES) for name, total in squares.items()}
+    factor = student_factor(samples) if samples > ROUGH_SAMPLES else 1
+    return {name: total.mul_(factor**2 / samples) for name, total in squares.items()}
 
 
 def _jumps(run: Run, values: Tensors, branches: Sequence[Branch], rounding: Rounding) -> Tensors:
@@ -143,10 +155,13 @@ def _jumps(run: Run, values: Tensors, branches: Sequence[Branch], rounding: Roun
 
 
 def _stored(value: Tensor, variance: Tensor, dtype: torch.dtype) -> Estimate:
-    """Adds the cast to `dtype`. Its error is known, so it takes no factor, and it counts in full."""
+    """Adds the result's cast to `dtype`, and to float32 for a kernel that returns that."""
+    narrow, wide = (estimate(value, variance + _cast_variance(value, each)) for each in (dtype, torch.float32))
+    return narrow if dtype == torch.float32 else dataclasses.replace(narrow, float32_sigma=wide.sigma)
+
+
+def _cast_variance(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """The error of the last cast is known, so it takes no factor, and it counts in full."""
     info = torch.finfo(dtype)
     spacing = info.eps * value.abs().clamp(min=info.smallest_normal).log2().floor().exp2()
-    cast = (
-        (spacing.square() / 12).nan_to_num(0.0, 0.0).maximum((value.to(dtype) - value).nan_to_num(0.0, 0.0, 0.0) ** 2)
-    )
-    return estimate(value, variance + cast)
+    return finite(spacing.square() / 12).maximum(finite(value.to(dtype) - value) ** 2)

@@ -76,6 +76,7 @@ class Steps(TorchDispatchMode):
             result = args[0].copy_(self._step(_out_of_place(op), args, kwargs, on_data))
         else:
             result = self._step(op, args, kwargs, on_data)
+        self.arithmetic.elements += sum(x.numel() for x in _tensors([result]))
         if on_data:
             self._data.update(_storage(x) for x in _tensors([result]))
         return result
@@ -89,8 +90,8 @@ class Steps(TorchDispatchMode):
             self._refuse_hidden_branches(name, op, args, kwargs)
         args = [_widened(x) for x in args]
         if asked is not None and asked.is_floating_point:
-            if asked.itemsize < 4:
-                raise UnfitFunction(f"it casts to {asked}, but a reference is exact; drop the cast, or use x.dtype")
+            if asked.itemsize < 4 and name == "_to_copy" and is_float(args[0]):
+                return arithmetic.cast(args[0].clone(), asked)
             kwargs = kwargs | {"dtype": torch.float64}
         call = functools.partial(op, **kwargs)
 
@@ -169,7 +170,9 @@ def _tensors(args: Sequence[Any]) -> list[Tensor]:
 def _widened(x: Any) -> Any:
     if isinstance(x, list | tuple):
         return [_widened(entry) for entry in x]
-    return x.double() if is_float(x) else x
+    if not isinstance(x, Tensor):
+        return x
+    return x.to("cpu", torch.float64 if x.is_floating_point() else x.dtype)  # the function may close over GPU tensors
 
 
 def _in_float64(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

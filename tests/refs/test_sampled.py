@@ -153,6 +153,21 @@ def test_casts_and_tables_inside_the_function_stay_float64():
     assert torch.equal(found.value, x.double() * (torch.arange(24).double() / 7).cos() * w.double())
 
 
+@pytest.mark.parametrize("cast", [lambda y, x: y.to(x.dtype), lambda y, x: y.type_as(x), lambda y, x: y.bfloat16()])
+def test_a_cast_in_the_function_allows_a_rounding_there_and_a_last_one_adds_nothing(cast):
+    def rounds_twice(x, w):
+        return cast(cast(x.float().exp(), x).float() - w.float().exp(), x)
+
+    def rounds_once(x, w):
+        return cast(x.float().exp() - w.float().exp(), x)
+
+    given = tensors(torch.mul, torch.bfloat16)
+    results, plain = computed(rounds_twice, *given, torch.bfloat16), expected(lambda x, w: x.exp() - w.exp(), *given)
+    assert not rejected(results, expected(rounds_twice, *given)) and "y" in rejected(results, plain)
+    assert torch.equal(expected(rounds_twice, *given)["y"].value, plain["y"].value)
+    assert (expected(rounds_once, *given)["y"].sigma / plain["y"].sigma).median() < 1.01
+
+
 def test_the_same_inputs_get_the_same_sigma_and_are_left_as_they_were():
     given, state = tensors(in_place, torch.float32), torch.get_rng_state()
     first, second = expected(in_place, *given), expected(in_place, *given)
@@ -187,7 +202,6 @@ def test_the_factor_restores_the_odds_that_students_tails_take_away():
         (lambda x, w: x.max(-1).values, "use amax"),
         (lambda x, w: x.topk(2).values, "picks positions by value"),
         (lambda x, w: F.dropout(x), "draws random numbers"),
-        (lambda x, w: x.bfloat16(), "drop the cast"),
         (lambda x, w: x.view(torch.int32).float(), "reads a tensor's bits"),
         (lambda x, w: F.conv1d(x[:, None], w[None, None]), "convolution.* is not known"),
     ],

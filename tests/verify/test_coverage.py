@@ -10,7 +10,7 @@ import torch
 from kernvet.fixtures import Space, inputs
 from kernvet.fixtures.attention.family import ATTENTION
 from kernvet.kernels import declared
-from kernvet.verify import KernelFault, Unsupported, check, kernel
+from kernvet.verify import KernelFault, Unsupported, check, define_op, kernel
 from kernvet.verify.engine.coverage import Coverage
 from kernvet.verify.engine.plan import Plan
 from kernvet.verify.engine.run import verify
@@ -18,7 +18,6 @@ from kernvet.verify.report.model import Observer
 from kernvet.verify.report.wording import gaps, verdict_lines
 from kernvet.verify.settings import Settings
 from kernvet.verify.spec.discovery import Target
-from kernvet.verify.spec.formula import define_op
 from kernvet.verify.spec.registry import OPS
 
 LENGTHS = [1, 5, 31, 32, 40, 520]

@@ -1,20 +1,20 @@
 """An op that a user defines in their own file gets all that a built-in one has."""
 
 import json
+import random
 from pathlib import Path
 
 import pytest
 import torch
 
-from kernvet.verify import UsageError, check, kernel
-from kernvet.verify.spec.formula import define_op
+from kernvet.verify import Input, UsageError, check, define_op, kernel
 from kernvet.verify.spec.registry import OPS
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_op.py"
 
 # The replicated input comes first, so that nothing can take the first input for a rank's share of the tokens.
 SOURCE = """
-from kernvet.verify.spec.formula import define_op
+from kernvet.verify import define_op
 
 @define_op(
     inputs={"weight": "hidden", "x": "tokens hidden"},
@@ -41,6 +41,10 @@ def eager(weight, x, *, shift):
 def drops_the_tail(weight, x):
     y = fused(weight, x)
     return y * (torch.arange(len(weight)) < 32)
+
+@declare
+def reads_whole_tiles(weight, x):
+    return fused(weight, x) * (torch.arange(len(x)) < len(x) // 16 * 16)[:, None]
 
 @declare
 def ignores_strides(weight, x):
@@ -102,20 +106,20 @@ def test_an_eager_kernel_is_imprecise(mine):
 
 
 @pytest.mark.parametrize(
-    ("name", "failed", "output", "smallest"),
+    ("name", "failed", "smallest", "cause"),
     [
-        ("drops_the_tail", "values", "y", {"tokens": 1, "hidden": 33}),
-        ("ignores_strides", "strides", "y", {"tokens": 2, "hidden": 1}),
-        ("adds_to_a_new_buffer", "poison", "y", {"tokens": 1, "hidden": 1}),
-        ("ignores_shift", "values", "y", {"tokens": 1, "hidden": 1, "shift": 1.0}),
-        ("dweight_misses_a_token", "values", "dweight", {"tokens": 9, "hidden": 1}),
+        ("drops_the_tail", "values", {"tokens": 1, "hidden": 33}, "right up to hidden=32"),
+        ("reads_whole_tiles", "values", {"tokens": 1, "hidden": 1}, "tokens is a multiple of 16"),
+        ("ignores_strides", "strides", {"tokens": 2, "hidden": 1}, "strides"),
+        ("adds_to_a_new_buffer", "poison", {"tokens": 1, "hidden": 1}, "memory"),
+        ("ignores_shift", "values", {"tokens": 1, "hidden": 1, "shift": 1.0}, "shift is ignored"),
+        ("dweight_misses_a_token", "values", {"tokens": 9, "hidden": 1}, "dweight leaves out some tokens: token 8"),
     ],
 )
-def test_a_wrong_kernel_fails_in_the_right_check_and_is_shrunk(mine, name, failed, output, smallest):
+def test_a_wrong_kernel_fails_in_the_right_check_and_is_shrunk_and_diagnosed(mine, name, failed, smallest, cause):
     failure = only_failure(f"{mine}:{name}", isolate=False)
-    assert (failure.check, failure.output) == (failed, output)
+    assert failure.check == failed and cause in failure.cause
     assert {name: getattr(failure.case, name) for name in smallest} == smallest
-    assert ("shift is ignored" in failure.cause) == (name == "ignores_shift")
 
 
 def test_a_fault_on_one_rank_is_placed_there(mine):
@@ -149,6 +153,75 @@ def test_an_op_travels_by_value_with_its_kernel_and_may_have_scalars():
         kernel("gained", partition="zigzag")(lambda x, gain, group: None)
 
 
+def test_an_op_may_share_its_name_with_a_built_in_one():
+    @define_op(inputs={"x": "tokens 2*hidden"}, outputs={"y": "tokens hidden"})
+    def swiglu(x):
+        gate, up = x.chunk(2, -1)
+        return torch.nn.functional.silu(gate) * up
+
+    report = check(kernel(swiglu)(lambda x: swiglu(x.float()).to(x.dtype)), cases=0, isolate=False, strict=True)
+    assert (report.op, report.verdict) == ("own_swiglu", "pass") and "clamp" in OPS["swiglu"].options
+
+
+STRUCTURED = """
+from kernvet.verify import Input, define_op
+
+@define_op(
+    inputs={
+        "ids": Input("tokens", index_of="vocab"),
+        "table": "vocab 2*pairs",
+        "positions": Input("tokens", positions_of="tokens"),
+        "offsets": Input("documents+1", offsets_of="tokens"),
+        "rate": Input("pairs", dtype=torch.float32, grad=False, values=lambda c, g: torch.rand(c.pairs, generator=g)),
+    },
+    outputs={"y": "tokens 2*pairs"},
+    sizes={"vocab": range(2, 40), "pairs": range(1, 9), "tokens": range(1, 200), "documents": range(1, 7)},
+    where=lambda c: c.vocab % 2 == 0,
+    split="tokens",
+)
+def embed(ids, table, positions, offsets, rate):
+    return table[ids] * (positions[:, None] * rate).cos().repeat(1, 2)
+
+def fused(ids, table, positions, rate):
+    if len(table) % 2 or rate.dtype != torch.float32:
+        raise ValueError("outside the op")
+    return embed(ids, table.float(), positions, None, rate).to(table.dtype)
+
+@kernel(embed, dtypes=["bfloat16"], devices=["cpu"], partition="zigzag", contiguous=True)
+def right(ids, table, positions, offsets, rate, *, group):
+    return fused(ids, table, positions, rate)
+
+@kernel(embed, dtypes=["bfloat16"], devices=["cpu"])
+def positions_run_on(ids, table, positions, offsets, rate):
+    return fused(ids, table, torch.arange(len(ids)), rate)
+
+@kernel(embed, dtypes=["bfloat16"], devices=["cpu"])
+def misses_the_last_entry(ids, table, positions, offsets, rate):
+    return fused(ids.clamp(max=len(table) - 2), table, positions, rate)
+"""
+
+
+def test_indices_documents_and_positions_are_drawn_split_and_shrunk(kernel_file):
+    mine = kernel_file(STRUCTURED)
+    assert check(f"{mine}:right", cases=2, ranks=2, strict=True).verdict == "pass"
+    case = only_failure(f"{mine}:positions_run_on", isolate=False).case
+    assert (case.documents, case.vocab, case.pairs) == ({"tokens": (1, 1)}, 2, 1)
+    assert only_failure(f"{mine}:misses_the_last_entry", isolate=False).case.vocab == 2
+
+
+def test_a_result_in_float32_is_held_to_float32():
+    @define_op(inputs={"x": "tokens hidden"}, outputs={"total": "tokens"})
+    def row_sum(x):
+        return x.sum(-1)
+
+    def verdict(function):
+        declared = kernel(row_sum, dtypes=["bfloat16"], devices=["cpu"], backward=False)(function)
+        return check(declared, cases=0, isolate=False, raises=False).verdict
+
+    assert verdict(lambda x: x.float().sum(-1)) == verdict(lambda x: x.sum(-1)) == "pass"
+    assert verdict(lambda x: x.sum(-1).float()) == "imprecise"
+
+
 def product(x, gate):
     return x * gate
 
@@ -173,27 +246,37 @@ def sorts(x, gate):
     return x.sort().values * gate
 
 
-def swiglu(x, gate):
-    return x * gate
+def random_gate(x, gate):
+    return x * gate * random.random()
 
 
 @pytest.mark.parametrize(
     ("function", "changes", "message"),
     [
         (product, {"outputs": {"y": "tokens hiden"}}, r"outputs\['y'\].*Did you mean 'hidden'"),
-        (product, {"inputs": {"x": "tokens 2*hidden"}}, r"inputs\['x'\].*must be names of axes"),
+        (product, {"inputs": {"x": "tokens exit()"}}, r"inputs\['x'\].*'exit\(\)' is no axis"),
+        (product, {"inputs": {"x": "tokens 2**hidden"}}, "is no axis"),
+        (product, {"inputs": {"x": Input("tokens", index_of="vocab")}}, "index_of='vocab': unknown axis"),
+        (product, {"inputs": {"x": Input("tokens", dtype=torch.int32)}}, "so say what it holds"),
+        (product, {"inputs": {"x": Input("documents", offsets_of="documents")}}, r'"documents\+1"'),
+        (
+            product,
+            {"inputs": {"x": "tokens hidden", "gate": Input("hidden", values=lambda c, g: 1)}},
+            "must be a tensor",
+        ),
+        (product, {"sizes": {"hiden": [8]}}, "Did you mean 'hidden'"),
+        (product, {"where": lambda c: c.hidden < 0}, "no case of product was found"),
+        (random_gate, {}, "gives other results each time"),
         (product, {"inputs": {"gate": "tokens hidden", "x": "tokens hidden"}}, r"make them \(gate, x\)"),
         (product, {"options": {"eps": [0.1]}}, r"make them \(x, gate, \*, eps\)"),
         (product, {"options": {"eps": 0.1}}, r"options\['eps'\]=0.1 must be a list"),
         (product, {"options": {"seed": [1]}}, "options uses the name 'seed', which is taken"),
         (product, {"split": "token"}, "axis for split 'token'. Did you mean 'tokens'"),
-        (product, {"sumary": ""}, "Did you mean 'summary'"),
         (transposed, {}, r"outputs\['y'\].*means the shape \[37, 40\], but transposed returns \[40, 37\]"),
         (two_results, {}, "one floating-point tensor for each of outputs: y"),
         (raises, {}, r"raises raised RuntimeError.*x=\[37, 40\]"),
-        (logarithm, {}, "gives NaN in y"),
+        (logarithm, {}, "gives NaN or infinity in y"),
         (sorts, {}, "sorts cannot be a reference: sort picks positions"),
-        (swiglu, {}, "built-in op"),
     ],
 )
 def test_a_bad_definition_is_refused_with_its_remedy(function, changes, message):

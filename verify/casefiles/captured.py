@@ -14,6 +14,7 @@ from ...fixtures.case import DTYPES, dtype_name
 from ...fixtures.casefiles import cells
 from ...fixtures.casefiles.fields import BadField, Description, Fields
 from ...fixtures.casefiles.tensors import Group
+from ...fixtures.defined.axes import sizes_from
 from ...refs import ROUNDING_TERMS
 from ..numerics.oracle import Oracle
 from ..numerics.precision import NONE
@@ -37,7 +38,7 @@ def _how_to_read() -> list[str]:
     return ["layout", *all_conventions(), "rounds"]
 
 
-def _text(value: Any) -> str:
+def text_of(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
@@ -55,7 +56,7 @@ def to_group(name: str, oracle: Oracle) -> Group:
         }
     # The tensors are the reference's, so no convention that would translate them applies.
     conventions = {
-        x.name: _text(x.default if x.encoding else value) for x, value in declaration.followed() if not x.permits
+        x.name: text_of(x.default if x.encoding else value) for x, value in declaration.followed() if not x.permits
     }
     conventions["layout"] = next(iter(oracle.op.layouts))
     return Group(
@@ -119,7 +120,7 @@ def _positional(op: Op) -> list[str]:
 def _conventions(op: Op, fields: Fields, own: Declaration) -> dict[str, Any]:
     chosen: dict[str, Any] = {"layout": fields.choice("layout", *op.layouts) if "layout" in fields else own.layout}
     for convention in op.conventions:
-        name, by_text = convention.name, {_text(choice): choice for choice in convention.choices}
+        name, by_text = convention.name, {text_of(choice): choice for choice in convention.choices}
         if name not in fields:
             chosen[name] = own.conventions[name]
         elif isinstance(convention.default, bool):
@@ -181,10 +182,11 @@ def _case(op: Op, fields: Fields, tensors: Tensors) -> Case:
             documents[slot.offsets_of] = tuple(x.long().diff().tolist())
         elif not slot.keyword or (len(slot.axes) > 1 and not _broadcasts(op, name)):
             seen = dict(zip(slot.axes, x.shape)) | seen
-    first = next(iter(tensors.values()))
-    if (dtype := dtype_name(first.dtype)) not in DTYPES:
-        raise BadField(f"{next(iter(tensors))} is {dtype}; it must be one of {', '.join(DTYPES)}")
-    sizes = {name: n for name, n in seen.items() if name in op.sizes}
+    ordinary = (name for name in tensors if op.slot(name).differentiable and not op.slot(name).float32)
+    first = next(ordinary, next(iter(tensors)))
+    if (dtype := dtype_name(tensors[first].dtype)) not in DTYPES:
+        raise BadField(f"{first} is {dtype}; it must be one of {', '.join(DTYPES)}")
+    sizes = {name: n for name, n in sizes_from(seen).items() if name in op.sizes}
     sizes |= {size: n for size, n in _behind_derived(op, dtype, sizes, seen) if size not in fields}
     options = {
         name: switched_on(op.name, name) if name in tensors else None for name in op.options if name in op.inputs
@@ -215,11 +217,11 @@ def _behind_derived(op: Op, dtype: str, sizes: dict[str, int], seen: dict[str, i
 def _require_shapes(op: Op, case: Case, tensors: Tensors, extents: dict[str, int]) -> None:
     for name, x in tensors.items():
         slot = op.slot(name)
-        counts_offsets = name.startswith("cu_seqlens")
+        counts_offsets = name.startswith("cu_seqlens") and slot.axes[0].isidentifier()  # not "documents+1"
         wanted = [extents.get(axis, n) + counts_offsets for axis, n in zip(slot.axes, x.shape)]
         for axis, n, extent in zip(slot.axes, x.shape, wanted):
             if n != extent and not (n == 1 and _broadcasts(op, name)) and not (slot.keyword and axis not in op.sizes):
-                hint = "; if the layout is another, give --set layout=NAME" if slot.follows_layout else ""
+                hint = "; if the layout is another, set layout=NAME" if slot.follows_layout else ""
                 raise BadField(f"{name} is {list(x.shape)}, but [{', '.join(slot.axes)}] is {wanted}{hint}")
     for name, slot in op.inputs.items():
         if slot.comes_with and (name in tensors) != (slot.comes_with in case.active_options):
@@ -252,5 +254,5 @@ def _hint_for_empty_slots(op: Op, slot: Slot, position: Tensor, case: Case) -> s
     for convention in op.conventions:
         for value in convention.choices:
             if convention.encoding and convention.encoding.decode_input(value, slot, position, case.sizes) == -1:
-                return f"; if that marks an empty slot, give --set {convention.name}={_text(value)}"
+                return f"; if that marks an empty slot, give --set {convention.name}={text_of(value)}"
     return ""

@@ -155,7 +155,8 @@ def input_dtype(op_name: str, name: str) -> torch.dtype:
 
 @functools.cache
 def _directed(op_name: str) -> list[Case]:
-    return OPS[op_name].family.directed(Space(), "cpu")
+    family = OPS[op_name].family
+    return family.directed(family.narrowed(Space()), "cpu")
 
 
 def texts_of(case: Case) -> Mapping[str, str]:

@@ -65,7 +65,7 @@ def stand_in(op: Op, **conventions: Any) -> Target:
     names = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in op.keywords if name != random]
     tensors = inspect.Parameter("tensors", inspect.Parameter.VAR_POSITIONAL)
     captured.__signature__ = inspect.Signature([tensors, *names])  # type: ignore[attr-defined]
-    return Target(CAPTURED, kernel(op.name, **conventions)(captured), None)
+    return Target(CAPTURED, kernel(op, **conventions)(captured), None)
 
 
 class Reference:

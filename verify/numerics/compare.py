@@ -1,5 +1,6 @@
 """The pass rule: errors are measured in units of expected rounding (z), element by element."""
 
+import dataclasses
 import math
 import operator
 
@@ -79,6 +80,8 @@ def effective_rank(errors: Tensor) -> float:
 
 def compare_values(output: str, got: Tensor, expected: Estimate) -> Mismatch | None:
     """Applies the pass rule to one result."""
+    if got.dtype == torch.float32 and expected.float32_sigma is not None:
+        expected = dataclasses.replace(expected, sigma=expected.float32_sigma)
     z = z_scores(got, expected)
     by_largest, by_mean = excess(z)
     if max(by_largest, by_mean) <= 1:

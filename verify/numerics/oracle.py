@@ -38,6 +38,7 @@ class Oracle:
         self.inputs = self.op.family.build(case, declaration.space()) if inputs is None else inputs
         self.sharding = Sharding(declaration, case, self.inputs)
         self._drawn: Tensors | None = None
+        self._rough: dict[str, Estimate] | None = None
         self._without_rounds: Oracle | None = None
         self._expected: dict[frozenset[str], dict[str, Estimate]] = {}
 
@@ -49,8 +50,20 @@ class Oracle:
             self._expected[terms] = self.compute(terms)
         return self._expected[terms]
 
+    def roughly_expected(self) -> dict[str, Estimate]:
+        """`expected` for the declared rounding if that is at hand, or else what the op's rough reference returns."""
+        if self.op.rough_reference is None or frozenset() in self._expected:
+            return self.expected(frozenset())
+        self._rough = self._rough or self._run(self.op.rough_reference, frozenset(), {})
+        return self._rough
+
     def compute(self, terms: frozenset[str] = frozenset(), **changes: Any) -> dict[str, Estimate]:
         """Runs the reference with the declared rounding and `terms`. `changes` replace any of its arguments."""
+        return self._run(self.op.reference, terms, changes)
+
+    def _run(
+        self, reference: Callable[..., dict[str, Estimate]], terms: frozenset[str], changes: dict[str, Any]
+    ) -> dict[str, Estimate]:
         declaration = self.declaration
         arguments = {x.name: value for x, value in declaration.followed() if x.in_reference}
         arguments |= {name: self.case.sizes[size] for name, size in self.op.size_keywords.items()}
@@ -58,7 +71,7 @@ class Oracle:
         if not declaration.backward:
             arguments.pop(GRAD_OUT, None)
         arguments = {name: x.to(self.device) if isinstance(x, torch.Tensor) else x for name, x in arguments.items()}
-        return self.op.reference(**arguments, rounds=declaration.rounds | terms, ranks=self.case.ranks)
+        return reference(**arguments, rounds=declaration.rounds | terms, ranks=self.case.ranks)
 
     def without_rounds(self) -> "Oracle":
         """The oracle of the same case for a kernel that declares no `rounds`."""
@@ -67,7 +80,8 @@ class Oracle:
         if self._without_rounds is None:
             self.drawn()
             self._without_rounds = tight = copy.copy(self)
-            tight.declaration, tight._expected = dataclasses.replace(self.declaration, rounds=frozenset()), {}
+            tight.declaration = dataclasses.replace(self.declaration, rounds=frozenset())
+            tight._expected, tight._rough = {}, None
         return self._without_rounds
 
     def kernel_outputs(self, inputs: Tensors) -> Tensors:
@@ -92,6 +106,6 @@ class Oracle:
 
     def is_informative(self, terms: frozenset[str]) -> bool:
         """Whether a kernel that returned nothing but zeros would fail."""
-        expected = self.expected(terms)
+        expected = self.expected(terms) if terms else self.roughly_expected()
         logarithms = [name for name, slot in self.op.outputs.items() if slot.logarithm]
         return any(tells_from_zero(x) for name, x in expected.items() if name not in logarithms)

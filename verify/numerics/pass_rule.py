@@ -38,7 +38,9 @@ class PassRule:
 
     def apply(self, results: Tensors, oracle: Oracle, is_plain_call: bool) -> Rejection | None:
         """`oracle` is the rule's own, or that of a sibling case. Only a plain call takes the path that a rerun does."""
-        mismatches, own = oracle.mismatches(results, oracle.expected(NONE)), oracle is self.oracle
+        mismatches, own = oracle.mismatches(results, oracle.roughly_expected()), oracle is self.oracle
+        if mismatches and oracle.op.rough_reference:
+            mismatches = oracle.mismatches(results, oracle.expected(NONE))
         if (terms := self.precision.explanation(oracle, results) if mismatches else NONE) is None:
             beyond_all = {found.output for found in oracle.mismatches(results, oracle.expected(ALL))}
             return _of(oracle.mismatches(results, oracle.expected(self.precision.needed)), beyond_all)
@@ -91,7 +93,8 @@ class PassRule:
     def _gross(self, results: Tensors, terms: frozenset[str], is_plain_call: bool) -> Rejection | None:
         """Rejects what no rounding does, whether it is declared or not."""
         oracle, op = self.oracle, self.oracle.op
-        if op.policy(oracle.case).held_alone or not gross.may_hide_errors(oracle, results, oracle.expected(terms)):
+        loose = oracle.expected(terms) if terms else oracle.roughly_expected()
+        if op.policy(oracle.case).held_alone or not gross.may_hide_errors(oracle, results, loose):
             return None
         tight = oracle.without_rounds()
         if not (mismatches := tight.mismatches(results, tight.expected(NONE))):

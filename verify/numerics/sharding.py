@@ -21,6 +21,7 @@ class Sharding:
     def __init__(self, declaration: Declaration, case: Case, inputs: Tensors) -> None:
         self.op, self.partition, self.case, self.inputs = declaration.op, declaration.partition, case, inputs
         self.padding, self._partition_inputs = declaration.padding, declaration.partition_inputs
+        self._combine = declaration.combine
         if self.padding:
             tokens = self.op.token_axes[0]
             self.lengths = case.documents.get(tokens, (case.sizes[tokens],))
@@ -38,7 +39,7 @@ class Sharding:
         return share | {"seqlens": torch.tensor(self.lengths, dtype=torch.int32)}
 
     def assemble(self, shares: Sequence[Tensors]) -> Tensors:
-        """Whole results without their padding. Gradients of replicated inputs are summed."""
+        """Whole results without their padding. Replicated ones are combined as the kernel declares."""
         if not self.padding:
             return shares[0]
         whole = {}
@@ -49,15 +50,34 @@ class Sharding:
                 )
             parts = [share[name] for share in shares]
             if self.op.slot(name).replicated:
-                whole[name] = torch.stack(parts).double().sum(0)
+                whole[name] = self._combined(torch.stack(parts).double(), self._combine[name])
                 for axis in self._token_axes(name, self.inputs.get(self.op.gradients.get(name, name))):
                     whole[name] = whole[name].index_select(axis, self.real)
             else:
                 axis, *others = self._token_axes(name, None)
-                whole[name] = torch.cat(parts, axis).index_select(axis, self._gathered_row)
+                whole[name] = self.joined(parts, axis)
+                if name in self.op.gradients and self.gradient_scale != 1:
+                    whole[name] = whole[name].double() / self.gradient_scale
                 for other in others:
                     whole[name] = whole[name].index_select(other, self.real)
         return whole
+
+    def joined(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+        """The real tokens, in order, of a tensor that the ranks share out along `axis`."""
+        return torch.cat(list(parts), axis).index_select(axis, self._gathered_row)
+
+    @property
+    def gradient_scale(self) -> int:
+        """Where the ranks' losses or gradients are averaged, a token's gradient is that many times too large."""
+        averaged = any(self._combine.get(name) == "mean" for name in (self.op.main_output, *self.op.gradients))
+        return self.case.ranks if averaged and self.op.slot(self.op.main_output).replicated else 1
+
+    def _combined(self, copies: Tensor, way: str) -> Tensor:
+        if way != "synced":
+            return copies.sum(0) if way == "sum" else copies.mean(0)
+        # Each rank has it whole. The elements come from the ranks in turn, so that no rank goes unjudged.
+        turns = (torch.arange(copies[0].numel(), device=copies.device) + self.case.seed) % len(copies)
+        return copies.gather(0, turns.view_as(copies[:1]))[0]
 
     @functools.cached_property
     def owners(self) -> Tensor:

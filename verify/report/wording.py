@@ -178,6 +178,14 @@ def error_text(report: KernelReport, verbose: bool, flag: str = "-v") -> str:
     return "\n".join([*lines, *verdict_lines(report), _more_with(flag)])
 
 
+def assertion_text(report: KernelReport) -> str:
+    """Returns what `assert_close` says of results that are wrong or imprecise. The caller has the case at hand."""
+    (failure,) = report.faults
+    parts = [("Cause", failure.cause), *(("Pattern", pattern) for pattern in failure.patterns)]
+    parts += [("If that is intended, pass", f"rounds={report.rounds}")] if report.rounds else []
+    return printable("\n".join([f"against {report.op} in float64, {failure.symptom}", *_labelled(parts)]))
+
+
 def case_lines(report: KernelReport, verbose: bool) -> list[str]:
     """Returns what goes under the verdict on one case of a case file."""
     failures = [*shown_as_failures(report, verbose), *(report.known if verbose else ())]

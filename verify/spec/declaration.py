@@ -52,6 +52,7 @@ class Declaration:
     partition_inputs: Sequence[str]  # that a partition function names
     pad_multiple: Callable[[int], int] | None
     mesh: Callable[[int], Mapping[str, int]] | None
+    combine: Mapping[str, str]  # for each result that no rank has a share of: sum, mean or synced
     rounds: frozenset[str]
     memory: Callable[[Case], float] | None
     known: Sequence[Known]
@@ -108,7 +109,7 @@ class Declaration:
         drawn += [
             name for name, size in self.op.size_keywords.items() if name in self.parameters.named or size in self.sizes
         ]
-        return Space(
+        space = Space(
             dtypes=self.dtypes,
             sizes=self.sizes,
             options={name: self.options.get(name) for name in drawn},
@@ -119,6 +120,7 @@ class Declaration:
             **{x.name: value for x, value in self.followed() if x.in_space},
             **drawing,
         )
+        return self.op.family.narrowed(space)
 
     def known_bug(self, case: Case, check: str) -> Known | None:
         return next((known for known in self.known if known.check == check and known.applies(case)), None)

@@ -43,9 +43,9 @@ def package(name: Any) -> str:
     return name
 
 
-def size_values(op: Op, name: str, values: Any) -> Sequence[int]:
+def size_values(owner: str, known: Sequence[str], name: str, values: Any) -> Sequence[int]:
     """The allowed values of one size, in rising order."""
-    one_of(f"size of {op.name}", name, op.sizes)
+    one_of(f"size of {owner}", name, known)
     if isinstance(values, range) and values and min(values[0], values[-1]) > 0:
         return values if values.step > 0 else values[::-1]
     sizes = listed(f"sizes[{name!r}]", values)
@@ -61,6 +61,17 @@ def option_values(op: Op, name: str, values: Any) -> list[Any]:
         if wanted := op.family.option_problem(name, value):
             raise UsageError(f"options[{name!r}] holds {value!r}; it must be a list, each entry {wanted}")
     return entries
+
+
+def combine(op: Op, declared: Any) -> dict[str, str]:
+    """How the ranks' copies of each replicated result make the whole."""
+    replicated = [name for name in (*op.outputs, *op.gradients) if op.slot(name).replicated]
+    by_result = declared if isinstance(declared, Mapping) else dict.fromkeys(replicated, declared)
+    for way in by_result.values() if by_result is declared else [declared]:
+        one_of("way to combine", way, ("sum", "mean", "synced"))
+    return dict.fromkeys(replicated, "sum") | {
+        one_of("replicated result", x, replicated): by_result[x] for x in by_result
+    }
 
 
 def conventions(op: Op, declared: Mapping[str, Any], other_keywords: Sequence[str]) -> dict[str, Any]:

@@ -79,6 +79,7 @@ class Op:
     outputs: Mapping[str, Slot]  # the first is required, and is the one that is differentiated
     reference: Callable[..., Estimates]  # takes inputs, options, conventions, `rounds` and `ranks` by keyword
     summary: str = ""
+    rough_reference: Callable[..., Estimates] | None = None  # cheaper, with sigmas no wider: what passes it is right
 
     # How a kernel is called.
     conventions: Sequence[Convention] = ()

@@ -2,12 +2,18 @@
 
 from collections.abc import Iterable
 
-from ..errors import UsageError
+from ..errors import UsageError, unknown
 from .convention import Convention
 from .op import Op
 
+DEFINES = "__kernvet_op__"  # the attribute of a function under `@define_op`
 OPS: dict[str, Op] = {}
 _reserved: set[str] = set()
+
+
+def free_name(name: str) -> str:
+    """The name for a user's op: its own, unless a built-in op has that."""
+    return f"own_{name}" if name in _reserved else name
 
 
 def register(op: Op) -> Op:
@@ -16,6 +22,15 @@ def register(op: Op) -> Op:
         raise UsageError(f"{op.name} is a built-in op; give yours another name")
     OPS[op.name] = op
     return op
+
+
+def op_of(what: object) -> Op | None:
+    """The op that a name, a function under `@define_op` or the record itself stands for. Raises for an unknown name."""
+    if isinstance(what, str):
+        if what not in OPS:
+            raise unknown("op", what, OPS)
+        return OPS[what]
+    return what if isinstance(what, Op) else getattr(what, DEFINES, None)
 
 
 def reserve(names: Iterable[str]) -> None:

@@ -94,15 +94,16 @@ def check_backward(backward: Callable[..., Any], op: Op, distributed: bool) -> N
 
 def keywords_of(function: Callable[..., Any]) -> set[str]:
     """The names of its parameters, with "**" if it takes any keyword."""
-    return {"**" if p.kind is _Parameter.VAR_KEYWORD else p.name for p in _parameters(function)}
+    return {"**" if p.kind is _Parameter.VAR_KEYWORD else p.name for p in parameters_of(function)}
 
 
 def _required(function: Callable[..., Any]) -> set[str]:
     variadic = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
-    return {p.name for p in _parameters(function) if p.default is p.empty and p.kind not in variadic}
+    return {p.name for p in parameters_of(function) if p.default is p.empty and p.kind not in variadic}
 
 
-def _parameters(function: Callable[..., Any]) -> list[_Parameter]:
+def parameters_of(function: Callable[..., Any]) -> list[_Parameter]:
+    """Its parameters, or none if its signature cannot be read."""
     try:
         return list(inspect.signature(function).parameters.values())
     except ValueError:  # a built-in

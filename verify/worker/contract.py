@@ -34,20 +34,19 @@ def outputs_of(declaration: Declaration, case: Case, returned: Any, tensors: Ten
         if outputs.get(name) is None and (name == names[0] or op.outputs[name].required):
             raise BrokenContract("missing", f"the kernel returned no {name}; {op.name} returns {forms}", name)
 
-    first = next(name for name, slot in op.inputs.items() if not slot.replicated)  # it has this rank's share of tokens
-    main = tensors[first]
     sizes = op.extents(case)
     if (padding := declaration.padding) and not case.documents:  # a second token axis is whole, and padded
         sizes |= {size: padding.lengths([sizes[size]], case.ranks)[0] for size in op.token_axes}
-    sizes |= dict(zip(op.slot(first).axes, from_kernel(declaration, first, main).shape))
+    first = next(name for name, slot in op.inputs.items() if not slot.replicated)  # it has this rank's share of tokens
+    sizes |= dict(zip(op.slot(first).axes, from_kernel(declaration, first, tensors[first]).shape))
     for name, x in list(outputs.items()):
         if x is None:
             del outputs[name]
             continue
         slot = op.slot(name)
         like = to_kernel(declaration, name, torch.empty([sizes[axis] for axis in slot.axes], device="meta"))
-        dtypes = slot.dtypes(case) if slot.dtypes else [torch.float32 if slot.float32 else main.dtype]
-        _check_tensor(declaration, name, x, like.shape, dtypes, main.device)
+        dtypes = slot.dtypes(case) if slot.dtypes else [torch.float32 if slot.float32 else case.torch_dtype]
+        _check_tensor(declaration, name, x, like.shape, dtypes, tensors[first].device)
     return outputs
 
 

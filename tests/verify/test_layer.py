@@ -1,0 +1,133 @@
+"""A module on several ranks against itself on one."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from kernvet.verify import UsageError, check, layer
+from kernvet.verify.spec.registry import OPS
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "layer.py"
+
+SOURCE = """
+from torch import nn
+from kernvet.verify import Input, layer
+
+class Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, group, summed_backward):
+        ctx.group = group if summed_backward else None
+        dist.all_reduce(x := x.clone(), group=group)
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        if ctx.group:
+            dist.all_reduce(grad := grad.contiguous().clone(), group=ctx.group)
+        return grad, None, None
+
+class Pool(nn.Module):
+    def __init__(self, group, fault):
+        super().__init__()
+        self.group, self.fault = group, fault
+
+    def forward(self, x, positions):
+        positions = torch.arange(len(x)) if self.fault == "positions" and self.group else positions
+        total = (x * positions[:, None].cos().to(x.dtype)).sum(0)
+        return x + (Sum.apply(total, self.group, self.fault != "backward") if self.group else total)
+
+class Model(nn.Module):
+    def __init__(self, group, fault="", loss=False):
+        super().__init__()
+        self.first, self.pool, self.last, self.loss = nn.Linear(8, 8), Pool(group, fault), nn.Linear(8, 8), loss
+        if group and fault == "synced":
+            self.last.weight.register_hook(lambda grad: Sum.apply(grad, group, False))
+
+    def forward(self, x, positions):
+        y = self.last(self.pool(self.first(x), positions))
+        return y.square().mean() if self.loss else y
+
+def declared(outputs={"y": "tokens 8"}, **keywords):
+    inputs = {"x": "tokens 8", "positions": Input("tokens", positions_of="tokens")}
+    return layer(
+        inputs=inputs, outputs=outputs, split="tokens", partition="zigzag", sizes={"tokens": [4, 8]},
+        dtypes=["float32"], devices=["cpu"], **keywords
+    )
+
+@declared()
+def local_positions(group):
+    return Model(group, "positions")
+
+@declared()
+def backward_keeps_its_slice(group):
+    return Model(group, "backward")
+
+@declared()
+def summed_twice(group):
+    return Model(group, "synced")
+
+@declared(combine={"dlast.weight": "synced"})
+def synced(group):
+    return Model(group, "synced")
+
+@declared({"loss": ""})
+def local_count(group):
+    return Model(group, loss=True)
+
+@declared({"loss": ""}, combine="mean")
+def averaged(group):
+    return Model(group, loss=True)
+"""
+
+
+@pytest.fixture(autouse=True)
+def _forget_the_ops_of_a_test():
+    before = dict(OPS)
+    yield
+    OPS.clear()
+    OPS.update(before)
+
+
+@pytest.mark.parametrize(
+    ("name", "output", "cause"),
+    [
+        ("local_positions", "y", "the output of pool is the first to depart"),
+        ("backward_keeps_its_slice", "dx", "the backward of pool is the first to depart"),
+        ("summed_twice", "dlast.weight", "exactly 2x too large: the number of ranks"),
+        ("local_count", "loss", "exactly 2x too large: the number of ranks"),
+    ],
+)
+def test_a_fault_round_the_exchange_is_found_and_placed(kernel_file, name, output, cause):
+    (failure,) = check(f"{kernel_file(SOURCE)}:{name}", cases=0, ranks=2, exitfirst=True, raises=False).failures
+    assert failure.output == output and cause in failure.cause
+
+
+@pytest.mark.parametrize("name", ["synced", "averaged"])
+def test_it_passes_once_the_way_to_combine_is_declared(kernel_file, name):
+    assert check(f"{kernel_file(SOURCE)}:{name}", cases=0, ranks=2, strict=True).verdict == "pass"
+
+
+@pytest.mark.parametrize("ranks", [2, pytest.param([3, 4], marks=pytest.mark.slow)], ids=str)
+def test_the_examples_transformer_block_passes(ranks):
+    report = check(f"{EXAMPLE}:block", cases=0 if ranks == 2 else 20, ranks=ranks, device="cpu", strict=True)
+    assert report.verdict == "pass"
+
+
+@pytest.mark.parametrize(
+    ("build", "changes", "message"),
+    [
+        (lambda group: torch.nn.Linear(8, 8), {"partition": None}, "split and partition go together"),
+        (lambda: torch.nn.Linear(8, 8), {}, "must take a parameter group"),
+        (lambda group: group.size(), {}, "With group=None it must build the layer for one rank"),
+        (lambda group: torch.relu, {}, "must return an nn.Module"),
+        (lambda group: torch.nn.Linear(8, 4), {}, r"means the shape \[37, 8\]"),
+        (lambda group: torch.nn.Dropout(), {}, "random numbers"),
+        (lambda group: torch.nn.Linear(8, 8), {"combine": {"dx": "mean"}}, "Known: dweight, dbias"),
+        (lambda group: torch.nn.Linear(8, 8), {"combine": "average"}, "sum, mean, synced"),
+    ],
+)
+def test_a_bad_layer_is_refused_with_its_remedy(build, changes, message):
+    keywords = {"inputs": {"x": "tokens 8"}, "outputs": {"y": "tokens 8"}, "split": "tokens", "partition": "zigzag"}
+    with pytest.raises(UsageError, match=message):
+        layer(**keywords | changes)(build)

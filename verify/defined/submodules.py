@@ -1,0 +1,126 @@
+"""Finding the submodule of a layer at which the ranks first depart from the reference."""
+
+import contextlib
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...fixtures import Case
+from ...refs import Estimate
+from ...refs.noise.arithmetic import Arithmetic, is_float
+from ...refs.noise.sampled import SampledReference
+from ..checks.trial import Trial
+from ..numerics.compare import compare_values
+from ..spec.op import Hypothesis
+from ..spec.slot import GRAD_OUT, Tensors
+from ..worker.call import Call, Setup
+from ..worker.state import Worker
+from .modules import by_name
+
+_INPUT, _OUTPUT = "input of ", "output of "
+
+
+def first_departure(trial: Trial) -> Hypothesis | None:
+    """The first submodule whose output is wrong or, going backwards, the first whose input gets a wrong gradient."""
+    shares = trial.ask(_on_each_rank, setup=trial.memory.zeroed)
+    expected = _expected(trial)
+
+    def is_wrong(name: str) -> bool:
+        whole = _whole(trial, [share.get(name) for share in shares], expected.get(name))
+        if whole is not None and name.startswith("d"):
+            whole = whole.double() / trial.oracle.sharding.gradient_scale
+        return whole is not None and compare_values(name, whole, expected[name]) is not None
+
+    points = [name for name in shares[0] if name.startswith((_INPUT, _OUTPUT))]
+    if name := next(filter(is_wrong, points), None):
+        return Hypothesis(f"the {name} is the first to depart from the reference")
+    if name := next((x for x in reversed(points) if is_wrong(f"d{x}")), None):
+        culprit = f"the backward of {name.removeprefix(_INPUT)}" if name.startswith(_INPUT) else "the backward"
+        return Hypothesis(f"{culprit} is the first to depart from the reference, in the gradient of the {name}")
+    return None
+
+
+@contextlib.contextmanager
+def _tapped(module: nn.Module, tap: Callable[[str, Tensor], Tensor]) -> Iterator[None]:
+    """Passes the first input and the first output of each call of a submodule through `tap`."""
+    calls: Counter[str] = Counter()
+
+    def hook(point: str, submodule: nn.Module, *passing: Any) -> Any:
+        tensors = passing[-1] if type(passing[-1]) is tuple else passing[-1:]
+        if not tensors or not is_float(tensors[0]):
+            return None
+        calls[point] += 1
+        first = tap(point if calls[point] == 1 else f"{point} (call {calls[point]})", tensors[0])
+        return (first, *tensors[1:]) if tensors is passing[-1] else first
+
+    with contextlib.ExitStack() as hooks:
+        for name, submodule in list(module.named_modules())[1:]:
+            hooks.enter_context(submodule.register_forward_pre_hook(functools.partial(hook, _INPUT + name)))
+            hooks.enter_context(submodule.register_forward_hook(functools.partial(hook, _OUTPUT + name)))
+        yield
+
+
+def _on_each_rank(worker: Worker, case: Case, setup: Setup) -> Tensors:
+    seen: Tensors = {}
+
+    def tap(point: str, x: Tensor) -> Tensor:
+        seen[point], x = x.detach().clone(), x.clone()
+        if x.requires_grad:
+            x.register_hook(lambda grad: seen.update({f"d{point}": grad.clone()}))
+        return x
+
+    module = worker.declaration.function.builder.module(  # type: ignore[attr-defined]
+        case.torch_dtype, worker.device, {**case.options, **worker.distributed}
+    )
+    with worker.context(), _tapped(module, tap):
+        Call(worker, case, setup).forward().backward()
+    return seen
+
+
+def _expected(trial: Trial) -> dict[str, Estimate]:
+    """The reference at every tap. A zero that is added there is an input, so its gradient is the tap's."""
+    reference: Any = trial.op.reference
+    arguments = {**trial.oracle.inputs, **trial.case.options}
+    grad_out = arguments.pop(GRAD_OUT, None)
+    module, count = reference.module(arguments), len(reference.inputs)
+    forward, zeros = reference.forward(arguments), {}
+
+    def measure(point: str, x: Tensor) -> Tensor:
+        zeros[point] = x.shape
+        return x
+
+    with _tapped(module, measure):
+        reference.evaluate(Arithmetic(), arguments)
+
+    def with_taps(*tensors: Tensor, **options: Any) -> Tensors:
+        added, taps = dict(zip(zeros, tensors[count:])), dict[str, Tensor]()
+        with _tapped(module, lambda point, x: taps.setdefault(point, x + added[point]).clone()):
+            return by_name(forward(*tensors[:count]), reference.outputs) | taps
+
+    tapped = SampledReference(
+        with_taps, [*reference.inputs, *zeros], [*reference.outputs, *zeros], fixed=reference.fixed
+    )
+    arguments |= {point: torch.zeros(shape, dtype=trial.case.torch_dtype) for point, shape in zeros.items()}
+    rounds = trial.declaration.rounds | trial.runner.precision.needed
+    found = tapped(**arguments, grad_out=grad_out, rounds=rounds, ranks=trial.case.ranks)
+    return {name: dataclasses.replace(x, float32_sigma=None) for name, x in found.items()}
+
+
+def _whole(trial: Trial, parts: Sequence[Tensor | None], expected: Estimate | None) -> Tensor | None:
+    """The ranks' parts as one tensor, if they are their shares of the tokens along one axis; else None."""
+    tensors = [x.cpu() for x in parts if x is not None]
+    if expected is None or len(tensors) < len(parts):
+        return None
+    shape, sharding = list(expected.value.shape), trial.oracle.sharding
+    if trial.case.ranks == 1 and list(tensors[0].shape) == shape:
+        return tensors[0]
+    for axis, length in enumerate(shape):
+        wanted = [[*shape[:axis], share, *shape[axis + 1 :]] for share in sharding.share_sizes]
+        if [list(x.shape) for x in tensors] == wanted and length == len(sharding.real):
+            return sharding.joined(tensors, axis)
+    return None
