@@ -58,8 +58,8 @@ def test_an_exception_is_told_with_its_line_and_its_declaration_before_the_case(
             return attend(q, k, v)
     """)
     lines = cli("check", name, "--cases", 10).stdout.splitlines()
-    labels = ["  Where", "  Raised in", "  If that is intended, declare", "  Smallest case", "  Replay"]
-    assert [line.partition(":")[0] for line in lines[1:6]] == labels
+    labels = ["  Where", "  Raised in", "  If that is intended, declare", "  Caution", "  Smallest case", "  Replay"]
+    assert [line.partition(":")[0] for line in lines[1:7]] == labels
     assert re.match(r"  Where: mine.py:\d+ in weights: return torch.nn.Flatten", lines[1])
     assert lines[2].startswith("  Raised in: torch/nn/") and not any("in ungrouped" in line for line in lines)
 

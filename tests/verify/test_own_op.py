@@ -110,7 +110,7 @@ def test_an_eager_kernel_is_imprecise(mine):
     [
         ("drops_the_tail", "values", {"tokens": 1, "hidden": 33}, "right up to hidden=32"),
         ("reads_whole_tiles", "values", {"tokens": 1, "hidden": 1}, "tokens is a multiple of 16"),
-        ("ignores_strides", "strides", {"tokens": 2, "hidden": 1}, "strides"),
+        ("ignores_strides", "strides", {"tokens": 2, "hidden": 1}, "only on strided inputs"),
         ("adds_to_a_new_buffer", "poison", {"tokens": 1, "hidden": 1}, "memory"),
         ("ignores_shift", "values", {"tokens": 1, "hidden": 1, "shift": 1.0}, "shift is ignored"),
         ("dweight_misses_a_token", "values", {"tokens": 9, "hidden": 1}, "dweight leaves out some tokens: token 8"),
