@@ -13,6 +13,9 @@ from .precision import ALL, NONE, Precision, bias, standing_out
 
 Rerun = Callable[[Case], tuple[Oracle, Tensors]]  # runs the kernel on a case with the same shapes and other values
 _SAME_BIAS = 0.2  # by which two fitted ratios' distances from 1 may differ
+_ONLY_ON_EXTREME_VALUES = (
+    "it goes wrong only on such extreme values: on moderate ones it shows none of the rounding that could explain this"
+)
 
 
 class Rejection(NamedTuple):
@@ -113,10 +116,8 @@ class PassRule:
             return _of(mismatches, lost)
         if broken := op.invariant(oracle, oracle.declaration.rounds | (ALL if terms else NONE)):
             return _of(mismatches, rows, broken)
-        if self._is_absent_on_moderate_values(self._rerun, results, terms, rows):
-            cause = "it goes wrong only on such extreme values: on moderate ones it shows none of the rounding that "
-            return _of(mismatches, rows, cause + "could explain this")
-        return None
+        cause = self._refuted_on_moderate_values(self._rerun, results, terms, rows)
+        return None if cause is None else _of(mismatches, rows, cause)
 
     def _lost_on_ordinary_values(self, rerun: Rerun, tight: Oracle, results: Tensors) -> list[str]:
         """Long enough, a 16-bit running sum could excuse anything. On ordinary values its errors mostly cancel."""
@@ -126,26 +127,31 @@ class PassRule:
         oracle, others = rerun(case.replace(values=(), seed=case.seed + 1))
         return [name for name in gross.lost_to_length(oracle.without_rounds(), others) if name in lost]
 
-    def _is_absent_on_moderate_values(
+    def _refuted_on_moderate_values(
         self, rerun: Rerun, results: Tensors, terms: frozenset[str], rows: Tensors
-    ) -> bool:
-        """Whether the same call rounds far less on values that can tell. If that stays open, the case is undecided."""
+    ) -> str | None:
+        """A cause, which may be empty, if on values that can tell the same call rounds far less or is plainly wrong.
+
+        If that stays open, the case is undecided.
+        """
         case = self.oracle.case
         if (path := (str(case.dtype), *case.active_options)) in self.precision.confirmed:
-            return False
+            return None
         for step, values in enumerate(self.oracle.op.moderate_values, 1):
             oracle, others = rerun(case.replace(values=values, seed=case.seed + step))
             tight = oracle.without_rounds()
             if not tight.mismatches(others, tight.expected(NONE)):
                 if gross.is_out_of_proportion((self.oracle, results), (oracle, others), terms, rows):
-                    return True
+                    return _ONLY_ON_EXTREME_VALUES
             elif not gross.gross_rows(tight, others):
                 self.precision.confirmed.add(path)
                 if terms and self.learns and oracle.mismatches(others, oracle.expected(self.precision.needed)):
                     self._learn_from(oracle, others)
-                return False
+                return None
+            elif any(found.output in rows for found in oracle.mismatches(others, oracle.expected(ALL))):
+                return ""
         self.undecided = bool(self.oracle.op.moderate_values)
-        return False
+        return None
 
     def _is_absent_in_other_rows(self, results: Tensors, rows: Tensors) -> bool:
         """The same for captured results, whose other rows stand in for other values."""
