@@ -44,7 +44,9 @@ class Arithmetic:
 
     def __init__(self) -> None:
         self.in_backward = False
+        self.on_narrow_data = True  # False during a step that depends on no 16-bit input
         self.branches: list[Branch] = []
+        self.steps = 0
         self.elements = 0  # of all steps' results
 
     def pointwise(self, name: str, call: Call, args: Sequence[Any]) -> Tensor:
@@ -54,8 +56,8 @@ class Arithmetic:
         """Takes the result of an elementwise step that depends on no input."""
         return result
 
-    def cast_table(self, x: Tensor) -> Tensor:
-        """Takes a table where it meets the data."""
+    def cast_operand(self, x: Tensor) -> Tensor:
+        """Takes a table where it meets the data, or float32 data where it meets 16-bit data."""
         return x
 
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -93,10 +95,13 @@ class RandomRounding(Arithmetic):
     def __init__(self, dtype: torch.dtype, rounding: Rounding, branches: Sequence[Branch], seed: int) -> None:
         super().__init__()
         self.dtype, self.rounding, self.random = dtype, rounding, random.Random(seed)
-        self.narrow_steps = "intermediates" in rounding and dtype != torch.float32
         # The two products of the latest backward of a matrix product: result, summed squared terms, number of terms.
         self._products: deque[tuple[Tensor, Tensor, int]] = deque(maxlen=2)
         self._branches = iter(branches)
+
+    @property
+    def narrow_steps(self) -> bool:
+        return self.on_narrow_data and self.dtype != torch.float32 and "intermediates" in self.rounding
 
     def pointwise(self, name: str, call: Call, args: Sequence[Any]) -> Tensor:
         r = self.rounding
@@ -115,7 +120,7 @@ class RandomRounding(Arithmetic):
         """Tables stay float32 under every term, so that positions held in 16 bits are a fault."""
         return result + math.sqrt(EXP) * self._cast_error(result, torch.float32)
 
-    def cast_table(self, x: Tensor) -> Tensor:
+    def cast_operand(self, x: Tensor) -> Tensor:
         return x + self._error_if_inexact(x, self.dtype if self.narrow_steps else torch.float32)
 
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -163,7 +168,7 @@ class RandomRounding(Arithmetic):
             variance += r.storage * squares
         if "partials" in r:
             variance += r.storage * (squares + square) + r.underflow * r.ranks
-        if "running" in r:
+        if "running" in r and (self.on_narrow_data or self.dtype == torch.float32):
             steps = steps + r.ranks - 1
             variance += r.storage * (steps * squares + drift(steps) * square) + r.underflow * drift(steps)
         return self._stored(self._with_error(total, variance))

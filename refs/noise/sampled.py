@@ -42,7 +42,8 @@ class SampledReference:
 
     The correct kernel computes in float32, and rounds to the inputs' dtype the operands of matrix products and its
     results. `summed` names the results of which each rank returns a part, which it has to round as well. The `constant`
-    inputs have no gradient, and those with a `fixed` dtype do not say what the others' is.
+    inputs have no gradient, and those with a `fixed` dtype do not say what the others' is. The `optional` ones go by
+    keyword, and may be None. An argument `grad_out_<name>` is the incoming gradient of a further output.
     It runs on the CPU, where the function's own tables are, and returns its results on the inputs' device.
     Raises `UnfitFunction` for a step that cannot be modelled.
     """
@@ -53,6 +54,7 @@ class SampledReference:
     summed: Collection[str] = ()
     constant: Collection[str] = ()
     fixed: Collection[str] = ()
+    optional: Collection[str] = ()
     samples: int = SAMPLES
 
     def __call__(
@@ -77,30 +79,33 @@ class SampledReference:
 
     def dtype_of(self, arguments: Mapping[str, Any]) -> torch.dtype:
         """Returns the dtype of the case that these inputs belong to."""
-        tensors = (arguments[name] for name in self.inputs if name not in self.fixed)
+        tensors = (arguments[name] for name in self.inputs if name not in (*self.fixed, *self.optional))
         return next((x.dtype for x in tensors if x.is_floating_point()), torch.float32)
 
     def evaluate(self, arithmetic: Arithmetic, arguments: Mapping[str, Any], grad_out: Tensor | None = None) -> Tensors:
         """Runs the function once, and its backward if there is a `grad_out`."""
-        options = {name: value for name, value in arguments.items() if name not in self.inputs}
+        given = {"grad_out_" + self.outputs[0]: grad_out} | dict(arguments)
+        incoming = {name: _wide(x) for name in self.outputs if (x := given.pop("grad_out_" + name, None)) is not None}
+        options = {name: value for name, value in given.items() if name not in self.inputs}
         with torch.inference_mode(False), torch.set_grad_enabled(grad_out is not None), sdpa_kernel(SDPBackend.MATH):
-            inputs = {name: arguments[name].detach().cpu() for name in self.inputs}
+            inputs = {name: x.detach().cpu() for name in self.inputs if (x := given.get(name)) is not None}
             floats = {name: _wide(x) for name, x in inputs.items() if x.is_floating_point()}
             leaves = {name: x.requires_grad_() for name, x in floats.items() if name not in self.constant}
-            incoming = [] if grad_out is None else [_wide(grad_out)]
             copies = {name: x.clone() for name, x in (inputs | floats).items()}  # the function may work in place
-            with Steps(arithmetic, [*(copies[name] for name in floats), *incoming]):
+            in_float32 = [copies[name] for name in floats if inputs[name].dtype == torch.float32]
+            with Steps(arithmetic, [*(copies[name] for name in floats), *incoming.values()], in_float32):
                 with Casts(self.dtype_of(arguments)) as casts:
                     results = self.outputs_of(copies, options)
                 results = {name: casts.undone(x) for name, x in results.items()}
-                if incoming:
+                if grad_out is not None:
                     arithmetic.in_backward = True
-                    results |= _gradients(results[self.outputs[0]], leaves, *incoming)
+                    results |= _gradients(results, leaves, incoming)
         return {name: _wide(x) for name, x in results.items()}
 
     def outputs_of(self, inputs: Tensors, options: Mapping[str, Any]) -> Tensors:
         """Calls the function, and returns its outputs by name."""
-        returned = self.function(*inputs.values(), **options)
+        positional = (x for name, x in inputs.items() if name not in self.optional)
+        returned = self.function(*positional, **{name: inputs.get(name) for name in self.optional}, **options)
         if isinstance(returned, Mapping):
             outputs = dict(returned)
         else:
@@ -116,10 +121,11 @@ def _wide(x: Tensor) -> Tensor:
     return x.detach().to("cpu", torch.float64, copy=True, memory_format=torch.contiguous_format)
 
 
-def _gradients(output: Tensor, leaves: Tensors, grad_out: Tensor) -> Tensors:
-    if not output.requires_grad:
+def _gradients(outputs: Tensors, leaves: Tensors, incoming: Tensors) -> Tensors:
+    if not (connected := [(outputs[name], grad) for name, grad in incoming.items() if outputs[name].requires_grad]):
         return {f"d{name}": torch.zeros_like(x) for name, x in leaves.items()}
-    gradients = torch.autograd.grad(output, list(leaves.values()), grad_out, materialize_grads=True)
+    roots, grads = zip(*connected)
+    gradients = torch.autograd.grad(roots, list(leaves.values()), grads, materialize_grads=True)
     return {f"d{name}": x for name, x in zip(leaves, gradients)}
 
 

@@ -46,13 +46,15 @@ class UnfitFunction(ValueError):
 class Steps(TorchDispatchMode):
     """Every floating-point tensor made under this mode is float64, whatever dtype the function asks for.
 
-    It follows which tensors depend on `inputs`. The others are tables, such as angles made from positions.
+    It follows which tensors depend on `inputs`. The others are tables, such as angles made from positions. What
+    depends only on the inputs that are `in_float32` stays float32 in a kernel that holds its other steps in 16 bits.
     """
 
-    def __init__(self, arithmetic: Arithmetic, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, arithmetic: Arithmetic, inputs: Sequence[Tensor], in_float32: Sequence[Tensor] = ()) -> None:
         super().__init__()
         self.arithmetic = arithmetic
         self._data = {_storage(x) for x in inputs}
+        self._narrow = self._data - {_storage(x) for x in in_float32}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -71,14 +73,18 @@ class Steps(TorchDispatchMode):
             return op(*args, **kwargs)
         if torch.Tag.nondeterministic_seeded in op.tags:
             raise UnfitFunction(f"it draws random numbers ({name}); pass them in as an input")
-        on_data = any(self._is_data(x) for x in _tensors(args))
+        operands = {_storage(x) for x in _tensors(args)}
+        on_data, on_narrow = not operands.isdisjoint(self._data), not operands.isdisjoint(self._narrow)
+        self.arithmetic.on_narrow_data = on_narrow
         if op._schema.is_mutable:
             result = args[0].copy_(self._step(_out_of_place(op), args, kwargs, on_data))
         else:
             result = self._step(op, args, kwargs, on_data)
+        self.arithmetic.steps += 1
         self.arithmetic.elements += sum(x.numel() for x in _tensors([result]))
-        if on_data:
-            self._data.update(_storage(x) for x in _tensors([result]))
+        made = [_storage(x) for x in _tensors([result])]
+        self._data.update(made if on_data else ())
+        self._narrow.update(made if on_narrow else ())
         return result
 
     def _is_data(self, x: Tensor) -> bool:
@@ -108,13 +114,16 @@ class Steps(TorchDispatchMode):
             return call(*args)
         if name in _PRODUCTS:
             return arithmetic.product(call, *args)
+        if name == "linalg_solve_triangular":
+            return self._solve_triangular(*args, **kwargs)
         if name in _SUMS or name in _SCATTERED_SUMS:
             return arithmetic.sum(call, args, scattered=name in _SCATTERED_SUMS)
         if name == "mean":
             total = arithmetic.sum(lambda x: torch.sum(x, *args[1:], **kwargs), args[:1], scattered=False)
             return arithmetic.pointwise("div", torch.div, [total, args[0].numel() // total.numel()])
         if name in _ELEMENTWISE and on_data:
-            args = [arithmetic.cast_table(x) if is_float(x) and not self._is_data(x) else x for x in args]
+            own = self._narrow if arithmetic.on_narrow_data else self._data
+            args = [arithmetic.cast_operand(x) if is_float(x) and _storage(x) not in own else x for x in args]
             return arithmetic.pointwise(name, call, args)
         if torch.Tag.pointwise in op.tags and not on_data:
             return arithmetic.table(result) if is_float(result := call(*args)) else result
@@ -128,6 +137,16 @@ class Steps(TorchDispatchMode):
         self._data.add(_storage(again))
         with self:
             return p * (grad - (p * again).sum(axis, keepdim=True))
+
+    def _solve_triangular(
+        self, a: Tensor, b: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
+    ) -> Tensor:
+        """Substitution solves exactly a system that is off by the errors of the product of `a` and the solution."""
+        solve = functools.partial(torch.linalg.solve_triangular, upper=upper, left=left)
+        a = a.triu(int(unitriangular)) if upper else a.tril(-int(unitriangular))
+        a = a + unitriangular * torch.eye(a.shape[-1])
+        factors = (a, solve(a, b)) if left else (solve(a, b), a)
+        return solve(a, self.arithmetic.product(torch.matmul, *factors))
 
     def _taken_apart(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         parts = _OWN_PARTS.get(op.overloadpacket.__name__) or decomposition_table.get(op)

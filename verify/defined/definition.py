@@ -31,6 +31,7 @@ class Definition(NamedTuple):
     outputs: Axes
     options: Mapping[str, Sequence[Any]]
     domain: Domain
+    optional: Sequence[str] = ()  # inputs that are options too
 
 
 def checked(inputs: Any, outputs: Any, options: Any, sizes: Any, where: Any, split: Any, causal: Any) -> Definition:
@@ -145,7 +146,7 @@ def _check_names(inputs: Iterable[str], outputs: Iterable[str], options: Iterabl
         for name in names:
             if not isinstance(name, str) or not name.isidentifier():
                 raise UsageError(f"{keyword} has the key {name!r}; it must be a Python name")
-            if name in taken:
+            if name in taken or name.startswith(GRAD_OUT):
                 raise UsageError(f"{keyword} uses the name {name!r}, which is taken. Avoid these: {', '.join(taken)}")
 
 
@@ -165,17 +166,23 @@ def _check_split(split: str | None, sizes: Sequence[str], inputs: Mapping[str, I
             )
 
 
-def check_parameters(function: Callable[..., Any], inputs: Sequence[str], options: Sequence[str]) -> None:
+def with_parameters(function: Callable[..., Any], parts: Definition) -> Definition:
+    """Checks the function's parameters. The inputs that it takes by keyword alone are optional."""
     if not inspect.isfunction(function) or not function.__name__.isidentifier():
         raise UsageError(f"@define_op takes the op's name from a function made with def; got {function!r}")
     signature = inspect.signature(function)
+    optional = [x.name for x in signature.parameters.values() if x.kind is x.KEYWORD_ONLY and x.name in parts.inputs]
+    inputs, keywords = [name for name in parts.inputs if name not in optional], [*optional, *parts.options]
     try:
-        signature.bind(*inputs, **dict.fromkeys(options))
-        fits = list(signature.parameters)[: len(inputs)] == list(inputs)
+        signature.bind(*inputs, **dict.fromkeys(keywords))
+        fits = list(signature.parameters)[: len(inputs)] == inputs
     except TypeError:
         fits = False
     if not fits:
-        wanted = ", ".join([*inputs, "*", *options] if options else inputs)
+        wanted = ", ".join([*inputs, "*", *keywords] if keywords else inputs)
         raise UsageError(
             f"the parameters of {function.__name__}{signature} do not match inputs and options; make them ({wanted})"
         )
+    if next(iter(parts.inputs)) in optional:
+        raise UsageError(f"{function.__name__} must take the first of inputs by position, so that it is always there")
+    return parts._replace(optional=optional)

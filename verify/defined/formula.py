@@ -1,7 +1,9 @@
 """`@define_op`: an op from a plain PyTorch function and the axes of its tensors."""
 
 import dataclasses
+import functools
 import inspect
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -13,6 +15,7 @@ from ...fixtures.defined.axes import extent, sizes_from
 from ...fixtures.defined.family import DefinedFamily
 from ...fixtures.defined.inputs import Input, axes_of
 from ...refs.noise.arithmetic import Arithmetic
+from ...refs.noise.rounding import estimate
 from ...refs.noise.sampled import ROUGH_SAMPLES, SampledReference
 from ...refs.noise.steps import UnfitFunction
 from ..errors import UsageError
@@ -22,7 +25,7 @@ from ..spec.slot import Slot, Tensors
 from . import definition
 from .definition import Axes, Definition
 from .probes import probe
-from .try_out import tried_out
+from .try_out import measured, tried_out
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -39,14 +42,16 @@ def define_op(
 ) -> Callable[[F], F]:
     """Makes an op whose reference is the function, which stays callable. docs/own-op.md explains every keyword.
 
-    `inputs` and `outputs` give each tensor's axes, as in "tokens hidden". The function takes the inputs by position and
-    the options by keyword. A definition that makes no sense raises `UsageError`.
+    `inputs` and `outputs` give each tensor's axes, as in "tokens hidden". The function takes the inputs by position,
+    and options and optional inputs by keyword. A definition that makes no sense raises `UsageError`.
     """
     parts = definition.checked(inputs, outputs, options, sizes, where, split, causal)
 
     def define(function: F) -> F:
-        definition.check_parameters(function, list(parts.inputs), list(parts.options))
-        setattr(function, DEFINES, register(tried_out(formula_op(free_name(function.__name__), function, parts))))
+        whole = definition.with_parameters(function, parts)
+        op = formula_op(free_name(function.__name__), function, whole)
+        is_built_in = function.__module__.startswith("kernvet.")  # the tests try those, so that importing stays quick
+        setattr(function, DEFINES, register(measured(op) if is_built_in else tried_out(op)))
         return function
 
     return define
@@ -54,7 +59,7 @@ def define_op(
 
 def formula_op(name: str, function: Callable[..., Any], parts: Definition) -> Op:
     """The record of an op whose definition has been checked."""
-    inputs, outputs, options, domain = parts
+    inputs, outputs, options, domain, optional = parts
 
     def slot(axes: tuple[str, ...], **fields: Any) -> Slot:
         return Slot(axes, replicated=bool(domain.split) and domain.split not in axes, **fields)
@@ -63,15 +68,16 @@ def formula_op(name: str, function: Callable[..., Any], parts: Definition) -> Op
         key: slot(
             axes_of(x),
             differentiable=x.grad,
+            keyword=key in optional,
             offsets_of=x.offsets_of,
             float32=x.dtype == torch.float32,
             filler=0 if x.index_of or x.positions_of else None,
         )
         for key, x in inputs.items()
     }
-    output_slots = {key: slot(axes, dtypes=_result_dtypes) for key, axes in outputs.items()}
+    output_slots = {key: slot(axes, dtypes=_result_dtypes, differentiable=True) for key, axes in outputs.items()}
     results = {f"d{key}": x for key, x in input_slots.items()} | output_slots
-    family = DefinedFamily(name, inputs, outputs, options, domain)
+    family = DefinedFamily(name, inputs, outputs, options, domain, optional)
     reference = CheckedReference(
         function,
         list(inputs),
@@ -79,6 +85,7 @@ def formula_op(name: str, function: Callable[..., Any], parts: Definition) -> Op
         summed=[key for key, x in results.items() if x.replicated],
         constant=[key for key, x in inputs.items() if not x.grad],
         fixed=[key for key, x in inputs.items() if x.dtype is not None],
+        optional=optional,
         axes={key: x.axes for key, x in (input_slots | output_slots).items()},
     )
     return Op(
@@ -93,7 +100,7 @@ def formula_op(name: str, function: Callable[..., Any], parts: Definition) -> Op
         context_parallel=domain.split is not None,
         plain_values=(("positive",), ()),
         probe=probe,
-        mix_ups=lambda declaration, case, tensors: _ignored_options(case, options),
+        mix_ups=lambda declaration, case, tensors: _ignored_options(case, options, optional, tensors),
     )
 
 
@@ -142,7 +149,13 @@ class CheckedReference(SampledReference):
             ) from error
 
 
-def _ignored_options(case: Case, options: Mapping[str, Sequence[Any]]) -> Iterator[MixUp]:
+def _ignored_options(
+    case: Case, options: Mapping[str, Sequence[Any]], optional: Sequence[str], inputs: Tensors
+) -> Iterator[MixUp]:
+    for name in (name for name in optional if name in inputs):
+        zeros = torch.zeros(inputs[name].shape, dtype=torch.float64)
+        with_no_gradient = functools.partial(operator.or_, {f"d{name}": estimate(zeros, zeros)})
+        yield MixUp(f"{name} is ignored: the results are those without it", {name: None}, convert=with_no_gradient)
     for name, values in options.items():
         for value in (value for value in values if value != case.options[name]):
             yield MixUp(f"{name} is ignored: the results are those of {name}={value!r}", {name: value})

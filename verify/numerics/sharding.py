@@ -141,8 +141,8 @@ class Sharding:
             shape = (*x.shape[:axis], self.offsets[-1], *x.shape[axis + 1 :])
             if slot.filler is not None:
                 filling = torch.full(shape, slot.filler, dtype=x.dtype)
-            elif name == GRAD_OUT or not x.is_floating_point():
-                filling = torch.full(shape, name != GRAD_OUT, dtype=x.dtype)
+            elif name.startswith(GRAD_OUT) or not x.is_floating_point():
+                filling = torch.full(shape, not name.startswith(GRAD_OUT), dtype=x.dtype)
             else:
                 filling = torch.randn(shape, generator=torch.Generator().manual_seed(self.case.seed + axis)).to(x.dtype)
             x = filling.index_copy_(axis, self.real, x)

@@ -13,7 +13,7 @@ from ...refs import Estimate
 from .convention import Convention
 from .mismatch import Mismatch
 from .size_policy import SizePolicy
-from .slot import GRAD_OUT, Slot, Tensors
+from .slot import GRAD_OUT, Slot, Tensors, incoming_gradient
 
 Estimates = dict[str, Estimate]
 # Hooks are handed these objects of higher layers, which in turn hold an Op.
@@ -185,8 +185,9 @@ class Op:
         return self.randomness.option if self.randomness and case.options[self.randomness.option] else None
 
     def slot(self, name: str) -> Slot:
-        """The slot of an input, an output, a gradient or the incoming gradient."""
+        """The slot of an input, an output, a gradient or an incoming gradient."""
         name = self.main_output if name == GRAD_OUT else self.gradients.get(name, name)
+        name = name.removeprefix(incoming_gradient(""))
         return self.inputs.get(name) or self.outputs[name]
 
 

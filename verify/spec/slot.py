@@ -12,12 +12,17 @@ Tensors = dict[str, Tensor]
 GRAD_OUT = "grad_out"
 
 
+def incoming_gradient(output: str) -> str:
+    """The name of the gradient that an output after the first receives."""
+    return f"{GRAD_OUT}_{output}"
+
+
 @dataclass(frozen=True)
 class Slot:
     """An input or an output. Each axis is named after the size that it has; an input may broadcast along it."""
 
     axes: tuple[str, ...]
-    differentiable: bool = False
+    differentiable: bool = False  # of an output after the first: the reference takes an `incoming_gradient` for it
     keyword: bool = False  # an option or an option's companion, not a positional tensor
     replicated: bool = False  # every rank gets all of it; the ranks' results are summed
     offsets_of: str | None = None  # it holds the document offsets of this size

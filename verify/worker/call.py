@@ -12,7 +12,7 @@ from ...fixtures.strides import layout
 from ..errors import BrokenContract
 from ..numerics.compare import same_bits
 from ..spec.signature import keywords_of
-from ..spec.slot import GRAD_OUT, Tensors
+from ..spec.slot import GRAD_OUT, Tensors, incoming_gradient
 from . import contract, conventions
 from .guarded_memory import ZERO, GuardedMemory, StrayWrite, overwrite
 from .state import Packed, Worker
@@ -48,6 +48,7 @@ class Observation:
     stray_writes: list[StrayWrite] = field(default_factory=list)
     unconnected: list[str] = field(default_factory=list)  # gradients that autograd gave as None
     strided: tuple[str, ...] = ()  # the arguments that were not contiguous
+    with_history: tuple[str, ...] = ()  # the outputs that autograd can differentiate
 
 
 class Call:
@@ -126,19 +127,24 @@ class Call:
                 f"d{self.wanted[0]}",
             )
         with self.memory.watching("backward"), self.worker.calling():
-            gradients = self._differentiate(self.outputs[main], list(wanted.values()), retain)
+            gradients = self._differentiate(list(wanted.values()), retain)
         self.unconnected = [f"d{name}" for name, x in zip(wanted, gradients) if x is None]
         self.gradients = {
             f"d{name}": torch.zeros_like(wanted[name]) if x is None else x for name, x in zip(wanted, gradients)
         }
         return self
 
-    def _differentiate(self, output: Tensor, inputs: list[Tensor], retain: bool) -> Sequence[Tensor | None]:
+    def _differentiate(self, inputs: list[Tensor], retain: bool) -> Sequence[Tensor | None]:
+        incoming = {
+            name: self.tensors[key] for name in self.outputs if (key := incoming_gradient(name)) in self.tensors
+        }
+        incoming[self.declaration.op.main_output] = self.tensors[GRAD_OUT]
+        outputs, grads = [self.outputs[name] for name in incoming], list(incoming.values())
         if not self.worker.accumulates:
-            return torch.autograd.grad(output, inputs, self.tensors[GRAD_OUT], retain_graph=retain, allow_unused=True)
+            return torch.autograd.grad(outputs, inputs, grads, retain_graph=retain, allow_unused=True)
         for x in inputs:
             x.grad = None
-        output.backward(self.tensors[GRAD_OUT], retain_graph=retain)
+        torch.autograd.backward(outputs, grads, retain_graph=retain)
         return [x.grad for x in inputs]
 
     def results(self, copy: bool = True) -> Tensors:
@@ -181,7 +187,8 @@ def run_once(
         outputs = call.forward().results()
         in_forward = call.changed_inputs() if inspect else []
         results = call.backward().results() if backward else outputs
-    seen = Observation({}, unconnected=call.unconnected, strided=strided)
+    with_history = tuple(name for name, x in call.outputs.items() if x.requires_grad)
+    seen = Observation({}, unconnected=call.unconnected, strided=strided, with_history=with_history)
     if inspect:
         in_backward = [name for name in call.changed_inputs() if name not in in_forward]
         in_backward += [name for name, x in outputs.items() if not same_bits(x, results[name])]
