@@ -48,6 +48,51 @@ class Model(nn.Module):
         y = self.last(self.pool(self.first(x), positions))
         return y.square().mean() if self.loss else y
 
+class Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, group, sums):
+        ctx.group, ctx.sums, parts = group, sums, [torch.empty_like(x) for _ in range(group.size())]
+        dist.all_gather(parts, x.contiguous(), group)
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(ctx, grad):
+        if ctx.sums:
+            dist.all_reduce(grad := grad.contiguous().clone(), group=ctx.group)
+        return grad.chunk(ctx.group.size())[ctx.group.rank()], None, None
+
+class RunningSum(nn.Module):
+    def __init__(self, group, sums):
+        super().__init__()
+        self.group, self.sums = group, sums
+
+    def forward(self, x, offsets):
+        x = Gather.apply(x, self.group, self.sums) if self.group else x
+        y = torch.cat([document.cumsum(0) for document in x.split(offsets.diff().tolist())])
+        return y.chunk(self.group.size())[self.group.rank()] if self.group else y
+
+class Packed(nn.Module):
+    def __init__(self, group, sums):
+        super().__init__()
+        self.mixer = RunningSum(group, sums)
+
+    def forward(self, x, offsets):
+        return self.mixer(x=x, offsets=offsets)
+
+packed = layer(
+    inputs={"x": "tokens 1 2", "offsets": Input("documents+1", offsets_of="tokens")}, outputs={"y": "tokens 1 2"},
+    split="tokens", partition="contiguous", sizes={"documents": [1, 3], "tokens": [2, 4, 18]},
+    dtypes=["float32"], devices=["cpu"]
+)
+
+@packed
+def gather_keeps_its_slice(group):
+    return Packed(group, False)
+
+@packed
+def gather_sums(group):
+    return Packed(group, True)
+
 def declared(outputs={"y": "tokens 8"}, **keywords):
     inputs = {"x": "tokens 8", "positions": Input("tokens", positions_of="tokens")}
     return layer(
@@ -101,6 +146,14 @@ def _forget_the_ops_of_a_test():
 def test_a_fault_round_the_exchange_is_found_and_placed(kernel_file, name, output, cause):
     (failure,) = check(f"{kernel_file(SOURCE)}:{name}", cases=0, ranks=2, exitfirst=True, raises=False).failures
     assert failure.output == output and cause in failure.cause
+
+
+def test_packed_documents_that_every_rank_gathers(kernel_file):
+    path = kernel_file(SOURCE)
+    (failure,) = check(f"{path}:gather_keeps_its_slice", cases=0, ranks=2, exitfirst=True, raises=False).failures
+    assert failure.output == "dx" and "the backward of mixer is the first" in failure.cause
+    assert "tokens_per_document=[2]" in str(failure.case) and "index" not in failure.symptom
+    assert check(f"{path}:gather_sums", cases=0, ranks=2, strict=True).verdict == "pass"
 
 
 @pytest.mark.parametrize("name", ["synced", "averaged"])

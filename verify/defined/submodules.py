@@ -50,18 +50,24 @@ def _tapped(module: nn.Module, tap: Callable[[str, Tensor], Tensor]) -> Iterator
     """Passes the first input and the first output of each call of a submodule through `tap`."""
     calls: Counter[str] = Counter()
 
-    def hook(point: str, submodule: nn.Module, *passing: Any) -> Any:
-        tensors = passing[-1] if type(passing[-1]) is tuple else passing[-1:]
-        if not tensors or not is_float(tensors[0]):
-            return None
+    def with_first_tapped(point: str, values: tuple[Any, ...]) -> tuple[Any, ...]:
+        if not values or not is_float(values[0]):
+            return values
         calls[point] += 1
-        first = tap(point if calls[point] == 1 else f"{point} (call {calls[point]})", tensors[0])
-        return (first, *tensors[1:]) if tensors is passing[-1] else first
+        return tap(point if calls[point] == 1 else f"{point} (call {calls[point]})", values[0]), *values[1:]
+
+    def before(point: str, submodule: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        values = with_first_tapped(point, (*args, *kwargs.values()))
+        return values[: len(args)], dict(zip(kwargs, values[len(args) :]))
+
+    def after(point: str, submodule: nn.Module, args: tuple[Any, ...], result: Any) -> Any:
+        return with_first_tapped(point, result) if type(result) is tuple else with_first_tapped(point, (result,))[0]
 
     with contextlib.ExitStack() as hooks:
         for name, submodule in list(module.named_modules())[1:]:
-            hooks.enter_context(submodule.register_forward_pre_hook(functools.partial(hook, _INPUT + name)))
-            hooks.enter_context(submodule.register_forward_hook(functools.partial(hook, _OUTPUT + name)))
+            on_input = functools.partial(before, _INPUT + name)
+            hooks.enter_context(submodule.register_forward_pre_hook(on_input, with_kwargs=True))
+            hooks.enter_context(submodule.register_forward_hook(functools.partial(after, _OUTPUT + name)))
         yield
 
 

@@ -8,7 +8,7 @@ import torch
 
 from ...fixtures import Case, Space
 from ...fixtures.covering import Row
-from ...fixtures.packing import lengths_of
+from ...fixtures.packing import count_size, lengths_of
 from ...fixtures.strides import layout, stride_kinds
 from ..spec.declaration import Declaration
 from ..spec.slot import GRAD_OUT
@@ -51,9 +51,10 @@ class Traits:
     def __init__(self, declaration: Declaration, space: Space) -> None:
         self.declaration, self.space, self.op, self.family = declaration, space, declaration.op, declaration.op.family
         sizes, tokens = self.family.sizes, self.family.token_sizes
+        self.batch = count_size(sizes) if self.family.packed else BATCH  # the size that the trait BATCH classifies
         # Two axes of heads, the second of which groups the first.
         self.grouped = next((x for x in self.op.independent_axes if len(x) == 2 and set(x) <= set(sizes)), ())
-        others = [size for size in sizes if size not in (*tokens, *self.grouped, BATCH)]
+        others = [size for size in sizes if size not in (*tokens, *self.grouped, self.batch)]
         self.lengths = [*tokens, *others][:2]  # an op with fewer token axes has tiles along other axes
         if space.padding and len(tokens) > 1:
             self.lengths = [tokens[0]]  # the ranks share one sequence
@@ -68,7 +69,7 @@ class Traits:
         self.levels |= dict.fromkeys(self.lengths, _LENGTHS)
         if len(self.lengths) == 2 <= len(tokens):
             self.levels[RATIO] = _RATIOS
-        if BATCH in sizes and BATCH not in self.lengths:
+        if self.batch in sizes and BATCH not in self.lengths:
             self.levels[BATCH] = (ONE, SEVERAL)
         if self.grouped:
             self.levels[GROUPING] = _GROUPINGS
@@ -83,7 +84,7 @@ class Traits:
         if RATIO in self.levels:
             row[RATIO] = ratio_class(*longest)
         if BATCH in self.levels and BATCH not in self.lengths:
-            row[BATCH] = batch_class(case.sizes[BATCH])
+            row[BATCH] = batch_class(case.sizes[self.batch])
         if self.grouped:
             row[GROUPING] = grouping_class(*(case.sizes[size] for size in self.grouped))
         row |= {name: OFF if case.options[name] == x.off(case.sizes) else ON for name, x in self.options.items()}

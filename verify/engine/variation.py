@@ -47,7 +47,7 @@ class Variation:
         self.traits, self.family, self.space, self.rng = traits, traits.family, traits.space, rng
         self._lengths = {size: self._allowed(size, _LENGTHS) for size in traits.lengths}
         self._length_classes = {n: length_class(n) for lengths in self._lengths.values() for n in lengths}
-        self._batches = self._allowed(BATCH, _BATCHES)
+        self._batches = self._allowed(traits.batch, _BATCHES)
         self._heads = self._head_counts(*traits.grouped) if traits.grouped else []
         self._on: dict[str, list[Any]] = {name: [] for name in traits.options}
         self._tried, self._arrived = Counter[tuple[str, str]](), Counter[tuple[str, str]]()  # by tensor and stride kind
@@ -95,7 +95,7 @@ class Variation:
         if BATCH in wanted and BATCH not in (*kept, *self.traits.lengths):
             if not (batches := [n for n in self._batches if batch_class(n) == wanted[BATCH]]):
                 return None
-            sizes[BATCH] = self._among_smallest(batches, share)
+            sizes[self.traits.batch] = self._among_smallest(batches, share)
         if GROUPING in wanted and GROUPING not in kept:
             if not (heads := [pair for pair in self._heads if grouping_class(*pair) == wanted[GROUPING]]):
                 return None
@@ -113,7 +113,7 @@ class Variation:
                 return None
             if self.space.padding and family.token_sizes:
                 lengths |= dict.fromkeys(family.token_sizes, lengths[family.token_sizes[0]])
-            documents = self._draw_documents(lengths, sizes[BATCH]) if family.packed else {}
+            documents = self._draw_documents(lengths, sizes[self.traits.batch]) if family.packed else {}
             sizes = sizes | lengths | {size: sum(lens) for size, lens in documents.items()}
             if multiple > 1 or documents.keys() & self.space.sizes.keys():
                 made = family.make(base.dtype, sizes, None, documents)

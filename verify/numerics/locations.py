@@ -47,7 +47,7 @@ def place(sharding: Sharding, name: str, wrong: Tensor) -> str:
             # Channels are worth naming only as one run that leaves most of them right.
             if _is_one_short_run(marked):
                 parts.append(text)
-        elif len(marked) > 1 or size != "batch":
+        elif len(marked) > 1 or size not in ("batch", "1"):
             parts.append(text)
     return ", ".join(parts)
 
