@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from kernvet.verify import UsageError, check, layer
+from kernvet.fixtures.sampling import examples
+from kernvet.verify import Input, UsageError, check, layer
+from kernvet.verify.engine.coverage import Coverage
 from kernvet.verify.spec.registry import OPS
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "layer.py"
@@ -154,6 +156,19 @@ def test_packed_documents_that_every_rank_gathers(kernel_file):
     assert failure.output == "dx" and "the backward of mixer is the first" in failure.cause
     assert "tokens_per_document=[2]" in str(failure.case) and "index" not in failure.symptom
     assert check(f"{path}:gather_sums", cases=0, ranks=2, strict=True).verdict == "pass"
+
+
+def test_covering_cases_vary_the_number_of_documents_under_any_name():
+    inputs = {"x": "tokens 2", "offsets": Input("documents+1", offsets_of="tokens")}
+
+    @layer(inputs=inputs, outputs={"y": "tokens 2"}, dtypes=["float32"])
+    def doubled():
+        return type("Doubled", (torch.nn.Module,), {"forward": lambda self, x, offsets: 2 * x})()
+
+    declaration = doubled.__kernvet__
+    space, family = declaration.space(), declaration.op.family
+    cases = Coverage(declaration, space, 0).cases(examples(family.strategy(space), 0))
+    assert {case.sizes["documents"] > 1 for case in cases} == {False, True}
 
 
 @pytest.mark.parametrize("name", ["synced", "averaged"])
