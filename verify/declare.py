@@ -94,7 +94,7 @@ def kernel(
         "partition_inputs": sorted(offered_to_partitions & keywords_of(partition)) if callable(partition) else [],
         "pad_multiple": valid.guarded("pad_multiple", pad_multiple),
         "mesh": valid.guarded("mesh", mesh),
-        "combine": valid.combine(record, combine),
+        "combine": valid.combine(record, combine, partition),
         "rounds": frozenset(valid.some_of("rounding term", rounds or (), refs.ROUNDING_TERMS)),
         "memory": valid.guarded("memory", memory),
         "known": [valid.known_bug(entry, CHECKS) for entry in (valid.listed("known", known) if known else ())],

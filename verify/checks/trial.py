@@ -77,7 +77,7 @@ class Trial:
 
     def whole(self, packed: Sequence[Packed], oracle: Oracle | None = None) -> Tensors:
         """Puts the ranks' results together, leaving out those that every rank repeated bit for bit."""
-        return (oracle or self.oracle).sharding.assemble(unpack(self.op, packed, self._first))
+        return (oracle or self.oracle).worst_version(unpack(self.op, packed, self._first))
 
     def judge(self, check: str, results: Tensors, oracle: Oracle | None = None, **details: Any) -> Finding | None:
         """Applies the pass rule. `details` go into the finding."""

@@ -22,9 +22,11 @@ def token_axis(sharding: Sharding, name: str, wrong: Tensor) -> tuple[str, Tenso
 
 
 def ranks_of(sharding: Sharding, name: str, wrong: Tensor) -> Tensor | None:
-    """For each rank, whether it holds a marked element. None if the result is not split."""
+    """For each rank, whether it holds a marked element. None if the result is not split, or all ranks hold one."""
     tokens = token_axis(sharding, name, wrong)
     if tokens is None or sharding.case.ranks == 1 or sharding.op.slot(name).replicated:
+        return None
+    if (sharding.shared & tokens[1]).any():
         return None
     return torch.bincount(sharding.owners[tokens[1]], minlength=sharding.case.ranks) > 0
 
@@ -35,6 +37,8 @@ def place(sharding: Sharding, name: str, wrong: Tensor) -> str:
     if (ranks := ranks_of(sharding, name, wrong)) is not None:
         parts.append(spans(ranks, ("rank", "ranks")))
     tokens = token_axis(sharding, name, wrong)
+    if tokens and sharding.shared.any() and (sharding.shared & tokens[1]).any():
+        parts.append("shared and other tokens" if (tokens[1] & ~sharding.shared).any() else "shared tokens only")
     if tokens and (lengths := case.documents.get(tokens[0])):
         *documents, spare = tokens[1].split([*lengths, len(tokens[1]) - sum(lengths)])
         hit = torch.tensor([bool(document.any()) for document in documents])

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -103,6 +103,19 @@ class Oracle:
         names = self.op.numeric(results)
         discrete = self.op.judge(self.case, results, expected) if self.op.judge and len(names) < len(results) else []
         return discrete + [found for name in names if (found := compare_values(name, results[name], expected[name]))]
+
+    def worst_version(self, shares: Sequence[Tensors]) -> Tensors:
+        """The ranks' results as a whole. Where each rank has a copy and those differ, it has the least right one."""
+        versions = self.sharding.versions(shares)
+        worst, excess = next(versions), None
+        for other in versions:
+            excess = self._excess(worst) if excess is None else excess
+            if (its := self._excess(other)) > excess:
+                worst, excess = other, its
+        return worst
+
+    def _excess(self, results: Tensors) -> float:
+        return sum(found.excess for found in self.mismatches(results, self.expected(frozenset())))
 
     def is_informative(self, terms: frozenset[str]) -> bool:
         """Whether a kernel that returned nothing but zeros would fail."""

@@ -1,7 +1,7 @@
 """From whole tensors to each rank's share and back. Without a partition, one rank has it all."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -12,11 +12,14 @@ from ...refs import real_positions
 from ..errors import BrokenContract
 from ..spec.declaration import PARTITIONS, Declaration
 from ..spec.slot import GRAD_OUT, Tensors
+from .compare import same_bits
 from .spans import spans
+
+_TOKENS = ("token", "tokens")
 
 
 class Sharding:
-    """How the tensors of one case are padded and split among its ranks."""
+    """How the tensors of one case are padded and split among its ranks. Shared tokens are on every rank."""
 
     def __init__(self, declaration: Declaration, case: Case, inputs: Tensors) -> None:
         self.op, self.partition, self.case, self.inputs = declaration.op, declaration.partition, case, inputs
@@ -36,13 +39,26 @@ class Sharding:
         for name, x in self.inputs.items():
             x, axes = self._padded(name), self._token_axes(name, x)
             share[name] = x.index_select(axes[0], tokens) if axes and not self.op.slot(name).replicated else x
-        return share | {"seqlens": torch.tensor(self.lengths, dtype=torch.int32)}
+        shared = self._shared[tokens]
+        if GRAD_OUT in share and shared.any() and self._gradients_are_summed and not self.op.slot(GRAD_OUT).replicated:
+            # The ranks' gradients are added up, so a token's incoming gradient must enter on one rank alone.
+            elsewhere = (shared & (self._turns(tokens) != rank)).nonzero()[:, 0]
+            share[GRAD_OUT] = share[GRAD_OUT].index_fill(self._token_axes(GRAD_OUT, None)[0], elsewhere, 0)
+        return share | {"seqlens": torch.tensor(self.lengths, dtype=torch.int32), "shared_tokens": shared}
 
-    def assemble(self, shares: Sequence[Tensors]) -> Tensors:
-        """Whole results without their padding. Replicated ones are combined as the kernel declares."""
+    def versions(self, shares: Sequence[Tensors]) -> Iterator[Tensors]:
+        """What `assemble` returns, and then what it returns for each rank whose copies differ from those."""
+        yield (usual := self.assemble(shares))
+        for rank in self.ranks_with_copies[1:]:
+            other = self.assemble(shares, rank)
+            if not all(same_bits(x, usual[name]) for name, x in other.items()):
+                yield other
+
+    def assemble(self, shares: Sequence[Tensors], rank: int | None = None) -> Tensors:
+        """Whole results without their padding. Of what each rank must have whole, they hold the copy of `rank`."""
         if not self.padding:
             return shares[0]
-        whole = {}
+        whole, rank = {}, self.ranks_with_copies[0] if rank is None else rank
         for name in dict.fromkeys(name for share in shares for name in share):
             if absent := [rank for rank, share in enumerate(shares) if name not in share]:
                 raise BrokenContract(
@@ -50,21 +66,38 @@ class Sharding:
                 )
             parts = [share[name] for share in shares]
             if self.op.slot(name).replicated:
-                whole[name] = self._combined(torch.stack(parts).double(), self._combine[name])
+                whole[name] = _combined(parts, self._combine[name], rank)
                 for axis in self._token_axes(name, self.inputs.get(self.op.gradients.get(name, name))):
                     whole[name] = whole[name].index_select(axis, self.real)
             else:
                 axis, *others = self._token_axes(name, None)
-                whole[name] = self.joined(parts, axis)
+                whole[name] = self.joined(parts, axis, self._combine.get(name, "synced"), rank)
                 if name in self.op.gradients and self.gradient_scale != 1:
                     whole[name] = whole[name].double() / self.gradient_scale
                 for other in others:
                     whole[name] = whole[name].index_select(other, self.real)
         return whole
 
-    def joined(self, parts: Sequence[Tensor], axis: int) -> Tensor:
-        """The real tokens, in order, of a tensor that the ranks share out along `axis`."""
-        return torch.cat(list(parts), axis).index_select(axis, self._gathered_row)
+    def joined(self, parts: Sequence[Tensor], axis: int, way: str = "synced", rank: int = 0) -> Tensor:
+        """The real tokens, in order, of a tensor that the ranks share out along `axis`. `way` combines shared ones."""
+        gathered, rows = torch.cat(list(parts), axis), self._gathered_rows
+        whole = gathered.index_select(axis, rows[rank])
+        if way == "synced" or not self.shared.any():
+            return whole
+        combined = _combined([gathered.index_select(axis, x) for x in rows[:, self.shared]], way, rank)
+        combined *= self.gradient_scale if way == "mean" else 1  # to the scale of the other tokens
+        return whole.index_copy_(axis, self.shared.nonzero()[:, 0], combined.to(whole.dtype))
+
+    @functools.cached_property
+    def shared(self) -> Tensor:
+        """For each real token, whether every rank holds it. Empty without a partition."""
+        return self._shared[self.real] if self.padding else torch.zeros(0, dtype=torch.bool)
+
+    @property
+    def ranks_with_copies(self) -> list[int]:
+        """The ranks whose copies must each be right. The first stands for all in probes, and follows the seed."""
+        ranks, synced = self.case.ranks, "synced" in self._combine.values()
+        return [(self.case.seed + n) % ranks for n in range(ranks if synced or self.shared.any() else 1)]
 
     @property
     def gradient_scale(self) -> int:
@@ -72,17 +105,11 @@ class Sharding:
         averaged = any(self._combine.get(name) == "mean" for name in (self.op.main_output, *self.op.gradients))
         return self.case.ranks if averaged and self.op.slot(self.op.main_output).replicated else 1
 
-    def _combined(self, copies: Tensor, way: str) -> Tensor:
-        if way != "synced":
-            return copies.sum(0) if way == "sum" else copies.mean(0)
-        # Each rank has it whole. The elements come from the ranks in turn, so that no rank goes unjudged.
-        turns = (torch.arange(copies[0].numel(), device=copies.device) + self.case.seed) % len(copies)
-        return copies.gather(0, turns.view_as(copies[:1]))[0]
-
     @functools.cached_property
     def owners(self) -> Tensor:
-        """The rank of each real token."""
-        return torch.arange(self.case.ranks).repeat_interleave(torch.tensor(self.share_sizes))[self._gathered_row]
+        """The rank of each real token. Shared tokens count towards the ranks in turn."""
+        holders = torch.arange(self.case.ranks).repeat_interleave(torch.tensor(self.share_sizes))
+        return holders[self._gathered_rows[0]].where(~self.shared, self._turns(self.real))
 
     @property
     def padded_extents(self) -> dict[str, int]:
@@ -94,7 +121,7 @@ class Sharding:
         return [len(tokens) for tokens in self._shares] if self.padding else []
 
     def validate(self) -> None:
-        """Raises `BrokenContract` unless the partition hands out every token exactly once."""
+        """Raises `BrokenContract` unless the partition gives each token once to one rank, or once to every rank."""
         if not self.padding:
             return
         held, total = torch.cat(self._shares), self.offsets[-1]
@@ -102,18 +129,47 @@ class Sharding:
         if len(outside := held[(held < 0) | (held >= total)]):
             raise BrokenContract("position", f"{about} returns position {int(outside[0])}, outside 0..{total - 1}")
         counts = torch.bincount(held, minlength=total)
-        for verb, marked in (("loses", counts == 0), ("repeats", counts > 1)):
-            if marked.any():
-                raise BrokenContract(verb, f"{about} {verb} {spans(marked, ('token', 'tokens'))}")
+        if (lost := counts == 0).any():
+            raise BrokenContract("loses", f"{about} loses {spans(lost, _TOKENS)}")
+        for rank, tokens in enumerate(self._shares):
+            if (twice := torch.bincount(tokens, minlength=total) > 1).any():
+                raise BrokenContract("repeats", f"{about} repeats {spans(twice, _TOKENS)} on rank {rank}")
+        if (partly := (counts > 1) & (counts < self.case.ranks)).any():
+            token = int(partly.nonzero()[0])
+            holders = spans(torch.tensor([token in tokens for tokens in self._shares]), ("rank", "ranks"))
+            raise BrokenContract(
+                "repeats",
+                f"{about} repeats {spans(partly, _TOKENS)} on some ranks only: token {token} is on {holders}. "
+                "A token belongs to one rank or to all",
+            )
 
     @functools.cached_property
     def _shares(self) -> list[Tensor]:
         return [self._tokens(rank) for rank in range(self.case.ranks)]
 
     @functools.cached_property
-    def _gathered_row(self) -> Tensor:
-        """Where each real token is once the shares are laid end to end."""
-        return torch.cat(self._shares).argsort()[self.real]
+    def _shared(self) -> Tensor:
+        """`shared` with the padding. Two ranks tell it, which spares each worker the partitions of all the others."""
+        positions = torch.arange(self.offsets[-1])
+        if self.case.ranks == 1 or not callable(self.partition):
+            return torch.zeros_like(positions, dtype=torch.bool)
+        return torch.isin(positions, self._tokens(0)) & torch.isin(positions, self._tokens(1))
+
+    def _turns(self, positions: Tensor) -> Tensor:
+        return (positions + self.case.seed) % self.case.ranks
+
+    @property
+    def _gradients_are_summed(self) -> bool:
+        return all(way == "sum" for name, way in self._combine.items() if not self.op.slot(name).replicated)
+
+    @functools.cached_property
+    def _gathered_rows(self) -> Tensor:
+        """Where each real token is once the shares are laid end to end; by rank, for the copies of shared tokens."""
+        held, order = torch.cat(self._shares).sort(stable=True)
+        first = torch.searchsorted(held, self.real)
+        if not self.shared.any():
+            return order[first].expand(self.case.ranks, -1)
+        return order[first + torch.arange(self.case.ranks)[:, None] * self.shared]
 
     def _tokens(self, rank: int) -> Tensor:
         if not callable(self.partition):
@@ -147,3 +203,10 @@ class Sharding:
                 filling = torch.randn(shape, generator=torch.Generator().manual_seed(self.case.seed + axis)).to(x.dtype)
             x = filling.index_copy_(axis, self.real, x)
         return x
+
+
+def _combined(copies: Sequence[Tensor], way: str, rank: int) -> Tensor:
+    if way == "synced":
+        return copies[rank].double()
+    stacked = torch.stack(list(copies)).double()
+    return stacked.sum(0) if way == "sum" else stacked.mean(0)

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from .declaration import Declaration
+from .keywords import combine
 
 
 def advised_keywords(advice: str) -> dict[str, Any]:
@@ -19,6 +20,8 @@ def amended(declaration: Declaration, advice: str) -> Declaration:
         present = getattr(declaration, name)
         if name == "where" and present:
             value = _both(present, value)
+        elif name == "combine":
+            value = combine(declaration.op, value, declaration.partition)
         elif isinstance(present, dict) and isinstance(value, dict):
             value = present | value
         elif isinstance(present, frozenset):

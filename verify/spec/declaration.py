@@ -52,7 +52,7 @@ class Declaration:
     partition_inputs: Sequence[str]  # that a partition function names
     pad_multiple: Callable[[int], int] | None
     mesh: Callable[[int], Mapping[str, int]] | None
-    combine: Mapping[str, str]  # for each result that no rank has a share of: sum, mean or synced
+    combine: Mapping[str, str]  # for each result that the ranks may have copies of: sum, mean or synced
     rounds: frozenset[str]
     memory: Callable[[Case], float] | None
     known: Sequence[Known]

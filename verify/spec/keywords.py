@@ -63,15 +63,14 @@ def option_values(op: Op, name: str, values: Any) -> list[Any]:
     return entries
 
 
-def combine(op: Op, declared: Any) -> dict[str, str]:
-    """How the ranks' copies of each replicated result make the whole."""
-    replicated = [name for name in (*op.outputs, *op.gradients) if op.slot(name).replicated]
-    by_result = declared if isinstance(declared, Mapping) else dict.fromkeys(replicated, declared)
+def combine(op: Op, declared: Any, partition: Any) -> dict[str, str]:
+    """How the ranks' copies make the whole: of each replicated result, and of each gradient on shared tokens."""
+    of_tokens = op.gradients if callable(partition) else ()  # only a function can give a token to every rank
+    copied = [name for name in (*op.outputs, *op.gradients) if op.slot(name).replicated or name in of_tokens]
+    by_result = declared if isinstance(declared, Mapping) else dict.fromkeys(copied, declared)
     for way in by_result.values() if by_result is declared else [declared]:
         one_of("way to combine", way, ("sum", "mean", "synced"))
-    return dict.fromkeys(replicated, "sum") | {
-        one_of("replicated result", x, replicated): by_result[x] for x in by_result
-    }
+    return dict.fromkeys(copied, "sum") | {one_of("replicated result", x, copied): by_result[x] for x in by_result}
 
 
 def conventions(op: Op, declared: Mapping[str, Any], other_keywords: Sequence[str]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from ..errors import UsageError, unknown
 from .look_alikes import meant_keyword
 from .op import Op
 
-DISTRIBUTED = ("group", "mesh", "seqlens")
+DISTRIBUTED = ("group", "mesh", "seqlens", "shared_tokens")
 _Parameter = inspect.Parameter
 
 
@@ -73,7 +73,7 @@ def read_parameters(
         raise UsageError("context must be a function that returns a context manager, not the manager itself")
     if context and (needed := _required(context) - {"group", "mesh"}):
         raise UsageError(f"context takes {', '.join(sorted(needed))}; it may only name group or mesh")
-    asked = [name for name in DISTRIBUTED if name in named or (name in of_context and name != "seqlens")]
+    asked = [name for name in DISTRIBUTED if name in named or name in of_context & {"group", "mesh"}]
     if distributed and not {"group", "mesh"} & {*asked}:
         raise UsageError(f"a partition is declared, but {title} names neither group nor mesh; add that parameter")
     if not distributed and asked:

@@ -7,13 +7,14 @@ from torch import Tensor
 from ...fixtures import Case
 from ..spec.convention import Extents
 from ..spec.declaration import Declaration
+from ..spec.signature import DISTRIBUTED
 from ..spec.slot import Tensors
 
 
 def to_kernel(declaration: Declaration, name: str, x: Tensor) -> Tensor:
     """A view of `x` in the kernel's layout."""
     order = declaration.op.layouts[declaration.layout]
-    return x.permute(order) if order and name != "seqlens" and declaration.op.slot(name).follows_layout else x
+    return x.permute(order) if order and name not in DISTRIBUTED and declaration.op.slot(name).follows_layout else x
 
 
 def from_kernel(declaration: Declaration, name: str, x: Tensor) -> Tensor:
@@ -42,6 +43,5 @@ def arguments(declaration: Declaration, case: Case, tensors: Tensors) -> tuple[l
     for name in (*op.options, *(name for name, slot in op.inputs.items() if slot.keyword)):
         value = tensors.get(name) if name in op.inputs else case.options[name]
         keywords[name] = named.get(name) if value is None else value
-    if "seqlens" in tensors:
-        keywords["seqlens"] = tensors["seqlens"]
+    keywords |= {name: tensors[name] for name in DISTRIBUTED if name in tensors}
     return [tensors[name] for name, slot in op.inputs.items() if not slot.keyword], keywords

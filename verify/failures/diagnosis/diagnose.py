@@ -10,6 +10,7 @@ from ...checks.trial import Trial
 from ...errors import CallFailed, Unsupported
 from ...spec.op import Hypothesis
 from ..shrink import Shrinker
+from .copies import cut_off, other_way_to_combine, unequal_copies
 from .hypotheses import Evidence, constant_factor, fitted_option, mix_up
 from .patterns import all_zero, among_ranks, call_order
 
@@ -40,10 +41,19 @@ def diagnose(shrinker: Shrinker, smallest: Finding, original: Finding, besides: 
             tests = [constant_factor, _probed]  # the others compute the reference again and again
         if any(op.slot(x.output or "").discrete for x in findings):
             tests = [functools.partial(mix_up, besides=besides), _probed]
+        tests[:0] = [other_way_to_combine, _cut_off_and_probed, unequal_copies]
         found = next(filter(None, (test(evidence) for test in tests)), Hypothesis("", seen=all_zero(smallest)))
         cause = ": ".join(filter(None, [found.cause, found.seen]))
         return dataclasses.replace(smallest, cause=cause, declaration=found.declaration, mix_up=found.mix_up)
     return smallest
+
+
+def _cut_off_and_probed(evidence: Evidence) -> Hypothesis | None:
+    """The op's probe adds which tokens, or which step, that concerns."""
+    if not (found := cut_off(evidence)):
+        return None
+    probed = _probed(evidence) or Hypothesis("")
+    return found._replace(seen=probed.seen or probed.cause)
 
 
 def _probed(evidence: Evidence) -> Hypothesis | None:
