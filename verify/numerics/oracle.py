@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -71,7 +72,13 @@ class Oracle:
         if not declaration.backward:
             arguments.pop(GRAD_OUT, None)
         arguments = {name: x.to(self.device) if isinstance(x, torch.Tensor) else x for name, x in arguments.items()}
-        return reference(**arguments, rounds=declaration.rounds | terms, ranks=self.case.ranks)
+        run, terms = functools.partial(reference, **arguments, ranks=self.case.ranks), declaration.rounds | terms
+        expected = run(rounds=terms)
+        if "partials" not in terms and (added := self.sharding.added_up(expected)):
+            # No kernel can avoid rounding the parts that it must return.
+            in_parts = run(rounds=terms | {"partials"})
+            expected |= {name: _with_sigma_of(expected[name], in_parts[name], at) for name, at in added.items()}
+        return expected
 
     def without_rounds(self) -> "Oracle":
         """The oracle of the same case for a kernel that declares no `rounds`."""
@@ -122,3 +129,10 @@ class Oracle:
         expected = self.expected(terms) if terms else self.roughly_expected()
         logarithms = [name for name, slot in self.op.outputs.items() if slot.logarithm]
         return any(tells_from_zero(x) for name, x in expected.items() if name not in logarithms)
+
+
+def _with_sigma_of(estimate: Estimate, other: Estimate, marked: torch.Tensor) -> Estimate:
+    marked, wide = marked.to(estimate.sigma.device), estimate.float32_sigma
+    if wide is not None and other.float32_sigma is not None:
+        wide = other.float32_sigma.where(marked, wide)
+    return dataclasses.replace(estimate, sigma=other.sigma.where(marked, estimate.sigma), float32_sigma=wide)

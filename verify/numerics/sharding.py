@@ -1,7 +1,7 @@
 """From whole tensors to each rank's share and back. Without a partition, one rank has it all."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -92,6 +92,14 @@ class Sharding:
     def shared(self) -> Tensor:
         """For each real token, whether every rank holds it. Empty without a partition."""
         return self._shared[self.real] if self.padding else torch.zeros(0, dtype=torch.bool)
+
+    def added_up(self, names: Iterable[str]) -> Tensors:
+        """For the split results among `names` in which `joined` adds copies, a mask of those that broadcasts."""
+        return {
+            name: self.shared.view(-1, *[1] * (len(self.op.slot(name).axes) - 1 - self._token_axes(name, None)[0]))
+            for name in (names if self.shared.any() else ())
+            if self._combine.get(name, "synced") != "synced" and not self.op.slot(name).replicated
+        }
 
     @property
     def ranks_with_copies(self) -> list[int]:
