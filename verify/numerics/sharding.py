@@ -40,7 +40,7 @@ class Sharding:
             x, axes = self._padded(name), self._token_axes(name, x)
             share[name] = x.index_select(axes[0], tokens) if axes and not self.op.slot(name).replicated else x
         shared = self._shared[tokens]
-        if GRAD_OUT in share and shared.any() and self._gradients_are_summed and not self.op.slot(GRAD_OUT).replicated:
+        if GRAD_OUT in share and shared.any() and self.gradient_way == "sum" and not self.op.slot(GRAD_OUT).replicated:
             # The ranks' gradients are added up, so a token's incoming gradient must enter on one rank alone.
             elsewhere = (shared & (self._turns(tokens) != rank)).nonzero()[:, 0]
             share[GRAD_OUT] = share[GRAD_OUT].index_fill(self._token_axes(GRAD_OUT, None)[0], elsewhere, 0)
@@ -108,6 +108,12 @@ class Sharding:
         return [(self.case.seed + n) % ranks for n in range(ranks if synced or self.shared.any() else 1)]
 
     @property
+    def gradient_way(self) -> str:
+        """How the copies of a shared token's gradient make the whole, where `combine` cannot name that gradient."""
+        ways = (way for name, way in self._combine.items() if way != "sum" and not self.op.slot(name).replicated)
+        return next(ways, "sum")
+
+    @property
     def gradient_scale(self) -> int:
         """Where the ranks' losses or gradients are averaged, a token's gradient is that many times too large."""
         averaged = any(self._combine.get(name) == "mean" for name in (self.op.main_output, *self.op.gradients))
@@ -165,10 +171,6 @@ class Sharding:
 
     def _turns(self, positions: Tensor) -> Tensor:
         return (positions + self.case.seed) % self.case.ranks
-
-    @property
-    def _gradients_are_summed(self) -> bool:
-        return all(way == "sum" for name, way in self._combine.items() if not self.op.slot(name).replicated)
 
     @functools.cached_property
     def _gathered_rows(self) -> Tensor:
