@@ -36,14 +36,15 @@ class Reduce(torch.autograd.Function):
 def total(x, shared, group):
     return x[shared].sum(0) + Reduce.apply(x[~shared].sum(0), group)
 
-SIZES = {"tokens": [12], "hidden": [32]}
+SIZES = {"tokens": [14], "hidden": [32]}
 
 @define_op(inputs={"x": "tokens hidden", "y": "tokens hidden"}, outputs={"z": "tokens hidden"}, split="tokens")
 def pooled(x, y):
     return y * x.sum(0)
 
 def declared(**keywords):
-    return kernel(pooled, partition=two_first, sizes=SIZES, dtypes=["bfloat16"], devices=["cpu"], **keywords)
+    keywords |= {"partition": two_first, "pad_multiple": lambda ranks: 1}
+    return kernel(pooled, sizes=SIZES, dtypes=["bfloat16"], devices=["cpu"], **keywords)
 
 def right(x, y, *, group, shared_tokens):
     return (y.float() * total(x.float(), shared_tokens, group)).to(x.dtype)
@@ -187,7 +188,7 @@ def test_a_gradient_that_the_kernel_all_reduces_is_told_to_be_declared(kernel_fi
     def scaled(x, gain):
         return x * gain
 
-    @kernel(scaled, partition="zigzag", sizes=SIZES, dtypes=["float32"], devices=["cpu"])
+    @kernel(scaled, partition="striped", sizes=SIZES, dtypes=["float32"], devices=["cpu"])
     def reduces(x, gain, *, group):
         return x * Reduce.apply(gain, group, False)
     """
