@@ -98,6 +98,21 @@ def block(group):
 def averaged_loss(group):
     return Model(group, loss=True)
 
+class ToldWhich(Model):
+    def forward(self, x, positions, shared_tokens=None):
+        return self.last(self.pool(self.first(x), shared_tokens))
+
+@as_layer()
+def told_which(group):
+    return ToldWhich(group)
+
+@as_layer()
+def shifted_backward(group):
+    model = Model(group)
+    if group:
+        model.first.register_full_backward_hook(lambda module, dx, dy: (dx[0] + 1,))
+    return model
+
 @as_layer()
 def block_without_exchange(group):
     return Model(group, exchanges=False)
@@ -156,7 +171,7 @@ def test_rounded_parts_are_allowed_only_where_copies_are_added():
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param([1, 3], marks=pytest.mark.slow)], ids=str)
-@pytest.mark.parametrize("name", ["in_parts", "synced", "block", "averaged_loss"])
+@pytest.mark.parametrize("name", ["in_parts", "synced", "block", "averaged_loss", "told_which"])
 def test_a_right_op_or_layer_passes(kernel_file, name, ranks):
     assert check(f"{kernel_file(SOURCE)}:{name}", cases=0, ranks=ranks, strict=True).verdict == "pass"
 
@@ -167,6 +182,7 @@ def test_a_right_op_or_layer_passes(kernel_file, name, ranks):
         ("one_copy_is_off", "copies of z on the shared tokens differ: it is right only on rank 0", ""),
         ("synced_but_undeclared", "each rank returns the whole of dx on the shared tokens", 'combine="synced"'),
         ("in_parts_but_declared_synced", "only its part of dx on the shared tokens", 'combine="sum"'),
+        ("shifted_backward", "the backward of first is the first to depart", ""),
         ("block_without_exchange", "does not depend on the other ranks' tokens, but must: the output of pool", ""),
     ],
 )

@@ -14,6 +14,7 @@ from ...refs.noise.arithmetic import Arithmetic
 from ..errors import UsageError
 from ..spec.op import Op
 from ..spec.registry import free_name, register
+from ..spec.signature import keywords_of
 from ..spec.slot import Tensors
 from .definition import Definition
 from .formula import CheckedReference, formula_op
@@ -94,7 +95,9 @@ def passes(op: Op, builder: Builder, distributed: bool) -> tuple[Callable[..., A
     names = [name for name, slot in op.inputs.items() if not slot.keyword]
 
     def forward(*tensors: Tensor, dtype: torch.dtype, **keywords: Any) -> dict[str, Any]:
+        shared = keywords.pop("shared_tokens", None)
         module = builder.module(dtype, tensors[0].device, keywords)
+        keywords |= {"shared_tokens": shared} if "shared_tokens" in keywords_of(module.forward) else {}
         inputs = {name: x.detach().requires_grad_(op.slot(name).differentiable) for name, x in zip(names, tensors)}
         with torch.enable_grad():
             outputs = by_name(module(*inputs.values(), **builder.for_forward(keywords)), list(op.outputs))
@@ -104,7 +107,11 @@ def passes(op: Op, builder: Builder, distributed: bool) -> tuple[Callable[..., A
     def backward(grad_out: Tensor, outputs: dict[str, Any], *tensors: Tensor) -> Tensors:
         return gradients(outputs[op.main_output], grad_out, outputs["_sources"])
 
-    keywords = ["dtype", *op.options, *(sorted({"group"} | builder.takes & {"mesh"}) if distributed else ())]
+    keywords = [
+        "dtype",
+        *op.options,
+        *(sorted({"group", "shared_tokens"} | builder.takes & {"mesh"}) if distributed else ()),
+    ]
     kinds = inspect.Parameter
     signature = [kinds("tensors", kinds.VAR_POSITIONAL), *(kinds(name, kinds.KEYWORD_ONLY) for name in keywords)]
     forward.__signature__ = inspect.Signature(signature)  # type: ignore[attr-defined]

@@ -31,7 +31,11 @@ def first_departure(trial: Trial) -> Hypothesis | None:
     expected = _expected(trial)
 
     def is_wrong(name: str) -> bool:
-        whole = _whole(trial, [share.get(name) for share in shares], expected.get(name))
+        return any(is_wrong_on(name, rank) for rank in trial.oracle.sharding.ranks_with_copies)
+
+    def is_wrong_on(name: str, rank: int) -> bool:
+        way = trial.oracle.sharding.gradient_way if name.startswith("d") else "synced"
+        whole = _whole(trial, [share.get(name) for share in shares], expected.get(name), way, rank)
         if whole is not None and name.startswith("d"):
             whole = whole.double() / trial.oracle.sharding.gradient_scale
         return whole is not None and compare_values(name, whole, expected[name]) is not None
@@ -117,7 +121,9 @@ def _expected(trial: Trial) -> dict[str, Estimate]:
     return {name: dataclasses.replace(x, float32_sigma=None) for name, x in found.items()}
 
 
-def _whole(trial: Trial, parts: Sequence[Tensor | None], expected: Estimate | None) -> Tensor | None:
+def _whole(
+    trial: Trial, parts: Sequence[Tensor | None], expected: Estimate | None, way: str, rank: int
+) -> Tensor | None:
     """The ranks' parts as one tensor, if they are their shares of the tokens along one axis; else None."""
     tensors = [x.cpu() for x in parts if x is not None]
     if expected is None or len(tensors) < len(parts):
@@ -128,5 +134,5 @@ def _whole(trial: Trial, parts: Sequence[Tensor | None], expected: Estimate | No
     for axis, length in enumerate(shape):
         wanted = [[*shape[:axis], share, *shape[axis + 1 :]] for share in sharding.share_sizes]
         if [list(x.shape) for x in tensors] == wanted and length == len(sharding.real):
-            return sharding.joined(tensors, axis)
+            return sharding.joined(tensors, axis, way, rank)
     return None
