@@ -13,6 +13,7 @@ import secrets
 import sys
 import types
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -41,10 +42,12 @@ class Counts:
     alarms: list[str] = field(default_factory=list)
 
 
-def correct_kernels(device: str) -> dict[str, Target]:
-    """On a GPU, torch's own; the CPU has the rounding styles too."""
-    everything = [Target(name, kernel, planted) for name, kernel in planted.CORRECT.items()]
-    targets = everything if device == "cpu" else built_in(quick=True)
+def correct_kernels(device: str, names: Sequence[str] = ()) -> dict[str, Target]:
+    """Those named. By default, on the CPU the scorecard's, and on a GPU the quick set, which has torch's own."""
+    scorecard = [Target(name, kernel, planted) for name, kernel in planted.CORRECT.items()]
+    if names:
+        return {target.name: target for target in (*built_in(quick=True), *scorecard) if target.name in names}
+    targets = scorecard if device == "cpu" else built_in(quick=True)
     return {target.name: target for target in targets if choose_device(target.declaration, device)}
 
 
@@ -58,7 +61,7 @@ def without_rounds(target: Target) -> Target:
 
 def judge(name: str, count: int, seed: int, device: str) -> tuple[str, Counts]:
     torch.set_num_threads(1)
-    target, tally = correct_kernels(device)[name], Counts()
+    target, tally = correct_kernels(device, [name])[name], Counts()
     declaration, op = target.declaration, target.declaration.op
     space = declaration.space((2, 3, 4), work=WORK[device])
     drawn = (case for case in examples(op.family.strategy(space), seed) if op.family.admits(space, case))
@@ -116,6 +119,7 @@ def main() -> int:
         for name, tally in pool.imap_unordered(_judge, jobs):
             totals[name].counts += tally.counts
             totals[name].closest = max(totals[name].closest, tally.closest)
+            print(f"{sum(x.counts['cases'] for x in totals.values())} cases", end="\r", file=sys.stderr, flush=True)
             for alarm in tally.alarms:
                 print(alarm, flush=True)
     columns = ("cases", "float32", "bfloat16", "float16", "not counted", "false imprecise", "false fail")

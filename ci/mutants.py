@@ -40,11 +40,11 @@ _MOST_BYTES = 8 * 2**30  # of each process: a mutant may ask for any amount
 _numbers = itertools.count()
 
 
-def checked(subject: Subject, mutation: Mutation) -> dict[str, str]:
+def checked(subject: Subject, mutation: Mutation, dtype: str | None = None) -> dict[str, str]:
     """Returns what a default check, stopped at its first failure, says of the mutant."""
     with tempfile.TemporaryDirectory() as folder:
         name = f"mutant_{next(_numbers)}"
-        Path(folder, f"{name}.py").write_text(ast.unparse(subject.program(mutation)))
+        Path(folder, f"{name}.py").write_text(ast.unparse(subject.program(mutation, dtype)))
         sys.path.insert(0, folder)
         try:
             module = importlib.import_module(name)
@@ -59,7 +59,7 @@ def checked(subject: Subject, mutation: Mutation) -> dict[str, str]:
     return {"verdict": result.verdict, **(said[0] if said else {})}
 
 
-def score(op: str, quota: int, seed: int, folder: Path, audit: bool) -> list[Record]:
+def score(op: str, quota: int, seed: int, folder: Path, audit: bool, dtype: str | None = None) -> list[Record]:
     """Tries the op's mutants in the seed's order, until `quota` of them run and are not equivalent."""
     file, subject, start = folder / f"{op}.jsonl", SUBJECTS[op], time.monotonic()
     records = [Record(**json.loads(line)) for line in file.read_text().splitlines()] if file.exists() else []
@@ -72,7 +72,7 @@ def score(op: str, quota: int, seed: int, folder: Path, audit: bool) -> list[Rec
         if (place, mutation.before, mutation.after) in done or not comparison().reaching(mutation):
             continue
         status, evidence = comparison().verdict(mutation)
-        said = checked(subject, mutation) if status == "differs" or (audit and status == "equivalent") else {}
+        said = checked(subject, mutation, dtype) if status == "differs" or (audit and status == "equivalent") else {}
         line = subject.source.splitlines()[mutation.line - 1].strip()
         records.append(
             Record(op, mutation.kind, place, line, mutation.before, mutation.after, status, evidence, **said)
@@ -90,12 +90,13 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=cores())
     parser.add_argument("--folder", type=Path, default=Path("build/mutants"))
     parser.add_argument("--audit", action="store_true", help="also check the equivalent mutants, which must pass")
+    parser.add_argument("--dtype", help="check the mutants as kernels that take this dtype alone")
     parser.add_argument("ops", nargs="*", help="by default all")
     arguments = parser.parse_args()
     ops = arguments.ops or list(OPS)
     if missing := [op for op in ops if op not in SUBJECTS]:
         parser.error(f"ci/mutation/subjects.py has no kernel for {', '.join(missing)}, only for {', '.join(SUBJECTS)}")
-    folder = arguments.folder / str(arguments.seed)
+    folder = arguments.folder / "-".join(filter(None, (str(arguments.seed), arguments.dtype)))
     folder.mkdir(parents=True, exist_ok=True)
 
     print(f"--seed {arguments.seed}", flush=True)
@@ -104,7 +105,9 @@ def main() -> int:
     resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES if hard < 0 else min(hard, _MOST_BYTES), hard))
     gc.freeze()  # or each forked process would copy every page of torch's objects
     quota = -(-arguments.count // len(ops))
-    job = functools.partial(score, quota=quota, seed=arguments.seed, folder=folder, audit=arguments.audit)
+    job = functools.partial(
+        score, quota=quota, seed=arguments.seed, folder=folder, audit=arguments.audit, dtype=arguments.dtype
+    )
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("fork")) as pool:
         records = [record for of_op in pool.map(job, ops) for record in of_op]
 

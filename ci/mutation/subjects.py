@@ -14,6 +14,11 @@ from .mutations import Mutation
 
 KERNEL = "mutant"  # its name in the module that is made for it
 _FOLDER = Path(kernels.__file__).parent
+_ONE_DTYPE = """
+import dataclasses
+from kernvet.verify.spec.marker import MARKER
+setattr({kernel}, MARKER, dataclasses.replace(getattr({kernel}, MARKER), dtypes=({dtype!r},)))
+"""
 _WIDER = {"float": "double", "float32": "float64"}
 
 
@@ -30,7 +35,7 @@ class Subject:
     def source(self) -> str:
         return _read(self.module)
 
-    def program(self, mutation: Mutation | None) -> ast.Module:
+    def program(self, mutation: Mutation | None, dtype: str | None = None) -> ast.Module:
         """Returns one module with the implementation, then its declaration. Only the former keeps its line numbers."""
         parts = {self.module: mutation.applied(self.source) if mutation else ast.parse(self.source)}
         for name in filter(None, (self.runs_on, f"declared.{self.declared_in}")):
@@ -43,7 +48,8 @@ class Subject:
                     node.module = importlib.util.resolve_name(relative, name.rpartition(".")[0])
                 if getattr(node, "module", None) not in included:
                     body.append(node)
-        return ast.Module([*body, *ast.parse(f"{KERNEL} = {self.kernel}").body], [])
+        last = f"{KERNEL} = {self.kernel}" + (_ONE_DTYPE.format(kernel=KERNEL, dtype=dtype) if dtype else "")
+        return ast.Module([*body, *ast.parse(last).body], [])
 
 
 SUBJECTS = {
@@ -72,6 +78,13 @@ SUBJECTS = {
     ),
     "swiglu": Subject("swiglu", "swiglu", "fused_swiglu"),
     "swiglu_quant": Subject("swiglu_quant", "swiglu", "fused_swiglu_quant", widens=False),
+    "rms_norm": Subject("rms_norm", "rms_norm", "fused_rms_norm"),
+    "rope": Subject("rope", "rope", "fused_rope"),
+    "cross_entropy": Subject("cross_entropy", "cross_entropy", "online_cross_entropy"),
+    "token_cross_entropy": Subject("cross_entropy", "cross_entropy", "online_token_cross_entropy"),
+    "merge_attention": Subject("merge", "merge", "fused_merge"),
+    "gated_delta_rule": Subject("delta_rule", "delta_rule", "chunked_delta_rule"),
+    "indexer_attention_loss": Subject("indexer_attention_loss", "indexer_attention_loss", "blocked_indexer_loss"),
 }
 
 

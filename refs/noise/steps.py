@@ -227,5 +227,24 @@ def _variance_and_mean(x: Tensor, dim: Any = None, **kwargs: Any) -> tuple[Tenso
     return _variance(x, dim, **kwargs), x.mean(dim, keepdim=kwargs.get("keepdim", False))
 
 
-# torch takes these apart into steps that are just as fused.
-_OWN_PARTS: dict[str, Callable[..., Any]] = {"var": _variance, "var_mean": _variance_and_mean}
+def _log_add_exp(a: Tensor, b: Tensor) -> Tensor:
+    gap = (a - b).abs().masked_fill(a.isinf() & b.isinf(), 0)
+    return a.maximum(b) + (-gap).exp().log1p()
+
+
+def _log_sum_exp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
+    top = x.amax(dim, keepdim=True)
+    top = top.masked_fill(top.isinf(), 0)
+    total = (x - top).exp().sum(dim, keepdim=True).log() + top
+    return total if keepdim else total.squeeze(tuple(dim))
+
+
+# torch takes the first two apart into steps that are just as fused. For the others it imports its compiler.
+_OWN_PARTS: dict[str, Callable[..., Any]] = {
+    "var": _variance,
+    "var_mean": _variance_and_mean,
+    "logaddexp": _log_add_exp,
+    "logsumexp": _log_sum_exp,
+    "sigmoid_backward": lambda grad, y: grad * (y * (1 - y)),
+    "tanh_backward": lambda grad, y: grad * (1 - y * y),
+}

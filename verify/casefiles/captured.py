@@ -105,12 +105,22 @@ def _op(group: Group, fields: Fields, targets: Sequence[Target]) -> Op:
     if len(ops) == 1:
         return ops.popitem()[1]
     fitting = [op for op in (ops or OPS).values() if set(_positional(op)) <= set(group.tensors)]
-    fullest = [op for op in fitting if not any(set(_positional(op)) < set(_positional(other)) for other in fitting)]
+    used = {op.name: group.tensors.keys() & op.inputs.keys() for op in fitting}
+    fullest = [op for op in fitting if not any(used[op.name] < others for others in used.values())]
+    if len(fullest) > 1:
+        fullest = [op for op in fullest if _has_its_axes(op, group)] or fullest
     if len(fullest) == 1:
         return fullest[0]
     held = ", ".join(list(group.tensors)[:8])
     takes = "; ".join(f"{op.name} takes {', '.join(_positional(op))}" for op in fullest or OPS.values())
     raise BadField(f"its tensors ({held}) do not tell the op; give --set op=NAME, or rename them: {takes}")
+
+
+def _has_its_axes(op: Op, group: Group) -> bool:
+    """Whether axes of one name have one length, and each tensor has the right number of them."""
+    shapes = [(slot.axes, group.tensors[name].shape) for name, slot in op.inputs.items() if name in group.tensors]
+    lengths = {pair for axes, shape in shapes for pair in zip(axes, shape)}
+    return all(len(axes) == len(shape) for axes, shape in shapes) and len(lengths) == len(dict(lengths))
 
 
 def _positional(op: Op) -> list[str]:

@@ -50,10 +50,10 @@ def _through_other_outputs(trial: Trial) -> Finding | None:
         oracle = Oracle(trial.declaration, trial.case, trial.runner.executor.device, inputs)
         when, results = f"when {name} receives a gradient too", trial.run_on(inputs)
         cause = f"it is right as long as only {op.main_output} receives a gradient"
-        if not trial.oracle.mismatches(results, trial.oracle.expected(trial.runner.precision.needed)):
-            cause = f"the backward drops the gradient of {name}; if {name} is to have none, return it detached"
         if finding := trial.judge("requires_grad", results, oracle, when=when, cause=cause):
-            return finding
+            if not trial.oracle.mismatches(results, trial.oracle.expected(trial.runner.precision.needed)):
+                cause = f"the backward drops the gradient of {name}; if {name} is to have none, return it detached"
+            return dataclasses.replace(finding, cause=cause)
     return None
 
 

@@ -1,5 +1,6 @@
 """`@define_op`: an op from a plain PyTorch function and the axes of its tensors."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -21,7 +22,7 @@ from ...refs.noise.steps import UnfitFunction
 from ..errors import UsageError
 from ..spec.op import MixUp, Op
 from ..spec.registry import DEFINES, free_name, register
-from ..spec.slot import Slot, Tensors
+from ..spec.slot import GRAD_OUT, Slot, Tensors
 from . import definition
 from .definition import Axes, Definition
 from .probes import probe
@@ -100,7 +101,7 @@ def formula_op(name: str, function: Callable[..., Any], parts: Definition) -> Op
         context_parallel=domain.split is not None,
         plain_values=(("positive",), ()),
         probe=probe,
-        mix_ups=lambda declaration, case, tensors: _ignored_options(case, options, optional, tensors),
+        mix_ups=lambda declaration, case, tensors: _ignored_options(reference, options, case, tensors),
     )
 
 
@@ -150,12 +151,15 @@ class CheckedReference(SampledReference):
 
 
 def _ignored_options(
-    case: Case, options: Mapping[str, Sequence[Any]], optional: Sequence[str], inputs: Tensors
+    reference: SampledReference, options: Mapping[str, Sequence[Any]], case: Case, inputs: Tensors
 ) -> Iterator[MixUp]:
-    for name in (name for name in optional if name in inputs):
+    for name in (name for name in reference.optional if name in inputs):
         zeros = torch.zeros(inputs[name].shape, dtype=torch.float64)
         with_no_gradient = functools.partial(operator.or_, {f"d{name}": estimate(zeros, zeros)})
         yield MixUp(f"{name} is ignored: the results are those without it", {name: None}, convert=with_no_gradient)
+    arguments = {**case.options, **{name: x for name, x in inputs.items() if name != GRAD_OUT}}
     for name, values in options.items():
         for value in (value for value in values if value != case.options[name]):
-            yield MixUp(f"{name} is ignored: the results are those of {name}={value!r}", {name: value})
+            with contextlib.suppress(UsageError):  # the inputs were made for the case's value, and may not suit another
+                reference.evaluate(Arithmetic(), arguments | {name: value})
+                yield MixUp(f"{name} is ignored: the results are those of {name}={value!r}", {name: value})

@@ -1,6 +1,7 @@
 """Causes that need no knowledge of the op. Each is tested by calls of the kernel that could refute it."""
 
 import functools
+import time
 from collections.abc import Callable
 
 import torch
@@ -16,27 +17,31 @@ from ..spec.slot import GRAD_OUT
 IsWrong = Callable[[int], bool | None]  # at that value of a size; None where that cannot be tried
 
 _TILES = [2**power for power in range(2, 12)]
-_MOST_WORK = 2**27
+_BEYOND = "it is right up to {size}={limit}, and wrong beyond that"
+_MOST_WORK = 2**25
+_SECONDS = 8.0  # of CPU time for trying other sizes, on each case that is probed
 
 
 def probe(trial: Trial, mismatch: Mismatch) -> Hypothesis | None:
     """Looks for a tile's tail, a limit on a size, or rows that a summed gradient leaves out."""
-    by_size = {size: functools.cache(functools.partial(_is_wrong, trial, size)) for size in trial.op.family.sizes}
+    sizes = [size for size in trial.op.family.sizes if trial.case.sizes[size] > 1]
+    sizes += [size for size in trial.op.family.sizes if size not in sizes]  # those that shrinking kept come first
+    deadline = time.process_time() + _SECONDS
+    by_size = {size: functools.cache(functools.partial(_is_wrong, trial, size, deadline)) for size in sizes}
     for size, is_wrong in by_size.items():
         if tile := _tile(trial.case.sizes[size], is_wrong):
             return Hypothesis(f"the last, partial tile is mishandled: it is right if {size} is a multiple of {tile}")
-    if found := _missing_rows(trial, mismatch.output):
-        return found
-    for size, is_wrong in by_size.items():
         if limit := _limit(trial.case.sizes[size], is_wrong):
-            return Hypothesis(f"it is right up to {size}={limit}, and wrong beyond that")
-    return None
+            return _missing_rows(trial, mismatch.output) or Hypothesis(_BEYOND.format(size=size, limit=limit))
+    return _missing_rows(trial, mismatch.output)
 
 
-def _is_wrong(trial: Trial, size: str, n: int) -> bool | None:
+def _is_wrong(trial: Trial, size: str, deadline: float, n: int) -> bool | None:
     family = trial.op.family
     case = family.settled(trial.space, trial.case.replace(**{size: n}))
     if case.sizes[size] != n or not family.admits(trial.space, case) or family.work(case) > _MOST_WORK:
+        return None
+    if time.process_time() > deadline:
         return None
     outcome = examine(other := Trial(trial.runner, case, thorough=False), ())
     if outcome.finding or outcome.known:

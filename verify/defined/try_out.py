@@ -74,7 +74,7 @@ def _growth(op: Op) -> Growth:
 def _run(op: Op, case: Case, backward: bool = True) -> _Run:
     inputs, steps = op.family.build(case, Space()), Arithmetic()
     grad_out, reference = inputs.pop(GRAD_OUT, None), cast(SampledReference, op.reference)
-    return _Run(reference.evaluate(steps, case.options | inputs, grad_out if backward else None), steps)
+    return _Run(reference.evaluate(steps, {**case.options, **inputs}, grad_out if backward else None), steps)
 
 
 def _usual_case(family: DefinedFamily) -> Case:

@@ -9,6 +9,7 @@ import torch
 from ...fixtures import Case, Space
 from ...fixtures.covering import Row
 from ...fixtures.packing import count_size, lengths_of
+from ...fixtures.sizes import COUNTS
 from ...fixtures.strides import layout, stride_kinds
 from ..spec.declaration import Declaration
 from ..spec.slot import GRAD_OUT
@@ -55,6 +56,7 @@ class Traits:
         # Two axes of heads, the second of which groups the first.
         self.grouped = next((x for x in self.op.independent_axes if len(x) == 2 and set(x) <= set(sizes)), ())
         others = [size for size in sizes if size not in (*tokens, *self.grouped, self.batch)]
+        others.sort(key=lambda size: size.endswith(COUNTS))
         self.lengths = [*tokens, *others][:2]  # an op with fewer token axes has tiles along other axes
         if space.padding and len(tokens) > 1:
             self.lengths = [tokens[0]]  # the ranks share one sequence

@@ -53,9 +53,10 @@ def gated_delta_rule(
     initial_state: Tensor | None = None,
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """For each token: S *= exp(g); u = beta (v - k S); S += outer(k, u); out = scale q S.
+    """Linear attention whose state decays, and is corrected towards each new value.
 
-    All the `u` come from one triangular system, which is what chunked kernels solve. `scale` is key_dim ** -0.5 if None.
+    For each token: S *= exp(g); u = beta (v - k S); S += outer(k, u); out = scale q S.
+    All the `u` come from one triangular system, as in chunked kernels. `scale` is key_dim ** -0.5 if None.
     """
     q, k, v, g, beta = (x.transpose(1, 2) for x in (q, k, v, g[..., None], beta[..., None]))
     q, elapsed = q * (scale or q.shape[-1] ** -0.5), g.cumsum(-2)
