@@ -35,7 +35,7 @@ class CrossEntropyMeanCountsIgnored(OnlineCrossEntropy):
         return (p.labels != p.ignore_index).float() / (len(p.labels) if p.reduction == "mean" else 1)
 
 
-@_plant(OPTION, r"softcap", using=declare_by_token)
+@_plant(OPTION, using=declare_by_token)
 class CrossEntropyCapHasNoSlope(OnlineCrossEntropy):
     """The backward leaves out the derivative of the soft cap."""
 

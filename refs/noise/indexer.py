@@ -140,8 +140,11 @@ class GradientNoise:
         """Returns each head's own variance of `du = g * slope`, the gradient of `q . k`. All heads share that of g."""
         r, g, w = self.rounding, self.g, self.w[self.rows, :, None] * self.scale
         narrow = r.count("scores")  # then the weight and its products with g and the scale are rounded too
-        var_du = (r.operand + 3 * r.storage * narrow) * du * du + (g * g + self.var_g) * w * w * scores.var_slope()
-        var_du += self.underflow * max(1, self.scale**2) * self.valid * (1 + narrow * g * g)
+        var_slope = scores.var_slope()
+        var_du = (r.operand + 3 * r.storage * narrow) * du * du + (g * g + self.var_g) * w * w * var_slope
+        # Only what passes relu can underflow. Those keys all lean towards the query, so such errors do not cancel.
+        passes = self.valid * (scores.var_active > 0)
+        var_du += self.underflow * max(1, self.scale**2) * passes * (1 + narrow * g * g)
         return var_du
 
     def of_dq(self, dq: Tensor, du: Tensor, var_du: Tensor, slope: Tensor, keys: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ Run = Callable[[Arithmetic], Tensors]
 SAMPLES = 32  # half as many would more than double `student_factor`; twice as many would save a third of it
 # A sigma from so few samples gets no factor. It exceeds the full one in 1 element of 5,000, and then hardly.
 ROUGH_SAMPLES = 8
+LOOSE_SAMPLES = 10  # so few, with their large factor, still show a plain fault
 _LARGEST_LIMIT = 8.5  # of the pass rule on |z|, reached at a few million elements
 _RANDOM_TIPS = 6  # jumps that cancel in a sum when all tip one way stay together in all of these once in 64 times
 

@@ -7,12 +7,16 @@ import torch
 
 from kernvet.fixtures import Space
 from kernvet.fixtures.sampling import examples
-from kernvet.kernels.declared.indexer import declare_indexer, declare_topk
+from kernvet.kernels.declared.indexer import declare_indexer, declare_topk, torch_indexer_loss
 from kernvet.kernels.indexer import Indexer
 from kernvet.kernels.topk import RadixTopK
 from kernvet.refs import Estimate
 from kernvet.verify import check, kernel
+from kernvet.verify.engine.run import verify
 from kernvet.verify.ops.catalogue import OPS
+from kernvet.verify.report.model import Observer
+from kernvet.verify.settings import Settings
+from kernvet.verify.spec.discovery import Target
 
 SCORES = [9.0, 3.0, 0.0, -0.0, 5.0, -1.0, 8.0]
 
@@ -143,3 +147,12 @@ class LosesABucket(RadixTopK):
 def test_other_faults_are_not_blamed_on_spare_slots_or_on_a_mask_of_zeros(wrong):
     (failure,) = check(wrong, device="cpu", exitfirst=True, raises=False).failures
     assert "spare slots" not in failure.cause and "positive" not in failure.cause
+
+
+def test_gradients_that_underflow_for_all_keys_near_the_query_are_no_fault():
+    sizes = {"batch": 1, "q_len": 2, "kv_len": 3193, "heads": 1, "head_dim": 4, "topk": 2047}
+    case = OPS["indexer_loss"].family.make(
+        "float16", sizes, {"scale": 0.5, "coeff": 0.01}, values=("empty_rows",), seed=98341370
+    )
+    report = verify(Target.of(torch_indexer_loss), Settings(device="cpu", isolate=False), Observer(), [case])
+    assert report.verdict == "pass"

@@ -62,6 +62,18 @@ class Runner:
         other.unusual, other.precision = self.unusual, self.precision
         return other
 
+    def loosened(self) -> "Runner":
+        """A copy that sees only plain faults, and sooner, if the op has a loose reference."""
+        if not self.op.loose_reference:
+            return self
+        other = copy.copy(self)
+        other.op = dataclasses.replace(self.op, reference=self.op.loose_reference, rough_reference=None)
+        other.declaration = dataclasses.replace(self.declaration, op=other.op)
+        other.oracle = Recent(
+            other.op, functools.partial(_oracle, self.executor, other.declaration, self.conditions), 1
+        )
+        return other
+
     def with_unusual_inputs(self) -> "Runner":
         other = copy.copy(self)
         other.unusual = True

@@ -17,7 +17,7 @@ from ...fixtures.defined.family import DefinedFamily
 from ...fixtures.defined.inputs import Input, axes_of
 from ...refs.noise.arithmetic import Arithmetic
 from ...refs.noise.rounding import estimate
-from ...refs.noise.sampled import ROUGH_SAMPLES, SampledReference
+from ...refs.noise.sampled import LOOSE_SAMPLES, ROUGH_SAMPLES, SampledReference
 from ...refs.noise.steps import UnfitFunction
 from ..errors import UsageError
 from ..spec.op import MixUp, Op
@@ -95,6 +95,7 @@ def formula_op(name: str, function: Callable[..., Any], parts: Definition) -> Op
         outputs=output_slots,
         reference=reference,
         rough_reference=dataclasses.replace(reference, samples=ROUGH_SAMPLES),
+        loose_reference=dataclasses.replace(reference, samples=LOOSE_SAMPLES),
         summary=(inspect.getdoc(function) or "").partition("\n")[0],
         derived_sizes=family.extents,
         axis_words={x.axes[-1]: ("channel", "channels") for x in results.values() if _ends_in_an_expression(x)},

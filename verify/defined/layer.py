@@ -70,7 +70,7 @@ def layer_op(name: str, reference: Builder, parts: Definition) -> Op:
     op.family.strided = [key for key in op.family.strided if key not in parameters]
     references = {
         field: _ModuleReference(**vars(getattr(op, field)), builder=reference, parameters=len(parameters))
-        for field in ("reference", "rough_reference")
+        for field in ("reference", "rough_reference", "loose_reference")
     }
     slots = {key: dataclasses.replace(slot, keyword=key in parameters) for key, slot in op.inputs.items()}
     generic, on_request = op.probe, {"dtype": lambda tensors: op.reference.dtype_of(tensors)}  # type: ignore[attr-defined]

@@ -18,7 +18,7 @@ IsWrong = Callable[[int], bool | None]  # at that value of a size; None where th
 
 _TILES = [2**power for power in range(2, 12)]
 _BEYOND = "it is right up to {size}={limit}, and wrong beyond that"
-_MOST_WORK = 2**25
+_MOST_WORK = 2**27
 _SECONDS = 8.0  # of CPU time for trying other sizes, on each case that is probed
 
 
@@ -43,9 +43,10 @@ def _is_wrong(trial: Trial, size: str, deadline: float, n: int) -> bool | None:
         return None
     if time.process_time() > deadline:
         return None
-    outcome = examine(other := Trial(trial.runner, case, thorough=False), ())
-    if outcome.finding or outcome.known:
-        return True
+    for runner in (trial.runner.loosened(), trial.runner):
+        outcome = examine(other := Trial(runner, case, thorough=False), ())
+        if outcome.finding or outcome.known:
+            return True
     return None if outcome.refusal or not other.pass_rule.is_evidence() else False
 
 

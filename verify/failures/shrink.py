@@ -106,7 +106,9 @@ class Shrinker:
         # New processes are cheap on the CPU, and keep a kernel's caches from one attempt out of the next.
         fresh = finding.check == "history" and self.runner.executor.device == "cpu"
         limit = max(1.0, 10 * self.runner.executor.slowest) if finding.kind == "hang" else None
-        smallest = self.under(time_limit=limit)._descend(finding, fresh)
+        loose = dataclasses.replace(self, runner=self.runner.loosened())
+        is_plain = loose.runner is not self.runner and not fresh and loose.same_failure(finding, finding.case)
+        smallest = (loose if is_plain else self).under(time_limit=limit)._descend(finding, fresh)
         if smallest is finding or fresh:
             return smallest
         for attempt in range(_TRIES_FOR_A_RACE):

@@ -80,6 +80,7 @@ class Op:
     reference: Callable[..., Estimates]  # takes inputs, options, conventions, `rounds` and `ranks` by keyword
     summary: str = ""
     rough_reference: Callable[..., Estimates] | None = None  # cheaper, with sigmas no wider: what passes it is right
+    loose_reference: Callable[..., Estimates] | None = None  # cheaper, with wider sigmas: what fails it is wrong
 
     # How a kernel is called.
     conventions: Sequence[Convention] = ()
