@@ -26,7 +26,6 @@ from kernvet.verify.checks.trial import Trial
 from kernvet.verify.engine.devices import choose_device
 from kernvet.verify.engine.run import WORK
 from kernvet.verify.numerics.compare import excess, z_scores
-from kernvet.verify.numerics.precision import NONE
 from kernvet.verify.ranks.executor import Executor
 from kernvet.verify.settings import Settings, cores
 from kernvet.verify.spec.discovery import Target, built_in
@@ -82,7 +81,7 @@ def judge(name: str, count: int, seed: int, device: str) -> tuple[str, Counts]:
                 tally.counts["false fail"] += 1
                 tally.alarms.append(f"FAIL {name}: {outcome.finding.sentence()} | {case}")
             elif executor is declared:
-                results, expected = trial.first.results, trial.oracle.expected(NONE)
+                results, expected = trial.first.results, trial.oracle.roughly_expected()
                 closest, output = max(
                     ((max(excess(z_scores(results[key], expected[key]))), key) for key in op.numeric(results)),
                     default=(0.0, op.main_output),

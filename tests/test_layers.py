@@ -83,7 +83,7 @@ def test_no_kernel_shares_code_with_its_reference():
 def test_the_harness_names_no_op_option_or_convention(part):
     built_in = [op for op in OPS.values() if op.reference.__module__.startswith("kernvet.")]
     names = {name for op in built_in for name in (op.name, *op.options, *(x.name for x in op.conventions))}
-    names -= {"clamp", "eps", "format", "loss_mask"}  # also words of torch, of files and of a training batch
+    names -= {"clamp", "eps", "format", "loss_mask", "offset"}  # also words of torch, files, batches and strides
     # As a string, an attribute or a keyword. Prose may use the words.
     found = set()
     for module in (module for module in MODULES if re.match(rf"verify\.{part}\b", module)):

@@ -17,7 +17,7 @@ _plant = functools.partial(plant, using=declare)
 class _NarrowOperands(ChunkedDeltaRule):
     """Rounds the operands of its matrix products, the state among them, as a kernel on tensor cores does."""
 
-    def __call__(self, q: Tensor, *others: Any) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def __call__(self, q: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
         self.dtype = q.dtype
         return super().__call__(q, *others)
 

@@ -232,7 +232,7 @@ def _log_add_exp(a: Tensor, b: Tensor) -> Tensor:
     return a.maximum(b) + (-gap).exp().log1p()
 
 
-def _log_sum_exp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
+def _log_sum_exp(x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
     top = x.amax(dim, keepdim=True)
     top = top.masked_fill(top.isinf(), 0)
     total = (x - top).exp().sum(dim, keepdim=True).log() + top

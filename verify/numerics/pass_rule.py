@@ -116,8 +116,8 @@ class PassRule:
             return _of(mismatches, lost)
         if broken := op.invariant(oracle, oracle.declaration.rounds | (ALL if terms else NONE)):
             return _of(mismatches, rows, broken)
-        cause = self._refuted_on_moderate_values(self._rerun, results, terms, rows)
-        return None if cause is None else _of(mismatches, rows, cause)
+        refuted = self._refuted_on_moderate_values(self._rerun, results, terms, rows)
+        return None if refuted is None else _of(mismatches, rows, refuted)
 
     def _lost_on_ordinary_values(self, rerun: Rerun, tight: Oracle, results: Tensors) -> list[str]:
         """Long enough, a 16-bit running sum could excuse anything. On ordinary values its errors mostly cancel."""
