@@ -88,7 +88,8 @@ class Variation:
         sizes, ranks = dict(base.sizes), int(wanted[RANKS])
         for size, usual in self.family.sizes.items() if limit < math.inf else ():
             if size not in (*self.traits.lengths, *self.family.token_sizes):
-                sizes[size] = self.space.nearest(size, int(min(sizes[size], usual, limit)))
+                is_spare = size in self.family.counts and size != self.traits.batch and limit == _SCALES[-1][1]
+                sizes[size] = self.space.nearest(size, 1 if is_spare else int(min(sizes[size], usual, limit)))
         for size, other in self.family.same_as.items():
             if base.sizes[size] == base.sizes[other] and self.space.allows(size, sizes[other]):
                 sizes[size] = sizes[other]
