@@ -30,6 +30,11 @@ def test_the_readmes_example_works_outside_the_checkout(cli):
     assert "1 passed" in tested.stdout
 
 
+def test_the_readmes_own_op_passes(cli):
+    Path("my_op.py").write_text(python_blocks(README)[1])
+    assert "fused: pass" in cli("check", "my_op.py", "--cases", 0, "--device", "cpu", "--strict").stdout
+
+
 def test_the_readme_shows_the_broken_examples_real_failure(cli):
     shutil.copytree(ROOT / "examples", "examples")
     result = cli("check", "examples/broken.py", "--device", "cpu", "-x")
