@@ -179,7 +179,8 @@ def _call(op: Op, kernel: Kernel, case: Case, tensors: Tensors, wide: bool = Fal
         for name, x in tensors.items()
     }
     leaves = {gradient: given[name].requires_grad_() for gradient, name in op.gradients.items() if name in given}
-    arguments = {name: case.sizes[size] for name, size in op.size_keywords.items()} | case.active_options | given
+    options = {name: value for name, value in case.options.items() if value is not None}
+    arguments = {name: case.sizes[size] for name, size in op.size_keywords.items()} | options | given
     takes = inspect.signature(kernel).parameters
     with _poisoned(torch.float64 if wide else torch.float32):
         returned = kernel(**{name: x for name, x in arguments.items() if name in takes})

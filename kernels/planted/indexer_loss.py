@@ -61,7 +61,7 @@ class LossReadsEmptySlots(IndexerLoss):
         return super().valid(p.but(indices=p.indices.clamp(min=0)), rows)
 
 
-@plant(EMPTY, r"rows with no key are mishandled", using=declare_loss)
+@plant(EMPTY, r"rows with no key.* are mishandled", using=declare_loss)
 class LossOfEmptyRowIsNan(IndexerLoss):
     """The softmax of a row with no key divides 0 by 0."""
 

@@ -78,6 +78,8 @@ def _missing_rows(trial: Trial, name: str) -> Hypothesis | None:
             continue
         rows = range(trial.oracle.inputs[GRAD_OUT].shape[place])
         wrong = functools.cache(functools.partial(_wrong_gradient, trial, name, place))
+        if (whole := wrong(rows)) is None or not whole.any():
+            continue
         while len(rows) > 1:
             first, second = rows[: len(rows) // 2], rows[len(rows) // 2 :]
             rows = second if wrong(first) is None else first

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
+from ....fixtures.recipe import Recipe
 from ....refs import Estimate
 from ...checks.finding import Finding
 from ...checks.trial import Trial
@@ -169,6 +170,8 @@ def mix_up(evidence: Evidence, whole: bool = True, besides: Sequence[str] = ()) 
         return None
     if whole:
         return Hypothesis(sentence, table(trial)[sentence].declaration or "", mix_up=sentence)
+    if not any(smallest.results[name].dim() for name in explained[sentence]):
+        return None  # one number fits by chance
     in_backward = all(found.output in trial.op.gradients for found in smallest.mismatches)
     partial = f"{sentence} (that explains {', '.join(sorted(explained[sentence]))})"
     return Hypothesis(f"in the backward, {partial}" if in_backward else partial)
@@ -251,5 +254,13 @@ def _fitted_ratio(evidence: Evidence, option: str) -> float | None:
         ratio *= 1 + newton_step(trial.oracle, terms, name, finding.results[name], option, asked * ratio)
         if not 0.25 < ratio < 4:
             return None
-    explained = _Test(evidence).explained(lambda t: [MixUp("", {option: t.case.options[option] * ratio})], whole=True)
-    return ratio if explained else None
+
+    def mistakes(other: Trial) -> list[MixUp]:
+        return [MixUp("", {option: other.case.options[option] * ratio})]
+
+    if not _Test(evidence).explained(mistakes, whole=True):
+        return None
+    # A count that is off on special cases looks like a factor there, so a usual case must show the ratio too.
+    usual = trial.op.family.fit(trial.space, Recipe(options={option: asked}), 0)
+    can_ask = usual and trial.runner.has_kernel and not trial.runner.conditions.given
+    return ratio if not (usual and can_ask) or _predicting(trial.on(usual), {option: mistakes}) else None
