@@ -110,6 +110,11 @@ def sdpa_flash_cuda(q: Tensor, k: Tensor, v: Tensor, *, scale: float, causal: bo
             "values",
             "the row offset of a mask wraps at 2^32",
         ),
+        (
+            lambda c: c.bias and c.bias[0] == "rows_lowest_finite",
+            "values",
+            "a row that the lowest finite bias hides whole is taken for an empty one",
+        ),
         (lambda c: c.bias, "requires_grad", "the backward raises if only the bias requires a gradient"),
     ],
     **_SDPA,
@@ -138,6 +143,7 @@ def sdpa_efficient(
             "an expanded q raises when the values have another size",
         ),
         (MISALIGNED, "strides", "a view that is not 16-byte aligned ends the CUDA context"),
+        (lambda c: "grad_out" in c.strides, "strides", "the backward keeps the first incoming gradient's strides"),
     ],
     **_SDPA,
 )

@@ -18,6 +18,7 @@ _FLOAT32_STEP = 4
 # A decision may go either way within this many sigmas of its threshold: the pass rule's smallest limit on |z|.
 _REACH = 6.5
 _TF32_BITS = -(1 << 13)  # TF32 drops 13 of float32's 23 bits of mantissa
+_LEADING_BITS = -(1 << 7)  # 16 bits of mantissa: 6 more than float16 has
 _ADDITIONS = ("add", "sub", "rsub")
 _ARITHMETIC = (*_ADDITIONS, "mul", "div", "reciprocal")
 _SCALE_THEIR_ARGUMENT = ("exp", "expm1", "sigmoid", "sin", "cos")  # by log2(e), or by 1 / (2 pi)
@@ -150,7 +151,9 @@ class RandomRounding(Arithmetic):
 
     def jump(self, name: str, call: Call, args: Sequence[Any]) -> Tensor:
         next(self._branches).record(args)
-        return call(*args)
+        # Either slope is right exactly at a kink, and a kernel that takes the other lets other errors through.
+        takes_other_slope = self.in_backward and name in ("ge", "gt", "le", "lt") and self.random.random() < 0.5
+        return call(*args) ^ (args[0] == args[1]) if takes_other_slope else call(*args)
 
     def _factor(self, x: Tensor) -> Tensor:
         """Rounds an operand of a matrix product. With narrow steps even an input may have been scaled first."""
@@ -187,7 +190,11 @@ class RandomRounding(Arithmetic):
 
     def _cast_error(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         stretch = self._stretch()
-        return finite((x * stretch).to(dtype).double().div_(stretch).sub_(x))
+        if dtype == torch.float32:
+            return finite((x * stretch).float().double().div_(stretch).sub_(x))
+        # From the leading bits alone, or it would undo the float32 errors that a kernel without this rounding keeps.
+        leading = (x * stretch).float().view(torch.int32).bitwise_and_(_LEADING_BITS).view(torch.float32)
+        return finite(leading.to(dtype) - leading).double().div_(stretch)
 
     def _error_if_inexact(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return self._cast_error(x, dtype).mul_(x.to(dtype) != x)

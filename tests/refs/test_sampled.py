@@ -134,6 +134,12 @@ def test_the_errors_of_equal_values_add_up():
     assert total.sigma / one.sigma > 200  # unrelated errors would give 20
 
 
+def test_rounding_an_operand_does_not_hide_the_float32_error_of_terms_that_cancel():
+    x, w = normal(torch.bfloat16, 200, 2), torch.ones(2, dtype=torch.bfloat16)
+    sigma = expected(lambda x, w: (x.softmax(-1) - 0.5) @ w.expand(2, 2), x, w, None)["y"].sigma
+    assert sigma.min() > 1e-8
+
+
 def test_a_decision_may_tip_only_within_rounding_of_its_threshold():
     x = torch.tensor([1 + 12 * 2.0**-23, 1.001])
     step = expected(lambda x, w: (x.exp().log() > w).float(), x, torch.ones(2), None)["y"]

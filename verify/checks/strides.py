@@ -4,6 +4,7 @@ import dataclasses
 
 from ...fixtures.strides import STRIDE_KINDS
 from ..errors import CallFailed
+from ..spec.slot import GRAD_OUT
 from .check import Check
 from .finding import Finding
 from .inputs_intact import overwritten
@@ -11,12 +12,12 @@ from .trial import Trial
 
 
 def run(trial: Trial) -> Finding | None:
-    strides = trial.case.strides
+    strides = {name: x for name, x in trial.case.strides.items() if trial.declaration.backward or name != GRAD_OUT}
     setup = dataclasses.replace(trial.memory.plain, strided=True)
     when = "when " + " and ".join(f"{name} is {STRIDE_KINDS[kind]}" for name, kind in strides.items())
     needs_dense_rows = set(strides.values()) <= {"offset", "scattered"}
     declaration = 'contiguous="last"' if needs_dense_rows else "contiguous=True"
-    cause = f"it fails only on strided inputs: it mishandles the layout of {', '.join(strides)}"
+    cause = f"it fails only on strided inputs: it mishandles the layout of {' or '.join(strides)}"
     try:
         strided = trial.run(setup, may_compile=True, inspect=True)
     except CallFailed as error:
