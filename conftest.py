@@ -1,4 +1,4 @@
-"""This repository's hypothesis profiles and its `gpu` and `slow` markers."""
+"""This repository's hypothesis profiles and its `gpu`, `long` and `slow` markers."""
 
 import os
 
@@ -23,12 +23,15 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
+    config.addinivalue_line("markers", "long: left to ci/scorecard, so that ci/test stays short")
     config.addinivalue_line("markers", "slow: takes minutes, and runs only with --slow")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
         pytest.skip("slow: run with --slow")
+    if item.get_closest_marker("long") and not (item.config.getoption("--slow") or item.config.option.markexpr):
+        pytest.skip("long: ci/scorecard runs it, and so does --slow")
     if item.get_closest_marker("gpu"):
         import torch
 

@@ -68,7 +68,8 @@ def test_two_kernels_side_by_side(bench, timed):
 
 def test_a_context_parallel_kernel_takes_as_long_as_its_slowest_rank(bench, timed):
     ran, (row,) = bench(f"{timed}:uneven", "--shape", SHAPE, "--ranks", 2)
-    assert ran.status == 0 and row["forward_ms"] >= 20 and row["peak_bytes"] == 4 * TENSOR_BYTES + 4  # seqlens
+    assert ran.status == 0 and row["forward_ms"] >= 20
+    assert row["peak_bytes"] == 4 * TENSOR_BYTES + 4 + 4  # seqlens, and shared_tokens
 
 
 def test_by_default_a_cpu_gets_cases_that_suit_it(bench):

@@ -2,12 +2,12 @@
 
 import pytest
 
-from kernvet.kernels import declared
+from kernvet.kernels import declared, planted
 from kernvet.kernels.declared import *  # noqa: F403
 
 pytestmark = pytest.mark.kernvet(cases=25, strict=True)
 
 for _name in declared.__all__:
-    # test_cp.py runs each of these by default, on fewer cases.
-    if getattr(declared, _name).__kernvet__.partition and _name not in declared.QUICK:
+    # test_cp.py runs those with a partition by default, on fewer cases, and the scorecard its own on more.
+    if getattr(declared, _name).__kernvet__.partition or _name in planted.CORRECT:
         getattr(declared, _name).pytestmark = [pytest.mark.slow.mark]

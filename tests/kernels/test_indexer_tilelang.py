@@ -114,6 +114,7 @@ _QUICK = {"all_scores": torch.float16, "chosen_scores": torch.bfloat16, "chosen_
     ],
     ids=str,
 )
+@pytest.mark.long
 def test_compiles_for_hopper(name, width, dtype):
     build = getattr(indexer_programs, name)(width, dtype).compile_only()
     assert build.shared_bytes <= target.SHARED_BYTES

@@ -129,6 +129,7 @@ def packed_ring(q, k, v, cu_seqlens_q, cu_seqlens_k, *, group, scale, causal):
 
 
 @pytest.mark.parametrize(("op", "function"), [("attention", ring), ("varlen_attention", packed_ring)])
+@pytest.mark.long
 def test_a_ring_runs_on_it(op, function):
     sizes = {"head_dim": [16], "value_dim": [16, 32], "q_len": range(1, 130), "heads": [2, 4]}
     keywords = {"dtypes": ["bfloat16"], "rounds": ["partials"], "deterministic": True}

@@ -40,6 +40,7 @@ def addresses_in_64_bits(source, tensor):
 
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 @pytest.mark.parametrize(("key", "value", "dtype"), variants(sparse_programs.GPU_WIDTHS, ((576, 512), torch.bfloat16)))
+@pytest.mark.long
 def test_sparse_mla(key, value, dtype, phase):
     tiles = sparse_programs.choose_tiles(key, value, dtype, "cuda")
     source = fitting_source(getattr(sparse_programs, f"{phase}_program")(tiles, dtype), dtype)
@@ -51,6 +52,7 @@ def test_sparse_mla(key, value, dtype, phase):
 @pytest.mark.parametrize(
     ("key", "value", "dtype"), variants([x[:2] for x in attention_tiles.GPU_16_BIT], ((64, 64), torch.float16))
 )
+@pytest.mark.long
 def test_attention(key, value, dtype, phase):
     tiles = attention_tiles.choose_tiles(key, value, dtype, "cuda")
     source = fitting_source(getattr(attention_programs, f"{phase}_program")(tiles, dtype), dtype)
@@ -58,6 +60,7 @@ def test_attention(key, value, dtype, phase):
     assert "Atomic" not in source
 
 
+@pytest.mark.long
 def test_the_small_kernels():
     for variant in (softmax.row_dots_program(torch.bfloat16), ordered_sum.add_spilled_program(576)):
         build = variant.compile_only()

@@ -5,6 +5,8 @@ import pytest
 from kernvet.kernels import planted
 from kernvet.verify.selftest.scorecard import score_kernel
 
+pytestmark = pytest.mark.long
+
 
 @pytest.mark.parametrize("name", planted.CORRECT)
 def test_a_correct_kernel_passes(name):

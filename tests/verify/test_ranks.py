@@ -194,6 +194,7 @@ def test_ranks_need_processes_and_a_padding_that_fits(cp):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="processes are found through /proc")
 @pytest.mark.parametrize("count", [12, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.long
 def test_injected_crashes_kills_and_hangs_are_reported_and_leave_nothing(count):
     script = Path(__file__).parents[2] / "ci" / "injections.py"
     result = subprocess.run([sys.executable, script, f"--count={count}"], capture_output=True, text=True)

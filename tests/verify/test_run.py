@@ -126,6 +126,7 @@ def test_the_heavy_tail_of_many_short_rows_is_no_fault():
         assert examine(trial, ()).finding is None and trial.pass_rule.terms
 
 
+@pytest.mark.long
 def test_a_lost_key_that_rounding_could_hide_still_fails():
     """One key of 2,048 in one row is within all terms together, but no other row shows such rounding."""
     sizes = {"q_len": [2048], "kv_len": [2048], "heads": [1], "head_dim": [16], "value_dim": [16]}

@@ -13,6 +13,7 @@ from kernvet.verify import kernel
 CI = Path(__file__).parents[2] / "ci"
 
 
+@pytest.mark.long
 def test_selftest_scores_a_seeded_sample(cli):
     result = cli("selftest", "--sample", 4, "--seed", 3, "--json", "card.json")
     card = json.loads(Path("card.json").read_text())
@@ -23,6 +24,7 @@ def test_selftest_scores_a_seeded_sample(cli):
     )
 
 
+@pytest.mark.long
 def test_the_other_rules_see_a_gross_fault_and_miss_a_dropped_key(cli):
     assert (
         cli("selftest", "gqa_by_modulo", "key_dropped_in_last_row", "nan_swallowed", "--json", "card.json").returncode
@@ -54,6 +56,7 @@ def test_a_periodic_case_is_judged_on_every_repeat(axis, wraps, attend, small):
     assert any("overflows 32 bits" in x.message for x in report.failures) == wraps
 
 
+@pytest.mark.long
 def test_correct_kernels_raise_no_false_alarm_on_a_short_seeded_run():
     command = [sys.executable, CI / "false_alarms.py", "--cases", "600", "--seed", "7", "--jobs", "1"]
     result = subprocess.run(command, capture_output=True, text=True)

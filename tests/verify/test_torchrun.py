@@ -111,6 +111,7 @@ def statuses(launchers):
     return [launcher.wait(900) for launcher in launchers]
 
 
+@pytest.mark.long
 def test_two_nodes_give_one_report_and_outlive_crashes_and_hangs(torchrun, kernel_file):
     command = ["kernvet.verify", "check", kernel_file(KERNELS), "--cases=2", "-x", "--json=report.json"]
     assert statuses(torchrun([1, 2], *command)) == [1, 1]
@@ -126,6 +127,7 @@ def test_two_nodes_give_one_report_and_outlive_crashes_and_hangs(torchrun, kerne
     assert report.count("right: pass") == 1 and "in segfaults" in report and not Path("out-1").read_text()
 
 
+@pytest.mark.long
 def test_pytest_runs_kernels_once_and_other_tests_on_every_rank(torchrun, kernel_file):
     more = """
     import pytest

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ...fixtures import Case, Space
+from ...fixtures.case import lengths_name
 from ...fixtures.casefiles import cells
 from ...fixtures.casefiles.fields import BadField, Description, Fields
 from ..errors import UsageError, unknown
@@ -22,7 +23,7 @@ _PAIR = re.compile(r"([\w:]+)(?:\s*=\s*(\[[^\]]*\]|\([^)]*\)|\S*))?|\S")
 
 def names_of(op: Op) -> list[str]:
     """The names of all that describes a case of the op."""
-    lists = [f"{size}s" for size in packed_sizes(op)]
+    lists = [lengths_name(size) for size in packed_sizes(op)]
     return list(dict.fromkeys([*op.sizes, *op.size_keywords, *lists, *op.options, *_ANY_OP]))
 
 
@@ -71,7 +72,9 @@ def case_from(
     """
     sizes = {size: fields.get(name, cells.whole) for name, size in op.size_keywords.items() if name in fields}
     sizes |= {size: fields.get(size, cells.whole) for size in op.sizes if size in fields}
-    documents = {size: fields.get(f"{size}s", cells.lengths) for size in packed_sizes(op) if f"{size}s" in fields}
+    documents = {
+        size: fields.get(lengths_name(size), cells.lengths) for size in packed_sizes(op) if lengths_name(size) in fields
+    }
     if packed_sizes(op):
         fields.get("batch", cells.count)
     options = {name: _option(op, fields, name) for name in op.options if name in fields}
@@ -161,7 +164,11 @@ def _directed(op_name: str) -> list[Case]:
 
 def texts_of(case: Case) -> Mapping[str, str]:
     """A case as the texts that `case_from` reads back."""
-    values = {**case.sizes, **{f"{size}s": lens for size, lens in case.documents.items()}, **case.active_options}
+    values = {
+        **case.sizes,
+        **{lengths_name(size): lens for size, lens in case.documents.items()},
+        **case.active_options,
+    }
     texts = {name: x if isinstance(x, str) else json.dumps(x) for name, x in values.items()}
     texts |= {"values": "+".join(case.values), "strides": " ".join(map(":".join, case.strides.items()))}
     return {"op": case.op, "dtype": str(case.dtype), "seed": str(case.seed)} | {x: t for x, t in texts.items() if t}

@@ -106,9 +106,10 @@ class Shrinker:
         # New processes are cheap on the CPU, and keep a kernel's caches from one attempt out of the next.
         fresh = finding.check == "history" and self.runner.executor.device == "cpu"
         limit = max(1.0, 10 * self.runner.executor.slowest) if finding.kind == "hang" else None
-        loose = dataclasses.replace(self, runner=self.runner.loosened())
-        is_plain = loose.runner is not self.runner and not fresh and loose.same_failure(finding, finding.case)
-        smallest = (loose if is_plain else self).under(time_limit=limit)._descend(finding, fresh)
+        loose, start = dataclasses.replace(self, runner=self.runner.loosened()), finding
+        if loose.runner is not self.runner and finding.mismatches and loose.same_failure(finding, finding.case):
+            start = self.same_failure(finding, loose._descend(finding, fresh).case) or finding
+        smallest = self.under(time_limit=limit)._descend(start, fresh)
         if smallest is finding or fresh:
             return smallest
         for attempt in range(_TRIES_FOR_A_RACE):
