@@ -27,7 +27,8 @@ class _NarrowOperands(ChunkedDeltaRule):
 
 CORRECT |= {
     "chunked_delta_rule": chunked_delta_rule,
-    "correct_delta_rule_narrow": declare(_NarrowOperands(), rounds=["intermediates"]),
+    # Three chunks show its rounding, and the reference's cost grows with the square of the tokens.
+    "correct_delta_rule_narrow": declare(_NarrowOperands(), rounds=["intermediates"], sizes={"tokens": range(1, 140)}),
 }
 
 

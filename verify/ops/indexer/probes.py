@@ -10,7 +10,6 @@ from ...spec.slot import Tensors
 
 _FULL_BUCKET = 32  # candidates in one bucket
 _ROWS_TRIED_ALONE = 32
-_ALL_COUNT = "it is right once every row has a key and counts"
 
 
 def of_topk(trial: Trial, mismatch: Mismatch) -> Hypothesis | None:
@@ -48,9 +47,8 @@ def of_loss(trial: Trial, mismatch: Mismatch) -> Hypothesis | None:
     if "loss_mask" in inputs and not mismatch.finite:  # a masked row may be treated as one with no key
         filled["loss_mask"] = torch.ones_like(inputs["loss_mask"])
     if (first_slot.any() or "loss_mask" in filled) and _right_with(trial, filled):
-        if "loss_mask" in filled:
-            return Hypothesis("rows with no key, or that loss_mask hides, are mishandled", seen=_ALL_COUNT)
-        return Hypothesis("rows with no key are mishandled", seen="it is right once every row has a key")
+        cause = "rows with no key, or that a loss_mask hides, are mishandled"
+        return Hypothesis(cause, seen="it is right once every row has a key and counts")
     if mismatch.output not in ("dq", "dk"):
         return None
     if _right_with(trial, {name: inputs[name].abs() for name in "qk"}):
