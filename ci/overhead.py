@@ -43,7 +43,8 @@ def sample(runner, case, choose):
 
 def main():
     target = resolve_one("allgather_cp")
-    small = VARLEN_ATTENTION.make("bfloat16", {"heads": 2, "head_dim": 32, "ranks": 4}, None, {"q_len": (16, 24, 32)})
+    documents = dict.fromkeys(("q_len", "kv_len"), (16, 24, 32))
+    small = VARLEN_ATTENTION.make("bfloat16", {"heads": 2, "head_dim": 32, "ranks": 4}, {"causal": True}, documents)
     with Executor(target, "cpu", Settings()) as executor:
         for title in ("first case, with the fork server's start", "first case of another pool"):
             start = time.perf_counter()

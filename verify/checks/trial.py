@@ -1,11 +1,13 @@
 """One case of one kernel, as a check sees it: it has the kernel called, and each kind of call only once."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ...fixtures import Case
+from ...fixtures.recipe import Recipe
 from ..numerics.oracle import Oracle
 from ..numerics.pass_rule import PassRule
 from ..spec.slot import Tensors
@@ -44,6 +46,14 @@ class Trial:
     def on(self, case: Case) -> "Trial":
         """A trial of the same kernel on another case."""
         return Trial(self.runner, case)
+
+    def on_usual_sizes(self, **sizes: int) -> "Trial | None":
+        """A trial with the same options on the op's usual sizes, apart from `sizes`; None if there can be none."""
+        if not self.runner.has_kernel or self.runner.conditions.given:
+            return None
+        recipe = Recipe({"ranks": self.case.ranks, **sizes}, self.case.active_options)
+        case = self.op.family.fit(dataclasses.replace(self.space, dtypes=[self.case.dtype]), recipe, 0)
+        return self.on(case) if case and self.op.policy(case).affords_more_references else None
 
     def ask(self, procedure: Callable[..., Any], **arguments: Any) -> list[Any]:
         """What `procedure(worker, case, **arguments)` returns on each rank. Raises `CallFailed` or `Unsupported`."""

@@ -101,8 +101,24 @@ class _Test:
             told_apart = told_apart or any(_is_clearly_better(trial, finding, expected, x) for x in mended)
         if not told_apart:
             return set()
-        refuted = self._mispredicted(mistakes)
+        refuted = self._mispredicted(mistakes) | self._otherwise_wrong(mistakes)
         return set() if whole and refuted else explained - refuted
+
+    @functools.cached_property
+    def _wrong_on_usual_sizes(self) -> tuple[Trial, Tensors] | None:
+        """On tiny sizes, such as two rows, a count that is one short looks like no count at all."""
+        with contextlib.suppress(CallFailed, Unsupported):
+            if usual := self.evidence[0][0].on_usual_sizes():
+                results = usual.open(usual.memory.zeroed).results
+                return (usual, results) if usual.oracle.mismatches(results, usual.oracle.expected(ALL)) else None
+        return None
+
+    def _otherwise_wrong(self, mistakes: Mistakes) -> set[str]:
+        """The results that `mistakes` do not account for on usual sizes, if the kernel is wrong there."""
+        if self._wrong_on_usual_sizes is None or not (made := mistakes(self._wrong_on_usual_sizes[0])):
+            return set()
+        usual, results = self._wrong_on_usual_sizes
+        return {found.output for found in usual.oracle.mismatches(results, mistaken(usual, ALL, made))}
 
     @functools.cached_property
     def _on_plain_values(self) -> tuple[Trial, Tensors, frozenset[str]] | None:
@@ -213,12 +229,22 @@ def constant_factor(evidence: Evidence) -> Hypothesis | None:
     factor, meaning = consistent[0]
     if not result.dim() and not meaning:
         return None
+    if meaning is None and not _holds_on_usual_sizes(evidence[0][0], name, factor):
+        return None
     if factor == -1:
         return Hypothesis(f"{name} has the wrong sign")
     size = f"{factor:.4g}x too large" if abs(factor) > 1 else f"{1 / factor:.4g}x too small"
     return Hypothesis(
         f"{name} is {'about' if meaning is None else 'exactly'} {size}{f': {meaning}' if meaning else ''}"
     )
+
+
+def _holds_on_usual_sizes(trial: Trial, name: str, factor: float) -> bool:
+    """False if a factor of no known meaning is another one there: then it only follows from the sizes."""
+    if not (usual := trial.on_usual_sizes()):
+        return True
+    got, expected = _observed(usual)[0][name].double(), usual.oracle.expected(ALL)[name]
+    return not compare_values(name, got / factor, _widened(expected, factor))
 
 
 def _widened(expected: Estimate, factor: float) -> Estimate:

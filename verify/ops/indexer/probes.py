@@ -73,7 +73,8 @@ def _of_empty_slots(trial: Trial, mismatch: Mismatch, positive: list[Tensors]) -
     empty, scores = expected["empty_index"].value, expected["scores"].value.cpu()[row]
     lost = best[(best >= 0) & ~torch.isin(best, chosen)].long()
     # A range that is too wide also fills spare slots, but only some of them.
-    if (best < 0).any() and not len(lost) and (chosen != empty.cpu()).sum() >= min(len(chosen), len(scores)):
+    is_filled = (chosen != empty.cpu()).sum() >= min(len(chosen), len(scores))
+    if (best < 0).any() and not len(lost) and is_filled and _full_rows_are_right(trial):
         return Hypothesis(
             "a row with fewer candidates than slots has them all, but its spare slots are not marked as empty"
         )
@@ -82,6 +83,16 @@ def _of_empty_slots(trial: Trial, mismatch: Mismatch, positive: list[Tensors]) -
             "0 may stand where minus infinity should", seen="candidates are lost unless all scores are positive"
         )
     return None
+
+
+def _full_rows_are_right(trial: Trial) -> bool:
+    """With one slot, only a row without candidates has a spare one. A range that is too wide shows in the others."""
+    if not (usual := trial.on_usual_sizes(topk=1)):
+        return True
+    results, expected = usual.open(usual.memory.zeroed).results, usual.oracle.expected(trial.runner.precision.needed)
+    is_spare = expected["indices"].value.cpu() < 0
+    marked = results["indices"].cpu().masked_fill(is_spare, int(expected["empty_index"].value))
+    return not usual.oracle.mismatches(results | {"indices": marked}, expected)
 
 
 def _dk_is_right(trial: Trial, changes: Tensors, first_key: int) -> bool:
