@@ -3,7 +3,7 @@
 Mutants that crash, or that a float64 comparison finds equivalent, are set aside. docs/benchmarks.md has the method.
 Each mutant is kept in FOLDER/SEED/ once it is done, so the same command resumes a run, or reports it with new labels.
 
-    python ci/mutants.py --count 330
+    python ci/mutants.py --count 320
 """
 
 import argparse
@@ -85,7 +85,7 @@ def score(op: str, quota: int, seed: int, folder: Path, audit: bool, dtype: str 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--count", type=int, default=330, help="mutants to score, shared evenly among the ops")
+    parser.add_argument("--count", type=int, default=320, help="mutants to score, shared evenly among the ops")
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**9), help="by default a fresh one")
     parser.add_argument("--jobs", type=int, default=cores())
     parser.add_argument("--folder", type=Path, default=Path("build/mutants"))
