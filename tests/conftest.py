@@ -5,6 +5,8 @@ import textwrap
 import pytest
 import torch
 
+from kernvet.verify.ops.catalogue import OPS
+
 PRELUDE = """
 import os, signal, time
 import torch
@@ -25,6 +27,14 @@ def attend(q, k, v):
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     """Failures are saved under the working directory."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _forget_the_ops_of_a_test():
+    before = dict(OPS)
+    yield
+    OPS.clear()
+    OPS.update(before)
 
 
 @pytest.fixture

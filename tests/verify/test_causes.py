@@ -5,12 +5,13 @@ import torch
 
 from kernvet.fixtures.attention.family import ATTENTION
 from kernvet.refs import ROUNDING_TERMS
-from kernvet.verify import check, kernel
+from kernvet.verify import check, define_op, kernel
 from kernvet.verify.engine.plan import Plan
 from kernvet.verify.engine.run import verify
 from kernvet.verify.report.model import Observer
 from kernvet.verify.settings import Settings
 from kernvet.verify.spec.discovery import Target
+from kernvet.verify.spec.registry import op_of
 
 
 def cause_on(declared, case):
@@ -56,7 +57,7 @@ def test_padding_is_named_only_if_the_extra_keys_fill_a_tile(attend, extra, padd
         return attend(q, *(torch.nn.functional.pad(x, (0, 0, 0, 0, 0, extra)) for x in (k, v)))[0]
 
     cause = cause_on(pads, ATTENTION.make("float32", {"q_len": 4, "kv_len": 5, "head_dim": 16}))
-    assert "not exist" in cause and ("pad" in cause) == padding
+    assert ("not exist" if extra > 1 else "add up to 0.83") in cause and ("pad" in cause) == padding
 
 
 @pytest.mark.parametrize(("varies", "cause"), [("ties", "ties are broken differently"), ("slots", "the same entries")])
@@ -95,6 +96,20 @@ def test_further_cases_decide_between_mix_ups_that_both_fit(attend):
     assert cause_on(by_values, case) == "the scale comes from value_dim, not head_dim"
 
 
+@pytest.mark.parametrize("swaps", [False, True])
+def test_an_option_whose_values_are_swapped_is_not_called_ignored(swaps):
+    @define_op(inputs={"x": "tokens hidden"}, outputs={"y": "tokens hidden"}, options={"squash": ["tanh", "sigmoid"]})
+    def squashed(x, *, squash):
+        return getattr(x, squash)()
+
+    @kernel(squashed, dtypes=["float32"], backward=False)
+    def mistaken(x, *, squash):
+        return x.sigmoid() if swaps and squash == "tanh" else x.tanh()
+
+    case = op_of(squashed).family.make("float32", {"tokens": 8, "hidden": 16}, {"squash": "sigmoid"})
+    assert ("squash is ignored" in cause_on(mistaken, case)) != swaps
+
+
 def sized(q_len, kv_len, seed=0, **options):
     return ATTENTION.make("float32", {"q_len": q_len, "kv_len": kv_len, "heads": 1, "head_dim": 16}, options, seed=seed)
 
@@ -111,7 +126,9 @@ def test_a_second_fault_is_found_behind_a_frequent_mix_up(monkeypatch, small, bo
 
     cases = [sized(2, 5)] * both_at_first + [sized(n, n) for n in range(2, 27)] + [sized(3, 7)]
     sink, cached = run_on(monkeypatch, decodes, cases).failures
-    assert ("not exist" if both_at_first else "sinks=None acts as a sink of 0") in sink.cause and sink.count >= 25
+    assert (
+        "or a sink took the rest" if both_at_first else "sinks=None acts as a sink of 0"
+    ) in sink.cause and sink.count >= 25
     assert cached.cause == "query 0 does not see key 0" and (cached.case.q_len, cached.case.kv_len) == (1, 2)
 
 

@@ -8,7 +8,6 @@ import torch
 from kernvet.fixtures.sampling import examples
 from kernvet.verify import Input, UsageError, check, layer
 from kernvet.verify.engine.coverage import Coverage
-from kernvet.verify.spec.registry import OPS
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "layer.py"
 
@@ -126,14 +125,6 @@ def local_count(group):
 def averaged(group):
     return Model(group, loss=True)
 """
-
-
-@pytest.fixture(autouse=True)
-def _forget_the_ops_of_a_test():
-    before = dict(OPS)
-    yield
-    OPS.clear()
-    OPS.update(before)
 
 
 @pytest.mark.parametrize(

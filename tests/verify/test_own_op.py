@@ -73,14 +73,6 @@ def wrong_on_rank_1(weight, x, *, group):
 """
 
 
-@pytest.fixture(autouse=True)
-def _forget_the_ops_of_a_test():
-    before = dict(OPS)
-    yield
-    OPS.clear()
-    OPS.update(before)
-
-
 @pytest.fixture
 def mine(kernel_file):
     return kernel_file(SOURCE)

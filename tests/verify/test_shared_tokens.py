@@ -11,7 +11,6 @@ from kernvet.kernels import planted
 from kernvet.verify import check, kernel
 from kernvet.verify.errors import BrokenContract
 from kernvet.verify.numerics.oracle import Oracle
-from kernvet.verify.spec.registry import OPS
 
 SOURCE = """
 from torch import nn
@@ -117,14 +116,6 @@ def shifted_backward(group):
 def block_without_exchange(group):
     return Model(group, exchanges=False)
 """
-
-
-@pytest.fixture(autouse=True)
-def _forget_the_ops_of_a_test():
-    before = dict(OPS)
-    yield
-    OPS.clear()
-    OPS.update(before)
 
 
 def oracle_of(partition, ranks=3, seed=0):

@@ -47,9 +47,14 @@ class Trial:
         """A trial of the same kernel on another case."""
         return Trial(self.runner, case)
 
+    @property
+    def can_try_other_cases(self) -> bool:
+        """False where the inputs, or the results, come from a file."""
+        return self.runner.has_kernel and not self.runner.conditions.given
+
     def on_usual_sizes(self, **sizes: int) -> "Trial | None":
         """A trial with the same options on the op's usual sizes, apart from `sizes`; None if there can be none."""
-        if not self.runner.has_kernel or self.runner.conditions.given:
+        if not self.can_try_other_cases:
             return None
         recipe = Recipe({"ranks": self.case.ranks, **sizes}, self.case.active_options)
         case = self.op.family.fit(dataclasses.replace(self.space, dtypes=[self.case.dtype]), recipe, 0)

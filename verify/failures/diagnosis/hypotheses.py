@@ -101,8 +101,25 @@ class _Test:
             told_apart = told_apart or any(_is_clearly_better(trial, finding, expected, x) for x in mended)
         if not told_apart:
             return set()
-        refuted = self._mispredicted(mistakes) | self._otherwise_wrong(mistakes)
+        refuted = self._mispredicted(mistakes) | self._otherwise_wrong(mistakes) | self._wrong_as_mistaken(mistakes)
         return set() if whole and refuted else explained - refuted
+
+    def _wrong_as_mistaken(self, mistakes: Mistakes) -> set[str]:
+        """Asks for the options that the kernel is said to use instead: one that swaps two values is wrong there too."""
+        trial = self.evidence[-1][0]
+        (made, *others), case = mistakes(trial), trial.case
+        if others or not trial.can_try_other_cases or made.convert or not made.arguments.keys() <= case.options.keys():
+            return set()
+        if made.arguments.keys() & trial.op.inputs.keys():
+            return set()
+        other = case.replace(**made.arguments)
+        if other == case or not trial.op.family.admits(trial.space, other):
+            return set()
+        with contextlib.suppress(CallFailed, Unsupported):
+            results, terms = _observed(as_mistaken := trial.on(other))
+            expected = mistaken(as_mistaken, terms, mistakes(as_mistaken))
+            return {found.output for found in as_mistaken.oracle.mismatches(results, expected)}
+        return set()
 
     @functools.cached_property
     def _wrong_on_usual_sizes(self) -> tuple[Trial, Tensors] | None:
@@ -122,12 +139,12 @@ class _Test:
 
     @functools.cached_property
     def _on_plain_values(self) -> tuple[Trial, Tensors, frozenset[str]] | None:
-        """The kernel's results on the larger case with plain values, and the rounding to allow for in them.
+        """The kernel's results on the larger case with other, plain values, and the rounding to allow for in them.
 
         On special values, such as one key that takes all the weight, quite different mistakes give the same results.
         """
         trial = self.evidence[-1][0]
-        if not trial.case.values or trial.runner.conditions.given or not trial.runner.has_kernel:
+        if not trial.can_try_other_cases:
             return None
         plain = trial.on(trial.case.replace(values=(), seed=trial.case.seed + 1))
         return plain, *_observed(plain)
@@ -143,7 +160,7 @@ class _Test:
     def best(self, rivals: Mapping[str, Mistakes]) -> str | None:
         """The hypothesis that further cases leave of those that all fit; None if they leave several that differ."""
         left, (trial, finding, terms) = list(rivals), self.evidence[-1]
-        if len(left) > 1 and trial.runner.has_kernel and not trial.runner.conditions.given:
+        if len(left) > 1 and trial.can_try_other_cases:
             space = dataclasses.replace(trial.space, contiguous=True)
             for case in small_cases(trial.op, space, _DECIDING_CASES, lambda x: not x.subgroup):
                 other = trial.on(case.replace(values=()))
@@ -243,7 +260,10 @@ def _holds_on_usual_sizes(trial: Trial, name: str, factor: float) -> bool:
     """False if a factor of no known meaning is another one there: then it only follows from the sizes."""
     if not (usual := trial.on_usual_sizes()):
         return True
-    got, expected = _observed(usual)[0][name].double(), usual.oracle.expected(ALL)[name]
+    try:
+        got, expected = _observed(usual)[0][name].double(), usual.oracle.expected(ALL)[name]
+    except (CallFailed, Unsupported):
+        return True
     return not compare_values(name, got / factor, _widened(expected, factor))
 
 
@@ -288,5 +308,6 @@ def _fitted_ratio(evidence: Evidence, option: str) -> float | None:
         return None
     # A count that is off on special cases looks like a factor there, so a usual case must show the ratio too.
     usual = trial.op.family.fit(trial.space, Recipe(options={option: asked}), 0)
-    can_ask = usual and trial.runner.has_kernel and not trial.runner.conditions.given
-    return ratio if not (usual and can_ask) or _predicting(trial.on(usual), {option: mistakes}) else None
+    return (
+        ratio if not (usual and trial.can_try_other_cases) or _predicting(trial.on(usual), {option: mistakes}) else None
+    )

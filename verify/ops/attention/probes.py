@@ -139,17 +139,23 @@ def difference(observed: Tensor, expected: Tensor, visible: Tensor, forward: boo
     ):
         if pairs.any():
             return _sentence(pairs, verb)
-    if forward and (diluted := (typical[:, 0] < 0.98) & ((ratio / typical - 1).abs().nan_to_num() < 0.02).all(1)).any():
+    if (
+        forward
+        and (
+            diluted := (typical[:, 0] < 0.98)
+            & (typical[:, 0] > 0)
+            & ((ratio / typical - 1).abs().nan_to_num() < 0.02).all(1)
+        ).any()
+    ):
         query = int(diluted.nonzero()[0])
-        extra = int(visible[query].sum()) * (1 / float(typical[query]) - 1)
-        return _extra_keys(query, round(extra), int(visible[query].sum()))
+        return _lost_weight(query, float(typical[query]), int(visible[query].sum()))
     return None
 
 
-def _extra_keys(query: int, extra: int, real: int) -> str:
+def _lost_weight(query: int, total: float, real: int) -> str:
     """Words the weight that goes to no real key. Padding is named only if the count fills a tile."""
-    if extra <= 1:
-        return f"query {query} also gives weight to a key that does not exist"
+    if (extra := round(real * (1 / total - 1))) <= 1:
+        return f"the weights of query {query} add up to {total:.2g}, as if one more key or a sink took the rest"
     sentence = f"query {query} also gives weight to about {extra} keys that do not exist"
     tile = next((n for n in TILES if extra < n and (real + extra) % n == 0), None)
     return f"{sentence}, as many as would pad its keys to a multiple of {tile}" if tile else sentence

@@ -3,6 +3,7 @@
 import torch
 
 from ...checks.trial import Trial
+from ...errors import CallFailed, Unsupported
 from ...numerics.compare import compare_values
 from ...spec.mismatch import Mismatch
 from ...spec.op import Hypothesis
@@ -89,7 +90,11 @@ def _full_rows_are_right(trial: Trial) -> bool:
     """With one slot, only a row without candidates has a spare one. A range that is too wide shows in the others."""
     if not (usual := trial.on_usual_sizes(topk=1)):
         return True
-    results, expected = usual.open(usual.memory.zeroed).results, usual.oracle.expected(trial.runner.precision.needed)
+    try:
+        results = usual.open(usual.memory.zeroed).results
+    except (CallFailed, Unsupported):
+        return True
+    expected = usual.oracle.expected(trial.runner.precision.needed)
     is_spare = expected["indices"].value.cpu() < 0
     marked = results["indices"].cpu().masked_fill(is_spare, int(expected["empty_index"].value))
     return not usual.oracle.mismatches(results | {"indices": marked}, expected)
