@@ -37,6 +37,7 @@ class Problem:
     cu_seqlens_q: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
     offset: Tensor | float = 0.0  # taken off the bias of each row
+    alibi_slopes: Tensor | None = None
 
     def but(self, **changes: Any) -> "Problem":
         return dataclasses.replace(self, **changes)
@@ -83,7 +84,7 @@ class Tiled:
             before, largest = largest, largest.maximum(s.amax(-1, keepdim=True))
             weights, shrink = self.exp(p, s - self.shift(largest)), (before - self.shift(largest)).exp()
             total = total * shrink + weights.sum(-1, keepdim=True)
-            acc = self.carry(p, acc * shrink + self.product(p.rounded(weights), v[:, :, keys]))
+            acc = self.carry(p, acc * shrink + self.product(self.as_operand(p, weights), v[:, :, keys]))
         out = self.normalise(acc, total).transpose(1, 2).to(p.q.dtype)
         return out, self.keep_lse(p, (largest + total.log()).squeeze(-1))
 
@@ -103,7 +104,7 @@ class Tiled:
             ds = p.rounded(ds * slope)
             dq = self.carry(p, dq + self.product(ds, k[:, :, keys]) * p.scale)
             dk[:, :, keys] = self.product(ds.mT, q) * p.scale
-            dv[:, :, keys] = self.product(p.rounded(weights).mT, grad)
+            dv[:, :, keys] = self.product(self.as_operand(p, weights).mT, grad)
         gradients = {"q": dq, "k": self.over_heads(p, dk), "v": self.over_heads(p, dv)}
         gradients = {name: x.transpose(1, 2) for name, x in gradients.items()}
         if p.bias is not None and dbias is not None:
@@ -133,10 +134,14 @@ class Tiled:
         """Returns the key that query 0 lines up with."""
         return p.k.shape[1] - p.q.shape[1]
 
+    def ahead(self, p: Problem, keys: slice) -> Tensor:
+        """Returns by how much each of these keys is ahead of each query."""
+        queries = torch.arange(p.q.shape[1], device=p.q.device)[:, None] + self.diagonal(p)
+        return torch.arange(keys.start, keys.stop, device=p.q.device) - queries
+
     def visible(self, p: Problem, keys: slice, backward: bool) -> Tensor:
         """Returns which of these keys each query sees, in a shape that broadcasts to `[B,H,Sq,keys]`."""
-        queries = torch.arange(p.q.shape[1], device=p.q.device)[:, None] + self.diagonal(p)
-        ahead = torch.arange(keys.start, keys.stop, device=p.q.device) - queries
+        ahead = self.ahead(p, keys)
         left, right = (math.inf if n < 0 else n for n in p.window or (-1, -1))
         visible = (ahead >= -left) & (ahead <= (0 if p.causal else right))
         return visible if p.mask is None else visible & _tile_of(p.mask, keys)
@@ -147,10 +152,16 @@ class Tiled:
         if p.softcap:
             tanh = (s / p.softcap).tanh()
             s, slope = p.softcap * tanh, 1 - tanh * tanh  # type: ignore[assignment]
+        if p.alibi_slopes is not None:
+            s = s - p.alibi_slopes.view(-1, 1, 1) * self.ahead(p, keys).abs()
         return s if p.bias is None else s + (_tile_of(p.bias, keys).float() - p.offset), slope
 
     def scaled_products(self, p: Problem, q: Tensor, k: Tensor) -> Tensor:
         return self.product(q, k.mT) * p.scale
+
+    def as_operand(self, p: Problem, weights: Tensor) -> Tensor:
+        """Returns the weights as a matrix product takes them."""
+        return p.rounded(weights)
 
     def product(self, a: Tensor, b: Tensor) -> Tensor:
         return a @ b

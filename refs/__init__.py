@@ -6,15 +6,17 @@ every result they return the noise that a correct kernel's rounding would add to
 
 Axis letters, here and everywhere: B batch, S sequence (Sq queries, Sk keys), T packed tokens (Tq, Tk, and Tc compressed
 keys), H heads (Hq, Hkv) or in SwiGLU the hidden size, G query heads per KV head, D head size, Dv value size, K slots of
-an index list, N the keys that they are chosen from.
+an index list, N the keys that they are chosen from or a cache's pages, P the slots of a page.
 """
 
 from . import plain
 from .batches import pad_batch, padding_multiple, split_batch
+from .chunked.block_sparse import block_sparse_attention
 from .chunked.compressed import compressed_mla
 from .chunked.dense import attention
 from .chunked.indexer import indexer
 from .chunked.indexer_loss import indexer_loss
+from .chunked.paged import paged_attention
 from .chunked.sparse import sparse_mla
 from .chunked.swiglu import swiglu
 from .chunked.swiglu_quant import swiglu_quant
@@ -38,6 +40,7 @@ __all__ = [
     "ROUNDING_TERMS",
     "Estimate",
     "attention",
+    "block_sparse_attention",
     "causal_work",
     "compressed_mla",
     "contiguous",
@@ -47,6 +50,7 @@ __all__ = [
     "pad_batch",
     "pad_offsets",
     "padding_multiple",
+    "paged_attention",
     "permuted",
     "plain",
     "real_positions",

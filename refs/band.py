@@ -16,6 +16,7 @@ class Band:
     kv_len: int
     low: int
     high: int
+    diagonal: int = 0  # the key that query 0 lines up with
 
     @classmethod
     def of(cls, q_len: int, kv_len: int, causal: bool, window: tuple[int, int] | None, causal_align: str) -> "Band":
@@ -27,7 +28,8 @@ class Band:
         diagonal = kv_len - q_len if causal_align == "bottom_right" else 0
         left, right = window or (-1, -1)
         right = 0 if causal else right
-        return cls(q_len, kv_len, -q_len if left < 0 else diagonal - left, kv_len if right < 0 else diagonal + right)
+        low, high = -q_len if left < 0 else diagonal - left, kv_len if right < 0 else diagonal + right
+        return cls(q_len, kv_len, low, high, diagonal)
 
     def keys(self, rows: slice) -> slice:
         """Returns the keys that any of `rows` sees."""
@@ -39,6 +41,11 @@ class Band:
         shift = rows.start - keys.start
         block = torch.ones(rows.stop - rows.start, keys.stop - keys.start, dtype=torch.bool, device=device)
         return block.tril_(shift + self.high).triu_(shift + self.low)
+
+    def distance(self, rows: slice, keys: slice, device: torch.device | str = "cpu") -> Tensor:
+        """Returns how far each of `keys` is from the position of each of `rows`."""
+        positions = torch.arange(rows.start, rows.stop, device=device)[:, None] + self.diagonal
+        return (positions - torch.arange(keys.start, keys.stop, device=device)).abs()
 
     @property
     def has_empty_rows(self) -> bool:

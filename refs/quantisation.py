@@ -81,6 +81,17 @@ class Element:
         return magnitudes[torch.bucketize(x.abs().contiguous(), magnitudes, right=True) - 1].copysign(x)
 
 
+class _Int8(Element):
+    """Two's complement, with ties going to even."""
+
+    @functools.cached_property
+    def _values(self) -> Tensor:
+        return torch.arange(256, dtype=torch.uint8).view(torch.int8).double()
+
+    def encode(self, x: Tensor) -> Tensor:
+        return x.nan_to_num().round().clamp(-127, 127).to(torch.int8).view(torch.uint8)
+
+
 def _float8(dtype: torch.dtype) -> Element:
     return Element(tuple(torch.arange(128, dtype=torch.uint8).view(dtype).double().tolist()), dtype)
 
@@ -105,6 +116,7 @@ _E4M3, _E5M2 = _float8(torch.float8_e4m3fn), _float8(torch.float8_e5m2)
 _E2M1 = Element((0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0), torch.float4_e2m1fn_x2)
 _E1M2 = Element(tuple(code / 4 for code in range(8)))
 _HIFLOAT8 = Element(tuple(map(_hifloat8, range(128))), symmetric=False)
+_INT8 = _Int8(tuple(map(float, range(128))), torch.int8)
 
 
 @dataclass(frozen=True)
@@ -112,11 +124,12 @@ class Format:
     """A quantisation scheme, in which a value is its element times its block's scale."""
 
     element: Element
-    block: int | None  # channels that share a scale; None for all the rows of a group
+    block: int | None  # channels that share a scale; None for all
     floor: float  # under a block's largest magnitude, its amax
     target: float  # what that magnitude is scaled to
     power_of_two: bool = False
     e8m0: bool = False  # the scale is stored as a byte, its exponent plus 127
+    rows: str = "row"  # that share a scale: one, those of a "group", or those of the "tensor"
 
     def blocks(self, hidden: int) -> int:
         return -(-hidden // (self.block or hidden))
@@ -155,17 +168,37 @@ FORMATS = {
     "mxfp8_e5m2": Format(_E5M2, 32, 1e-4, _E5M2.largest, power_of_two=True, e8m0=True),
     "mxfp4_e2m1": Format(_E2M1, 32, 0.0, _E2M1.largest, power_of_two=True, e8m0=True),
     "mxfp4_e1m2": Format(_E1M2, 32, 0.0, _E1M2.largest, power_of_two=True, e8m0=True),
-    "hifloat8": Format(_HIFLOAT8, None, 1e-8, 15.0),
+    "hifloat8": Format(_HIFLOAT8, None, 1e-8, 15.0, rows="group"),
+    "int8": Format(_INT8, None, 1e-4, _INT8.largest),
 }
 
 
-def format_of(name: str, round_scale: bool = False, target_amax: float | None = None) -> Format:
-    """Returns the scheme `name`. `round_scale` matters only to block FP8, and `target_amax` only to HiFloat8."""
+def is_granularity(value: object) -> bool:
+    """Tells whether `scale_per` may have this value."""
+    return value in ("row", "tensor") or (type(value) is int and value > 0)
+
+
+def format_of(
+    name: str,
+    round_scale: bool = False,
+    target_amax: float | None = None,
+    scale_per: int | str | None = None,
+    amax_floor: float | None = None,
+) -> Format:
+    """Returns the scheme `name`.
+
+    `round_scale` and `scale_per` matter only to FP8 and int8 with float32 scales, and `target_amax` only to HiFloat8.
+    """
     if name not in FORMATS:
         raise ValueError(f"format={name!r} must be one of {', '.join(FORMATS)}")
     if target_amax is not None and not 0 < target_amax <= _HIFLOAT8.largest:
         raise ValueError(f"target_amax={target_amax!r} must be above 0 and at most {_HIFLOAT8.largest:.0f}")
-    plain = FORMATS[name]
-    if plain.block is None:
+    if scale_per is not None and not is_granularity(scale_per):
+        raise ValueError(f'scale_per={scale_per!r} must be "row", "tensor" or a number of channels')
+    plain = FORMATS[name] if amax_floor is None else dataclasses.replace(FORMATS[name], floor=amax_floor)
+    if plain.rows == "group":
         return dataclasses.replace(plain, target=target_amax or plain.target)
+    if scale_per and not plain.e8m0:
+        block, rows = (None, scale_per) if isinstance(scale_per, str) else (scale_per, "row")
+        plain = dataclasses.replace(plain, block=block, rows=rows)
     return dataclasses.replace(plain, power_of_two=plain.power_of_two or bool(round_scale))

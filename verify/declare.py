@@ -17,6 +17,7 @@ from .defined.modules import Builder
 from .errors import UsageError
 from .ops.catalogue import OPS
 from .spec import keywords as valid
+from .spec import tensors as per_input
 from .spec.declaration import PARTITIONS, Declaration
 from .spec.marker import MARKER
 from .spec.op import Op
@@ -50,6 +51,10 @@ def kernel(
     known: Iterable[tuple[Callable[[Case], object], str, str]] | None = None,
     skip: Mapping[str, str] | None = None,
     combine: str | Mapping[str, str] = "sum",
+    tensors: Mapping[str, Mapping[str, Any]] | None = None,
+    quantises: Mapping[str, Any] | None = None,
+    promises: Iterable[str] | None = None,
+    params: Mapping[str, Iterable[Any]] | None = None,
     **conventions: Any,
 ) -> Callable[[F], F]:
     """Declares a function to be a kernel for `op`: a name, or a function under `@define_op`. It stays callable.
@@ -69,16 +74,18 @@ def kernel(
     sizes, options = dict(valid.table("sizes", sizes)), dict(valid.table("options", options))
     sized = {name: options.pop(name) for name in record.size_keywords if name in options}
     sizes |= {record.size_keywords[name]: values for name, values in sized.items()}
-    backward = backward if record.gradients else False
+    names = [valid.one_of("dtype", dtype_name(dtype), DTYPES) for dtype in valid.listed("dtypes", dtypes)]
+    limits, names = per_input.split_off_main_dtypes(record, per_input.checked(record, tensors), names)
+    backward = backward if any(x not in limits or limits[x].grad for x in record.gradients.values()) else False
     if partition is None and (pad_multiple or mesh or "ranks" in sizes):
         raise UsageError("pad_multiple, mesh and the size 'ranks' are for context parallelism: declare a partition too")
     keywords: dict[str, Any] = {
-        "dtypes": [valid.one_of("dtype", dtype_name(dtype), DTYPES) for dtype in valid.listed("dtypes", dtypes)],
+        "dtypes": names,
         "devices": None
         if devices is None
         else [valid.device_type(device) for device in valid.listed("devices", devices)],
         "requires": [valid.package(name) for name in (valid.listed("requires", requires) if requires else ())],
-        "sizes": {name: valid.size_values(record.name, record.sizes, name, values) for name, values in sizes.items()},
+        "sizes": valid.sizes(record, sizes),
         "options": {name: valid.option_values(record, name, values) for name, values in options.items()},
         "where": valid.guarded("where", where),
         "backward": backward if callable(backward) else valid.one_of("backward", backward, (True, False)),
@@ -95,7 +102,10 @@ def kernel(
         "pad_multiple": valid.guarded("pad_multiple", pad_multiple),
         "mesh": valid.guarded("mesh", mesh),
         "combine": valid.combine(record, combine, partition),
-        "rounds": frozenset(valid.some_of("rounding term", rounds or (), refs.ROUNDING_TERMS)),
+        "rounds": frozenset(valid.some_of("rounding term", rounds or (), refs.ROUNDING_TERMS))
+        | valid.quantises(record, quantises),
+        "promises": valid.some_of("promise", promises, [name for name, check in CHECKS.items() if check.is_promise]),
+        "params": valid.params(record, params),
         "memory": valid.guarded("memory", memory),
         "known": [valid.known_bug(entry, CHECKS) for entry in (valid.listed("known", known) if known else ())],
         "skip": {
@@ -103,13 +113,18 @@ def kernel(
         },
     }
 
+    for name in keywords["skip"].keys() & keywords["promises"]:
+        raise UsageError(f"{name} is both promised and skipped; take it out of promises, or out of skip")
+
     def declare(function: F) -> F:
-        parameters = read_parameters(function, record, keywords["options"], partition is not None, context)
+        distributed, switches = partition is not None, keywords["params"]
+        parameters = read_parameters(function, record, keywords["options"], distributed, context, switches)
+        keywords["tensors"] = per_input.settled(record, limits, parameters.named)
         for name in sized.keys() - parameters.named.keys():
             if len(keywords["sizes"][record.size_keywords[name]]) > 1:
                 raise UsageError(f"options gives {name} several values, but the kernel has no parameter {name}")
         if callable(backward):
-            check_backward(backward, record, partition is not None)
+            check_backward(backward, record, distributed, switches)
 
         # A wrapper, so that one function can be declared twice and a library's own is left untouched.
         @functools.wraps(function)

@@ -32,6 +32,7 @@ _FIRST = 12  # inputs that tell whether a mutant runs at all
 _SECONDS = 40  # of CPU time for one mutant
 _TOLERANCE = 1e-6  # of a tensor's largest magnitude: about what float32 can tell apart
 _FLOOR = 1e-11  # what float64 leaves of terms that cancel
+_UNUSED = 0.125  # stands for NaN in a cache, which must stay there
 _FACTORS = (None, 2**-12, 2**-5, 2**3)  # by which a tensor is scaled; None rounds it to whole numbers
 _OWN_FACTORS = {"target": (), "static_scale": (2**13,)}  # one must sum to 1; the other then makes the cast saturate
 
@@ -60,7 +61,7 @@ class Comparison:
         self._wide = self._widened(None)
         declaration, rng = getattr(original, MARKER), random.Random(seed)
         for case in _cases(self.op, declaration.space, rng, draws, fixed):
-            change, tensors = _changed(self.op.family.build(case, declaration.space()), rng)
+            change, tensors = _changed(self.op.family.inputs(case, declaration.space()), rng)
             with _traced("original") as lines:
                 results = _call(self.op, original, case, tensors)
             self.inputs.append(_Input(case, tensors, change, results, lines))
@@ -164,7 +165,7 @@ def _cases(
 
 def _changed(tensors: Tensors, rng: random.Random) -> tuple[str, Tensors]:
     """Gives one in three inputs values that no generator makes: a tensor of another size, or of whole numbers."""
-    name = rng.choice([name for name, x in tensors.items() if x.is_floating_point() and _OWN_FACTORS.get(name) != ()])
+    name = rng.choice([name for name, x in tensors.items() if _is_ordinary(x) and _OWN_FACTORS.get(name) != ()])
     factor = rng.choice(_OWN_FACTORS.get(name, _FACTORS))
     changed = tensors[name].round() if factor is None else tensors[name] * factor
     if rng.random() > 1 / 3 or not torch.equal(changed.isfinite(), tensors[name].isfinite()):
@@ -175,12 +176,12 @@ def _changed(tensors: Tensors, rng: random.Random) -> tuple[str, Tensors]:
 def _call(op: Op, kernel: Kernel, case: Case, tensors: Tensors, wide: bool = False) -> Tensors:
     """Returns the outputs and the gradients, computed on copies of the tensors."""
     given = {
-        name: x.to(torch.float64 if wide and x.is_floating_point() else x.dtype, copy=True)
-        for name, x in tensors.items()
+        name: x.to(torch.float64 if wide and _is_ordinary(x) else x.dtype, copy=True) for name, x in tensors.items()
     }
     leaves = {gradient: given[name].requires_grad_() for gradient, name in op.gradients.items() if name in given}
     options = {name: value for name, value in case.options.items() if value is not None}
     arguments = {name: case.sizes[size] for name, size in op.size_keywords.items()} | options | given
+    arguments |= {name: get(given) for name, get in op.on_request.items()}
     takes = inspect.signature(kernel).parameters
     with _poisoned(torch.float64 if wide else torch.float32):
         returned = kernel(**{name: x for name, x in arguments.items() if name in takes})
@@ -188,7 +189,15 @@ def _call(op: Op, kernel: Kernel, case: Case, tensors: Tensors, wide: bool = Fal
         if leaves:
             main, inputs = results[op.main_output], list(leaves.values())
             results |= zip(leaves, torch.autograd.grad(main, inputs, given["grad_out"], materialize_grads=True))
+    results |= {
+        name: given[name].float().nan_to_num(_UNUSED) for name in (op.update.expected(tensors) if op.update else ())
+    }
     return {name: x.detach() for name, x in results.items()}
+
+
+def _is_ordinary(x: Tensor) -> bool:
+    """Tells whether it holds real numbers, as against integers or 8-bit codes."""
+    return x.is_floating_point() and x.element_size() > 1
 
 
 @contextlib.contextmanager

@@ -89,6 +89,7 @@ def _quantised(case: Case, inputs: Tensors, results: Tensors) -> Tensors:
 
 _READERS = {
     "varlen_attention": _varlen,
+    "paged_attention": _varlen,
     "compressed_mla": _compressed,
     "topk": _topk,
     "indexer": _indexer,

@@ -55,6 +55,8 @@ class Subject:
 SUBJECTS = {
     "attention": Subject("tiled", "tiled", "tiled_attention"),
     "varlen_attention": Subject("tiled", "tiled", "tiled_varlen_attention"),
+    "paged_attention": Subject("paged", "serving", "declare_paged(Paged(), tensors=ANY_CACHES)"),
+    "block_sparse_attention": Subject("block_sparse", "serving", "tiled_block_sparse_attention", runs_on="tiled"),
     "sparse_mla": Subject(
         "sparse",
         "sparse",

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...verify import kernel
 from ..swiglu import Fused, Rows
+from ..swiglu_int8 import CONVENTIONS, RowInt8
 from ..swiglu_quant import Quantising, Scheme
 
 
@@ -42,6 +43,16 @@ def declare_quant(implementation: Quantising, summary: str = "", **keywords: Any
 
     function.__doc__ = summary
     return kernel("swiglu_quant", **keywords)(function)
+
+
+def declare_int8(implementation: RowInt8, summary: str = "", **keywords: Any) -> Callable[..., Any]:
+    """Declares an int8 kernel, with the conventions of serving engines."""
+
+    def function(x: Tensor, *, empty: Callable[..., Tensor], clamp: float | None = None) -> tuple[Tensor, Tensor]:
+        return implementation(x, clamp, empty)
+
+    function.__doc__ = summary
+    return kernel("swiglu_quant", options={"format": ["int8"]}, **CONVENTIONS | keywords)(function)
 
 
 fused_swiglu = declare(Fused(), "SwiGLU and its backward in plain PyTorch, with every option", deterministic=True)

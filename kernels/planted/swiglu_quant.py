@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from .. import swiglu_styles as styles
-from ..declared.swiglu import declare_quant, fused_swiglu_quant
+from ..declared.swiglu import declare_int8, declare_quant, fused_swiglu_quant
 from ..swiglu import Rows
+from ..swiglu_int8 import RowInt8
 from ..swiglu_quant import Quantising, Scheme
 from .catalogue import CORRECT, plant
 
@@ -16,6 +17,7 @@ CORRECT |= {
     "fused_swiglu_quant": fused_swiglu_quant,
     "correct_quant_dividing": declare_quant(styles.Dividing(styles.FastExp())),
     "correct_quant_unfused": declare_quant(styles.Unfused(), rounds=["intermediates"]),
+    "correct_row_int8": declare_int8(RowInt8()),
 }
 
 _plant: Callable[..., Callable[[type[Quantising]], type[Quantising]]]
@@ -112,3 +114,21 @@ class QuantGroupsShareAScale(Quantising):
 
     def groups(self, p: Rows, live: int) -> Tensor:
         return torch.zeros_like(super().groups(p, live))
+
+
+@plant("quantisation", r"clamp is ignored", using=declare_int8)
+class ClampOnlyWithMultiplier(RowInt8):
+    """The clamp is applied only in the branch for a gate multiplier, which this call does not have."""
+
+    def limit(self, clamp: float | None) -> float:
+        return torch.inf
+
+
+@plant("quantisation", r"past the end of|runs on into the next row", using=declare_int8)
+class LastBlockStoredWhole(RowInt8):
+    """The last block of a long row is stored without a mask, so it runs on into the next row or past the tensor."""
+
+    def store(self, out: Tensor, start: int, block: Tensor) -> None:
+        super().store(out, start, block)
+        if start and (extra := self.block - block.shape[1]):
+            out.as_strided((len(out), extra), out.stride(), out.storage_offset() + out.shape[1]).zero_()

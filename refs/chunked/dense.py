@@ -38,18 +38,19 @@ def attention(
     kept: Tensor | None = None,
     causal_align: str = "bottom_right",
     lse_includes_sink: bool = True,
-    rounds: Iterable[str] = (),
+    rounds: Iterable[str] | Rounding = (),
     ranks: int = 1,
+    alibi_slopes: Tensor | None = None,
 ) -> dict[str, Estimate]:
     """Attention of `q [B,Sq,Hq,D]` over `k [B,Sk,Hkv,D]` and `v [B,Sk,Hkv,Dv]`.
 
     Returns `out [B,Sq,Hq,Dv]` and `lse [B,Hq,Sq]`; given `grad_out`, also `dq`, `dk`, `dv`, `dbias` and `dsinks`.
-    `mask` (True = visible) and `bias` are 4-D and broadcast to `[B,Hq,Sq,Sk]`; `sinks` is `[Hq]`. A row that sees no
-    key has a zero output and no gradient. The noise is that of a flash-style kernel in `q`'s dtype which also rounds
-    in the places that `rounds` names, split over `ranks`. With `dropout`, the boolean `kept [B,Hq,Sq,Sk]` says which
-    weights survive.
+    `mask` (True = visible) and `bias` are 4-D and broadcast to `[B,Hq,Sq,Sk]`; `sinks` and `alibi_slopes` are `[Hq]`.
+    A row that sees no key has a zero output and no gradient. The noise is that of a flash-style kernel in `q`'s dtype
+    which also rounds in the places that `rounds` names, split over `ranks`; a part of a larger call passes that call's
+    `Rounding`. With `dropout`, the boolean `kept [B,Hq,Sq,Sk]` says which weights survive.
     """
-    _validate(q, k, v, grad_out, mask, bias, sinks, softcap)
+    _validate(q, k, v, grad_out, mask, bias, {"sinks": sinks, "alibi_slopes": alibi_slopes}, softcap)
     batch, q_len, heads, head_dim = q.shape
     if dropout and not (0 < dropout < 1 and kept is not None and kept.shape == (batch, heads, q_len, k.shape[1])):
         raise ValueError(
@@ -62,7 +63,7 @@ def attention(
         softcap=softcap,
         dropout=dropout,
         lse_includes_sink=lse_includes_sink,
-        rounding=Rounding(q.dtype, rounds, ranks),
+        rounding=rounds if isinstance(rounds, Rounding) else Rounding(q.dtype, rounds, ranks, {"q": q, "k": k, "v": v}),
     )
 
     def grouped(x: Tensor) -> Tensor:
@@ -78,8 +79,8 @@ def attention(
     totals["lse"][0] = sinks.view(-1, 1) if sinks is not None and lse_includes_sink else -math.inf
     whole = {name: grouped(x.transpose(1, 2)) for name, x in given.items()}
     whole |= {name: grouped(x) for name, x in (("mask", mask), ("bias", bias), ("kept", kept)) if x is not None}
-    if sinks is not None:
-        whole["sinks"] = grouped(sinks.view(1, -1, 1, 1))
+    per_head = (("sinks", sinks), ("alibi_slopes", alibi_slopes))
+    whole |= {name: grouped(x.view(1, -1, 1, 1)) for name, x in per_head if x is not None}
     targets = {name: [grouped(x.transpose(1, 2)) for x in pair] for name, pair in totals.items()}
     for name, x in (("bias", bias), ("sinks", sinks)):
         if x is not None and grad_out is not None:
@@ -157,12 +158,16 @@ class _Problem:
             visible = self._visible(x, rows, keys)
             offset = absorbing_offset(bias, visible) if bias is not None and sink is None else None
             scores = Scores(q_rows, k_seen, self.scale, self.softcap, bias, r, offset)
+            if "alibi_slopes" in x:
+                scores.add_alibi(x["alibi_slopes"].double(), self.band.distance(rows, keys, q.device), kv_len, r)
             soft = Softmax(scores, visible, sink, kv_len, r)
             noise = soft.noise
             factor = _block(x["kept"], rows, keys).double() / (1 - self.dropout) if self.dropout else None
             p, var_p = soft.p if factor is None else soft.p * factor, noise.after_dropout(factor)
             out = p @ v_seen
-            var_out = noise.of_product(out, p, var_p, v_seen, copies)
+            var_out = noise.of_product(out, p, var_p, v_seen, copies, operand="v")
+            if r.narrowed:
+                var_out += noise.of_narrowed_output(out, p, q_rows, k_seen, v_seen, self.scale)
             _store(into["out"], rows, (out, var_out))
             _store(into["lse"], rows, soft.lse(self.lse_includes_sink))
             if not backward:
@@ -184,11 +189,12 @@ class _Problem:
             dk[..., keys, :] += ds.mT @ q_rows
             dv[..., keys, :] += p.mT @ grad_rows
 
-            _store(into["dq"], rows, (dq, noise.of_product(dq, ds, var_ds, k_seen, copies, noise.common)))
+            _store(into["dq"], rows, (dq, noise.of_product(dq, ds, var_ds, k_seen, copies, noise.common, "k")))
             var_ds = noise.with_rounded_q(ds, var_ds, q_rows, self.scale)
             tilt = None if noise.tilt is None else noise.tilt.mT
             dk_noise.add(keys, ds.mT, var_ds.mT, q_rows, query_copies[..., rows, :], tilt)
-            dv_noise.add(keys, p.mT, var_p.mT, grad_rows, weight_copies[..., rows, :], tilt)
+            dk_noise.add_narrowed(keys, ds.mT, q_rows, "q", query_copies[..., rows, :])
+            dv_noise.add(keys, p.mT, noise.in_backward(p, var_p).mT, grad_rows, weight_copies[..., rows, :], tilt)
             del dq  # or it would outlive its block
         if backward:
             _store(into["dk"], _ALL, (dk.sum(-3, keepdim=True), dk_noise.variance(dk, common=r.operand)))
@@ -222,7 +228,7 @@ def _validate(
     grad_out: Tensor | None,
     mask: Tensor | None,
     bias: Tensor | None,
-    sinks: Tensor | None,
+    per_head: dict[str, Tensor | None],
     softcap: float | None,
 ) -> None:
     shapes = f"q {list(q.shape)}, k {list(k.shape)}, v {list(v.shape)}"
@@ -242,7 +248,8 @@ def _validate(
             raise ValueError(f"{name} must be 4-D and broadcast to {list(full)}; got {list(x.shape)}")
     if mask is not None and mask.dtype != torch.bool:
         raise ValueError(f"mask must be boolean (True = visible); got {mask.dtype}. Pass additive masks as bias")
-    if sinks is not None and sinks.shape != q.shape[2:3]:
-        raise ValueError(f"sinks must have one entry for each of {q.shape[2]} query heads; got {list(sinks.shape)}")
+    for name, x in per_head.items():
+        if x is not None and x.shape != q.shape[2:3]:
+            raise ValueError(f"{name} must have one entry for each of {q.shape[2]} query heads; got {list(x.shape)}")
     if softcap is not None and not softcap > 0:
         raise ValueError(f"softcap={softcap} must be positive, or None for no cap")

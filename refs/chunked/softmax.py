@@ -12,8 +12,10 @@ from ..noise.softmax import (
     ABSORBING,
     SoftmaxNoise,
     absorbed_variance,
+    alibi_variance,
     bias_variance,
     cap_variances,
+    narrowed_score_variance,
     row_sums,
     score_variance,
 )
@@ -47,6 +49,8 @@ class Scores:
         scaled_q = q * scale
         s = scaled_q @ k.mT
         var_s = score_variance(s, scaled_q, k, rounding)
+        if rounding.narrowed.keys() & {"q", "k"}:
+            var_s += narrowed_score_variance(s, scaled_q, k, scale, rounding)
         self._slope: Tensor | None = None  # of the cap
         if softcap:
             tanh = (s / softcap).tanh()
@@ -59,6 +63,12 @@ class Scores:
             s = s + bias
             var_s += bias_variance(s, bias, rounding)
         self.value, self.variance, self.offset = s, var_s, offset
+
+    def add_alibi(self, slopes: Tensor, distance: Tensor, length: int, rounding: Rounding) -> None:
+        """Takes `slopes * distance` off the scores, in rows of `length`."""
+        penalty = slopes * distance
+        self.value = self.value - penalty
+        self.variance += bias_variance(self.value, penalty, rounding) + alibi_variance(slopes, length, rounding)
 
     def through_cap(self, ds: Tensor, var_ds: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the gradient of the scores before the cap, and its variance."""

@@ -9,21 +9,32 @@ from torch import Tensor
 
 from ..noise.estimate import Estimate
 from ..noise.rounding import FLOOR, Rounding
-from ..noise.swiglu import ActivationNoise, may_overflow
+from ..noise.swiglu import REACH, ActivationNoise, may_overflow
 from .blocks import ELEMENTWISE_BLOCK_ELEMENTS, block_elements
 
 
 class Limits(NamedTuple):
-    """The ranges that the two halves of x are clamped to."""
+    """The ranges that the two halves of x are clamped to, and the most that the gate may be after the SiLU."""
 
     gate: tuple[float, float] = (-math.inf, math.inf)
     up: tuple[float, float] = (-math.inf, math.inf)
+    silu: float = math.inf
 
     @classmethod
-    def of(cls, clamp: "float | Limits | None") -> "Limits":
+    def of(cls, clamp: "float | Limits | None", after_silu: bool = False) -> "Limits":
         if isinstance(clamp, Limits):
             return clamp
-        return cls() if clamp is None else cls((-math.inf, clamp), (-clamp, clamp))
+        if clamp is None:
+            return cls()
+        return cls(up=(-clamp, clamp), silu=clamp) if after_silu else cls((-math.inf, clamp), (-clamp, clamp))
+
+
+class Formula(NamedTuple):
+    """`gate * sigmoid(alpha * gate) * (up + up_offset)`, within the limits."""
+
+    limits: Limits
+    alpha: float
+    up_offset: float
 
 
 @torch.no_grad()
@@ -36,16 +47,20 @@ def swiglu(
     group_counts: Tensor | None = None,
     rounds: Iterable[str] = (),
     ranks: int = 1,
+    clamp_after_silu: bool = False,
+    alpha: float = 1.0,
+    up_offset: float = 0.0,
 ) -> dict[str, Estimate]:
     """`y [T,H] = silu(min(gate, clamp)) * clip(up, -clamp, clamp) * weight` for `x [T,2H]` = `[gate, up]`.
 
     Given `grad_out`, also returns `dx`, and `dweight` if there is a `weight [T]`. Exactly at the limit `dx` is 0,
     or up to what it is just inside. Rows past the sum of `group_counts` may have any `y`, and have zero gradients.
     The noise is that of a kernel that computes in float32, and rounds to `x`'s dtype only its results and the
-    unweighted activation from which it takes `dweight`.
+    unweighted activation from which it takes `dweight`. The last three arguments are those of `plain.swiglu`.
     """
     validate(x, grad_out, weight, clamp, group_counts)
     rounding, (tokens, width) = Rounding(x.dtype, rounds, ranks), x.shape
+    formula = Formula(Limits.of(clamp, clamp_after_silu), alpha, up_offset)
     shapes: dict[str, tuple[int, ...]] = {"y": (tokens, width // 2)}
     if grad_out is not None:
         shapes |= {"dx": (tokens, width)} | ({} if weight is None else {"dweight": (tokens,)})
@@ -55,7 +70,7 @@ def swiglu(
     overflows = x.new_zeros(tokens, dtype=torch.bool) if rounding.terms & {"intermediates", "running"} else None
 
     for rows in live_blocks(x, group_counts):
-        activation = Activation(x[rows], None if weight is None else weight[rows], Limits.of(clamp), rounding)
+        activation = Activation(x[rows], None if weight is None else weight[rows], formula, rounding)
         results = {"y": activation.stored(*activation.weighted())}
         if grad_out is not None:
             grad = grad_out[rows].double()
@@ -92,15 +107,16 @@ def live_blocks(x: Tensor, group_counts: Tensor | None) -> Iterator[slice]:
 class Activation:
     """Some rows of SwiGLU. Each result comes with its variance, which leaves out the last cast unless `stored`."""
 
-    def __init__(self, x: Tensor, weight: Tensor | None, limits: Limits, rounding: Rounding) -> None:
-        self.x, self.limits = x, limits
+    def __init__(self, x: Tensor, weight: Tensor | None, formula: Formula, rounding: Rounding) -> None:
+        self.x, self.limits, self.alpha = x, formula.limits, formula.alpha
         gate, up = x.double().chunk(2, -1)
-        a, self.b = gate.clamp(*limits.gate), up.clamp(*limits.up)
+        a, self.b = gate.clamp(*self.limits.gate), up.clamp(*self.limits.up) + formula.up_offset
         self.weight = a.new_ones(1, 1) if weight is None else weight.double()[:, None]
-        self.s = a.sigmoid()
-        self.silu = a * self.s
+        self.s = (self.alpha * a).sigmoid()
+        self.free_silu = a * self.s
+        self.silu = self.free_silu.clamp(max=self.limits.silu)
         self.u = self.silu * self.b
-        self.noise = ActivationNoise(a, self.b, self.s, self.silu, self.u, x.dtype, rounding)
+        self.noise = ActivationNoise(a, self.b, self.s, self.silu, self.u, x.dtype, rounding, self.alpha)
 
     def unweighted(self) -> tuple[Tensor, Tensor]:
         return self.u, self.noise.var_u
@@ -110,7 +126,7 @@ class Activation:
 
     def dx(self, grad: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the gradient of x as if the clamp passed every gradient on."""
-        g, second = grad * self.weight, self.silu * (1 - self.s)  # the slope of silu is s + second
+        g, second = grad * self.weight, self.alpha * self.free_silu * (1 - self.s)  # the slope of silu is s + second
         return torch.cat([g * self.b * (self.s + second), g * self.silu], -1), self.noise.of_dx(g, second)
 
     def dweight(self, grad: Tensor) -> tuple[Tensor, Tensor]:
@@ -121,9 +137,13 @@ class Activation:
     def unclamped(self) -> tuple[Tensor, Tensor]:
         """Returns where x is strictly within its limits, and where it is at one as far as its dtype can tell."""
         halves = self.x.unflatten(-1, (2, -1))
-        low, high = torch.tensor(self.limits, dtype=torch.float64, device=self.x.device).T[..., None].to(self.x.dtype)
-        at_limit = (halves == low) | (halves == high)
-        return ~((halves < low) | (halves > high) | at_limit).flatten(-2), at_limit.flatten(-2)
+        ranges = torch.tensor(self.limits[:2], dtype=torch.float64, device=self.x.device)
+        low, high = ranges.T[..., None].to(self.x.dtype)
+        at_limit, outside = (halves == low) | (halves == high), (halves < low) | (halves > high)
+        if (limit := self.limits.silu) < math.inf:  # a computed number is at it as far as rounding can tell
+            reach = REACH * self.noise.var_silu.sqrt() + abs(float(self.x.new_tensor(limit)) - limit)
+            at_limit[..., 0, :], outside[..., 0, :] = (self.free_silu - limit).abs() <= reach, self.free_silu > limit
+        return ~(outside | at_limit).flatten(-2), at_limit.flatten(-2)
 
     def stored(self, value: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         """Returns a result with its variance after one cast to x's dtype."""

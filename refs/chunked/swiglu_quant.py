@@ -1,4 +1,4 @@
-"""SwiGLU whose result is quantised, with a scale for each block of channels or each group of rows."""
+"""SwiGLU whose result is quantised, with a scale for each block of channels, row, group of rows or tensor."""
 
 import math
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from ..noise.estimate import Estimate
 from ..noise.rounding import FLOOR, Rounding
 from ..noise.swiglu import REACH, product_variance
 from ..quantisation import Format, format_of
-from .swiglu import Activation, Limits, live_blocks, live_rows, validate
+from .swiglu import Activation, Formula, Limits, live_blocks, live_rows, validate
 
 
 @torch.no_grad()
@@ -27,6 +27,11 @@ def swiglu_quant(
     weighted_origin: bool = False,
     rounds: Iterable[str] = (),
     ranks: int = 1,
+    clamp_after_silu: bool = False,
+    alpha: float = 1.0,
+    up_offset: float = 0.0,
+    scale_per: int | str | None = None,
+    amax_floor: float | None = None,
 ) -> dict[str, Estimate]:
     """`swiglu`, quantised to `format`.
 
@@ -35,7 +40,8 @@ def swiglu_quant(
     there are also the `unquantised` result, and the `least_scale` and `greatest_scale` that a correct kernel finds.
     """
     validate(x, None, weight, clamp, group_counts)
-    scheme, rounding = format_of(format, round_scale, target_amax), Rounding(x.dtype, rounds, ranks)
+    scheme = format_of(format, round_scale, target_amax, scale_per, amax_floor)
+    formula, rounding = Formula(Limits.of(clamp, clamp_after_silu), alpha, up_offset), Rounding(x.dtype, rounds, ranks)
     tokens, hidden, live = len(x), x.shape[1] // 2, live_rows(len(x), group_counts)
     _validate(scheme, format, hidden, static_scale, group_counts)
     exact, origin = x.new_zeros(2, 2, tokens, hidden, dtype=torch.float64)  # each a value and a sigma
@@ -43,7 +49,7 @@ def swiglu_quant(
     amax = exact.new_zeros(3, tokens, scheme.blocks(hidden))  # at least, exactly and at most
 
     for rows in live_blocks(x, group_counts):
-        activation = Activation(x[rows], None if weight is None else weight[rows], Limits.of(clamp), rounding)
+        activation = Activation(x[rows], None if weight is None else weight[rows], formula, rounding)
         y, variance = activation.weighted()
         sigma = variance.sqrt() + FLOOR * (y != 0)
         exact[0, rows], exact[1, rows] = y, sigma
@@ -54,19 +60,22 @@ def swiglu_quant(
             amax[index, rows] = scheme.largest_of_blocks(size)
 
     error = REACH * math.sqrt(product_variance(rounding))
-    groups = _group_of_each_row(x, group_counts)
-    if scheme.block is None and live:
+    groups = _group_of_each_row(x, group_counts) * (scheme.rows == "group")
+    if scheme.rows != "row" and live:
         owners = groups.expand(3, -1)
         largest = amax.new_zeros(3, int(groups[-1]) + 1).scatter_reduce(1, owners, amax[:, :live, 0], "amax")
         amax[:, :live, 0] = largest.gather(1, owners)
     least, scale, greatest = (scheme.scale(size, side * error) for size, side in zip(amax, (-1, 0, 1)))
+    if not scheme.floor and not scheme.e8m0:  # without a floor, any scale serves a block of zeros
+        greatest = greatest.where(amax[0] > 0, torch.finfo(torch.float32).max)
     if static_scale is not None:
         scale[:live, 0] = 1 / static_scale.double()[groups]
         least, greatest = scale * (1 - error), scale * (1 + error)
 
     data = exact.new_zeros(tokens, hidden // 2 if scheme.element.packed else hidden)
     for rows in live_blocks(x, group_counts):
-        data[rows] = scheme.element.encode(exact[0, rows] / scheme.per_channel(scale[rows], hidden))
+        divisor = scheme.per_channel(scale[rows], hidden)
+        data[rows] = scheme.element.encode(exact[0, rows] / divisor.where(divisor != 0, 1))
     free = exact.new_zeros(tokens, 1)
     free[live:] = math.inf
     stored = {"y": data, "y_scale": scale.log2().round() + 127 if scheme.e8m0 else scale}
@@ -86,7 +95,7 @@ def _validate(scheme: Format, name: str, hidden: int, static_scale: Tensor | Non
         raise ValueError(f"{name} packs two values into a byte, so H must be even; got {hidden}")
     if static_scale is None:
         return
-    if scheme.block is not None:
+    if scheme.rows != "group":
         raise ValueError(f"static_scale is only for hifloat8; {name} finds its own scales")
     if list(static_scale.shape) != (shape := [1 if counts is None else len(counts)]):
         raise ValueError(f"static_scale has shape {list(static_scale.shape)}; one entry for each group is {shape}")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..noise.estimate import Estimate
-from ..noise.rounding import FLOOR
+from ..noise.rounding import FLOOR, Rounding
 from ..partitions import checked_offsets
 from .dense import attention
 
@@ -32,6 +32,7 @@ def varlen_attention(
     lse_includes_sink: bool = True,
     rounds: Iterable[str] = (),
     ranks: int = 1,
+    alibi_slopes: Tensor | None = None,
 ) -> dict[str, Estimate]:
     """`attention` within each document of `q [Tq,Hq,D]`, `k [Tk,Hkv,D]` and `v [Tk,Hkv,Dv]`.
 
@@ -46,7 +47,7 @@ def varlen_attention(
     k_offsets = checked_offsets(cu_seqlens_k, "cu_seqlens_k", rows=len(k))
     if len(q_offsets) != len(k_offsets):
         raise ValueError(f"cu_seqlens_q has {len(q_offsets) - 1} documents but cu_seqlens_k has {len(k_offsets) - 1}")
-    rounds = tuple(rounds)
+    rounding = Rounding(q.dtype, rounds, ranks, {"q": q, "k": k, "v": v})
 
     def blank(*shape: int, sigma: float) -> Estimate:
         return Estimate(*(q.new_full(shape, fill, dtype=torch.float64) for fill in (0.0, sigma)))
@@ -73,8 +74,8 @@ def varlen_attention(
             kept=None if kept is None else kept[None, :, rows, keys],
             causal_align=causal_align,
             lse_includes_sink=lse_includes_sink,
-            rounds=rounds,
-            ranks=ranks,
+            rounds=rounding,
+            alibi_slopes=alibi_slopes,
         )
         document["lse"] = document["lse"].map(lambda x: x.mT)
         for name, part in document.items():

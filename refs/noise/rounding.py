@@ -1,10 +1,11 @@
 """How large one rounding is, and where a kernel may round. docs/pass-rule.md gives the reasoning."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 
+from . import quantised
 from .estimate import Estimate
 
 ROUNDING_TERMS = {
@@ -47,12 +48,23 @@ def drift(terms: Tensor | float) -> Tensor | float:
 
 
 class Rounding:
-    """The relative variances of single roundings, for inputs of `dtype` and the extra `terms` that a kernel may use."""
+    """The relative variances of single roundings, for inputs of `dtype` and the extra `terms` that a kernel may use.
 
-    def __init__(self, dtype: torch.dtype, terms: Iterable[str] = (), ranks: int = 1) -> None:
+    Given attention's whole `operands` by name, the terms may also be those of `quantised.TERMS`.
+    """
+
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        terms: Iterable[str] = (),
+        ranks: int = 1,
+        operands: Mapping[str, Tensor] | None = None,
+    ) -> None:
         self.terms = frozenset(terms)
-        if unknown := sorted(self.terms - ROUNDING_TERMS.keys()):
+        if unknown := sorted(self.terms - ROUNDING_TERMS.keys() - (quantised.TERMS.keys() if operands else set())):
             raise ValueError(f"rounds has unknown terms {unknown}; choose from {list(ROUNDING_TERMS)}")
+        self.narrowed = quantised.narrowings(self.terms, operands or {})
+        self.in_fp8 = {name for name, x in quantised.declared(self.terms).items() if x.startswith("float8")}
         info = torch.finfo(dtype)
         self.ranks = ranks
         # Derived: an error spread evenly over a step has the variance step ** 2 / 12, and a step is at most eps.

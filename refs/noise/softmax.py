@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from . import quantised
+from .lookalikes import lookalikes, sketch
 from .rounding import EXP, SHARED, Rounding, drift
 from .sums import ProductNoise, dot_variance
 
@@ -36,6 +38,14 @@ def score_variance(s: Tensor, scaled_q: Tensor, k: Tensor, r: Rounding) -> Tenso
     return variance
 
 
+def narrowed_score_variance(s: Tensor, scaled_q: Tensor, k: Tensor, scale: float, r: Rounding) -> Tensor:
+    """Returns what a kernel that narrows q or k adds to that."""
+    variance = quantised.score_variance(scaled_q, k, scale, r.narrowed)
+    if r.in_fp8 >= {"q", "k"}:
+        variance += quantised.short_sum_variance(s, (scaled_q * scaled_q) @ (k * k).mT, k.shape[-1])
+    return variance
+
+
 def cap_variances(tanh: Tensor, slope: Tensor, var_s: Tensor, softcap: float, r: Rounding) -> tuple[Tensor, Tensor]:
     """Returns the variances of `softcap * tanh` and of its `slope = 1 - tanh ** 2`, for `tanh` of `s / softcap`."""
     var_tanh = slope**2 * var_s / softcap**2 + r.accumulator * EXP
@@ -48,9 +58,20 @@ def bias_variance(biased: Tensor, bias: Tensor, r: Rounding) -> Tensor:
     return (2 * r.accumulator + r.storage * r.count("scores")) * (biased * biased + bias * bias)
 
 
+def alibi_variance(slopes: Tensor, length: int, r: Rounding) -> Tensor:
+    """Returns what ALiBi adds beyond a bias: a causal kernel may add `slope * key`, which grows with the row."""
+    return OFFSET_ROUNDINGS * r.accumulator * (slopes * length) ** 2
+
+
 def absorbed_variance(s: Tensor, offset: Tensor) -> Tensor:
     """Returns the variance of scores that are added to a far larger `offset`: each may be lost, and no more."""
     return s * s * (offset != 0)
+
+
+def _is_flat(b: Tensor, narrowing: quantised.Narrowing) -> Tensor:
+    """Marks the channels of `b [..., keys, channels]` that vary by less than a step, which is 12 ** 0.5 sigmas."""
+    mean = b.mean(-2, keepdim=True)
+    return (b - mean).square().mean(-2, keepdim=True) < 12 * narrowing.variance(mean)
 
 
 class SoftmaxNoise:
@@ -96,6 +117,11 @@ class SoftmaxNoise:
         relative = self._relative(var_s + self.var_lse)
         self.common = row_sums(p * relative).clamp(max=1)  # the relative variance that a whole row may share
         self.var_p = (p * p * relative).clamp_(max=1).add_(self.visible, alpha=r.underflow)
+        if weights := r.narrowed.get("p"):
+            # The forward narrows them as shares of the row's largest, which may be the sink's.
+            largest = p.amax(-1, keepdim=True)
+            self.var_p += weights.of_weights(p, largest if sink is None else largest.maximum((sink - lse).exp()))
+            self.common = (self.common + weights.relative).clamp(max=1)
         self.tilt = self._tilt(s)
 
     def _exp_variance(self, s: Tensor, lse: Tensor, largest: Tensor) -> Tensor:
@@ -141,13 +167,38 @@ class SoftmaxNoise:
         return (self.var_p + 2 * self.rounding.storage * self.p**2) * factor**2
 
     def of_product(
-        self, value: Tensor, a: Tensor, var_a: Tensor, b: Tensor, copies: Tensor, common: Tensor | float = 0.0
+        self,
+        value: Tensor,
+        a: Tensor,
+        var_a: Tensor,
+        b: Tensor,
+        copies: Tensor,
+        common: Tensor | float = 0.0,
+        operand: str = "",
     ) -> Tensor:
         """Returns the variance of `value = a @ b`, a sum over the keys. The arguments are those of `ProductNoise`."""
         steps = self.rounding.narrow_steps(self.terms, self.length)
         noise = ProductNoise(value.shape, self.terms, steps, self.rounding, over_heads=False)
         noise.add(slice(None), a, var_a, b, copies, self.tilt)
+        if operand in self.rounding.narrowed:
+            noise.add_narrowed(slice(None), a, b, operand, lookalikes(sketch(b)))
         return noise.variance(value, common)
+
+    def of_narrowed_output(self, out: Tensor, p: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        """Returns what narrowed operands add to the variance of `out = p @ v` beyond errors that are each key's own."""
+        r, variance = self.rounding, torch.zeros_like(out)
+        if "q" in r.narrowed:
+            variance += quantised.shared_by_keys(p, r.narrowed["q"].variance(q * scale, scale), k, v, out)
+        if "v" in r.narrowed:  # a channel that hardly varies rounds the same way for every key
+            variance += r.narrowed["v"].variance(out) * _is_flat(v, r.narrowed["v"])
+        if r.in_fp8 >= {"p", "v"}:
+            variance += quantised.short_sum_variance(out, (p * p) @ (v * v), self.terms)
+        return variance
+
+    def in_backward(self, p: Tensor, var_p: Tensor) -> Tensor:
+        """Returns the variance of weights in `p.mT @ grad`. The backward has them normalised when it narrows them."""
+        weights = self.rounding.narrowed.get("p")
+        return var_p if weights is None else var_p + weights.of_weights(p, 1.0)
 
     def of_dp(self, dp: Tensor, grad: Tensor, v: Tensor, factor: Tensor | None) -> Tensor:
         """Returns the variance of `dp = grad @ v.mT`, after it is multiplied by dropout's `factor`."""
@@ -155,6 +206,8 @@ class SoftmaxNoise:
         var_dp, _ = dot_variance(dp, grad, v, r)
         if "scores" in r:
             var_dp += r.storage * dp * dp + r.underflow
+        if "v" in r.narrowed:
+            var_dp += (grad * grad) @ r.narrowed["v"].variance(v).mT
         return var_dp if factor is None else (var_dp + r.storage * dp * dp) * factor**2
 
     def of_delta(self, grad: Tensor, var_out: Tensor, dp: Tensor, var_dp: Tensor) -> Tensor:

@@ -45,6 +45,11 @@ class ProductNoise:
         if tilt is not None:
             self.tilted[..., rows, :] += (a * tilt) @ b
 
+    def add_narrowed(self, rows: slice, a: Tensor, b: Tensor, operand: str, copies: Tensor) -> None:
+        """Records the error of `b` in that product, if the kernel narrows that `operand`."""
+        if narrowing := self.rounding.narrowed.get(operand):
+            self.independent[..., rows, :] += (a * a) @ narrowing.variance(b).mul_(copies)
+
     def variance(self, per_head: Tensor, common: Tensor | float = 0.0) -> Tensor:
         """Returns the variance of the finished result. `common` is that of a relative error shared by a whole row."""
         r = self.rounding

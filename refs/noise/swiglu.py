@@ -25,15 +25,24 @@ def may_overflow(terms: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class ActivationNoise:
-    """The variances of `s = sigmoid(a)`, `silu = a * s`, `u = silu * b` and what follows, for inputs of `dtype`.
+    """The variances of `s = sigmoid(alpha * a)`, `silu = a * s`, `u = silu * b` and what follows, in `dtype`.
 
     They leave out the cast that stores a result, which `stored` adds.
     """
 
     def __init__(
-        self, a: Tensor, b: Tensor, s: Tensor, silu: Tensor, u: Tensor, dtype: torch.dtype, rounding: Rounding
+        self,
+        a: Tensor,
+        b: Tensor,
+        s: Tensor,
+        silu: Tensor,
+        u: Tensor,
+        dtype: torch.dtype,
+        rounding: Rounding,
+        alpha: float = 1.0,
     ) -> None:
-        self.a, self.b, self.s, self.silu, self.u, self.dtype, self.rounding = a, b, s, silu, u, dtype, rounding
+        self.exponent, self.alpha = alpha * a, alpha
+        self.b, self.s, self.silu, self.u, self.dtype, self.rounding = b, s, silu, u, dtype, rounding
         self.relative = product_variance(rounding)
         self.underflow = rounding.underflow if "intermediates" in rounding else 0.0  # later factors magnify it
         self.var_s = self._sigmoid_variance()
@@ -44,7 +53,9 @@ class ActivationNoise:
         r, s, square = self.rounding, self.s, self.s**2
         slope = s - square
         # exp itself; its argument, times log2(e); and the absolute error of the form (1 + tanh(a / 2)) / 2.
-        variance = r.accumulator * (EXP * square + 2 * (self.a * slope) ** 2 + 1)
+        variance = r.accumulator * (EXP * square + 2 * (self.exponent * slope) ** 2 + 1)
+        if self.alpha != 1:  # it is rounded, and so is its product
+            variance += 2 * (r.accumulator + r.count("intermediates") * r.storage) * (self.exponent * slope) ** 2
         if "coarse_exp" in r:
             variance += r.storage * slope**2 + r.tanh / 4  # that form halves the error of tanh
         if "intermediates" in r:
@@ -60,11 +71,11 @@ class ActivationNoise:
         return variance
 
     def of_dx(self, g: Tensor, second: Tensor) -> Tensor:
-        """Returns the variance of `[g * b * (s + second), g * silu]`, for `second = silu * (1 - s)`."""
-        a, b, s = self.a, self.b, self.s
+        """Returns the variance of `[g * b * (s + second), g * silu]`, for `second = alpha * a * s * (1 - s)`."""
+        a, b, s = self.exponent, self.b, self.s
         # The two terms cancel near a = -1.28, and each keeps its own error there.
-        var_slope = self.var_s * ((1 + a - 2 * self.silu) ** 2 + s**2) + self.relative * (s**2 + second**2)
-        var_slope += self.rounding.accumulator * self.silu**2
+        var_slope = self.var_s * ((1 + a - 2 * a * s) ** 2 + s**2) + self.relative * (s**2 + second**2)
+        var_slope += self.rounding.accumulator * (a * s) ** 2
         var_gate = (g * b) ** 2 * (var_slope + self.underflow) + self.underflow * (3 + b**2)
         return torch.cat([var_gate, g**2 * self.var_silu + self.underflow * (1 + self.silu**2)], -1)
 

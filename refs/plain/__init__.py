@@ -8,13 +8,16 @@ can test the other. The docstring of `kernvet.refs` has the legend of axis lette
 from .activation import swiglu, swiglu_quant
 from .dense import attention, varlen_attention
 from .selection import indexer, indexer_loss, topk
+from .serving import block_sparse_attention, paged_attention
 from .sparse import compressed_mla, sparse_mla
 
 __all__ = [
     "attention",
+    "block_sparse_attention",
     "compressed_mla",
     "indexer",
     "indexer_loss",
+    "paged_attention",
     "sparse_mla",
     "swiglu",
     "swiglu_quant",

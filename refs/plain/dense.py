@@ -26,10 +26,11 @@ def attention(
     kept: Tensor | None = None,
     causal_align: str = "bottom_right",
     lse_includes_sink: bool = True,
+    alibi_slopes: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns `out [B,Sq,Hq,Dv]` and `lse [B,Hq,Sq]` for `q [B,Sq,Hq,D]`, `k [B,Sk,Hkv,D]` and `v [B,Sk,Hkv,Dv]`.
 
-    `mask` (True = visible), `bias` and dropout's `kept` broadcast to `[B,Hq,Sq,Sk]`. `sinks` is `[Hq]`.
+    `mask` (True = visible), `bias` and dropout's `kept` broadcast to `[B,Hq,Sq,Sk]`. `sinks` and the slopes are `[Hq]`.
     """
     (_, q_len, heads, head_dim), (_, kv_len, kv_heads, _) = q.shape, k.shape
     k, v = (x.repeat_interleave(heads // kv_heads, 2) for x in (k, v))
@@ -38,7 +39,10 @@ def attention(
         scores = softcap * torch.tanh(scores / softcap)
     if bias is not None:
         scores = scores + bias
-    seen = visible(positions(q_len, kv_len, causal_align, q.device), kv_len, causal, window)
+    position = positions(q_len, kv_len, causal_align, q.device)
+    if alibi_slopes is not None:
+        scores = scores - alibi_slopes.to(scores)[:, None, None] * (position - torch.arange(kv_len).to(position)).abs()
+    seen = visible(position, kv_len, causal, window)
     scores = scores.where(seen if mask is None else seen & mask, -math.inf)
     p, lse = softmax(scores.transpose(1, 2), sinks, lse_includes_sink)  # [B,Sq,Hq,Sk]
     if dropout:

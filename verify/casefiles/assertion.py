@@ -89,7 +89,7 @@ def _of_an_op(op: Op, actual: Any, inputs: Sequence[Any], options: Mapping[str, 
     positional = [name for name, slot in op.inputs.items() if not slot.keyword]
     if len(inputs) != len(positional) or not all(isinstance(x, Tensor) for x in inputs):
         raise UsageError(f"{op.name} takes {len(positional)} tensors by position: {', '.join(positional)}")
-    known = [*op.keywords, *(x.name for x in op.conventions), "layout", "rounds", GRAD_OUT]
+    known = [*op.keywords, *(x.name for x in op.conventions), "layout", "rounds", "quantises", GRAD_OUT]
     for name in options.keys() - known:
         raise unknown(f"option of {op.name}", name, known)
     _check_names(op, results := _by_name(actual, list(op.outputs)))

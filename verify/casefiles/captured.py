@@ -1,6 +1,7 @@
 """Between safetensors and a case of any op: the sizes come from the shapes, all else from metadata or flags."""
 
 import bisect
+import functools
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -10,22 +11,27 @@ import torch
 from torch import Tensor
 
 from ...fixtures import Case
-from ...fixtures.case import DTYPES, dtype_name
+from ...fixtures.case import DTYPES, EIGHT_BITS, dtype_name
 from ...fixtures.casefiles import cells
 from ...fixtures.casefiles.fields import BadField, Description, Fields
 from ...fixtures.casefiles.tensors import Group
 from ...fixtures.defined.axes import sizes_from
 from ...refs import ROUNDING_TERMS
+from ...refs.noise import quantised
+from ..errors import UsageError
+from ..numerics.compare import same_bits
 from ..numerics.oracle import Oracle
 from ..numerics.precision import NONE
 from ..ops.catalogue import OPS
+from ..spec.convention import Convention
 from ..spec.declaration import Declaration
 from ..spec.discovery import Target
 from ..spec.op import Op
 from ..spec.registry import all_conventions
 from ..spec.slot import GRAD_OUT, Slot, Tensors
+from ..spec.tensors import usual_dtypes
 from ..worker.conventions import from_kernel
-from .describe import case_from, input_dtype, names_of, op_named, switched_on, texts_of
+from .describe import case_from, names_of, op_named, switched_on, texts_of
 from .file_run import Form
 from .stored import Stored, stand_in
 
@@ -35,11 +41,11 @@ _PARTS = {"value": _ANSWER, "sigma": "sigma_", "or_infinite": "or_infinite_", "o
 
 def _how_to_read() -> list[str]:
     """The keys that are keywords of a declaration."""
-    return ["layout", *all_conventions(), "rounds"]
+    return ["layout", *all_conventions(), "rounds", "quantises"]
 
 
 def text_of(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
+    return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
 def known_keys() -> list[str]:
@@ -59,9 +65,10 @@ def to_group(name: str, oracle: Oracle) -> Group:
         x.name: text_of(x.default if x.encoding else value) for x, value in declaration.followed() if not x.permits
     }
     conventions["layout"] = next(iter(oracle.op.layouts))
-    return Group(
-        name, tensors, {**texts_of(oracle.case), **conventions, "rounds": " ".join(sorted(declaration.rounds))}
-    )
+    conventions["rounds"] = " ".join(sorted(declaration.rounds & ROUNDING_TERMS.keys()))
+    if narrowed := quantised.declared(declaration.rounds):
+        conventions["quantises"] = " ".join(map(":".join, narrowed.items()))
+    return Group(name, tensors, {**texts_of(oracle.case), **conventions})
 
 
 def to_stored(group: Group, overrides: Fields, targets: Sequence[Target]) -> Stored:
@@ -93,9 +100,24 @@ def to_stored(group: Group, overrides: Fields, targets: Sequence[Target]) -> Sto
         notes.append(f"Metadata that kernvet does not read: {', '.join(unread)}.")
 
     def forms(kernel: Declaration) -> Iterator[Form | str]:
-        yield Form(case, inputs.copy)
+        yield _in_its_dtypes(kernel, case, inputs)
 
     return Stored(group.name, case, inputs, forms, conventions, answers, results, notes)
+
+
+def _in_its_dtypes(kernel: Declaration, case: Case, inputs: Tensors) -> Form | str:
+    """Converts the inputs for which the kernel lists dtypes, where that loses nothing."""
+    converted = {}
+    for name, limits in kernel.tensors.items():
+        if name in inputs and limits.dtypes:
+            x, own = inputs[name], dtype_name(inputs[name].dtype)
+            others = [] if own in EIGHT_BITS else [dtype for dtype in limits.dtypes if dtype not in EIGHT_BITS]
+            exact = (dtype for dtype in others if same_bits(x.to(getattr(torch, dtype)).to(x.dtype), x))
+            if not (dtype := own if own in limits.dtypes else next(exact, None)):
+                return f"it takes {name} as {' or '.join(limits.dtypes)}, not as {own}"
+            converted[name] = x.to(getattr(torch, dtype))
+    dtypes = {name: dtype_name(x.dtype) for name, x in converted.items()}
+    return Form(case.replace(dtypes={**case.dtypes, **dtypes}), (inputs | converted).copy)
 
 
 def _op(group: Group, fields: Fields, targets: Sequence[Target]) -> Op:
@@ -135,12 +157,36 @@ def _conventions(op: Op, fields: Fields, own: Declaration) -> dict[str, Any]:
             chosen[name] = own.conventions[name]
         elif isinstance(convention.default, bool):
             chosen[name] = fields.get(name, cells.flag)
+        elif convention.least is not None:
+            chosen[name] = fields.get(name, functools.partial(_number, convention))
         else:
             chosen[name] = by_text[fields.choice(name, *by_text)]
-    chosen["rounds"] = fields.get("rounds", lambda text: re.findall(r"\w+", text), sorted(own.rounds))
+    chosen["rounds"] = fields.get(
+        "rounds", lambda text: re.findall(r"\w+", text), sorted(own.rounds & ROUNDING_TERMS.keys())
+    )
     if not set(chosen["rounds"]) <= set(ROUNDING_TERMS):
         raise fields.problem("rounds", f"the terms are {', '.join(ROUNDING_TERMS)}")
+    chosen["quantises"] = fields.get("quantises", functools.partial(_quantises, op), quantised.declared(own.rounds))
     return chosen
+
+
+def _number(convention: Convention, text: str) -> Any:
+    try:
+        return convention.checked(None if text == text_of(None) else cells.readings(text)[0])
+    except UsageError as error:
+        raise ValueError(f"it must be a number of at least {convention.least:g}") from error
+
+
+def _quantises(op: Op, text: str) -> dict[str, str]:
+    """Reads "q:int8 k:int8", or the same as a dict."""
+    words = re.findall(r"\w+", text.replace("torch.", ""))
+    entries = dict(zip(words[::2], words[1::2]))
+    if len(words) % 2 or entries.keys() - set(op.quantisable) or set(entries.values()) - set(quantised.DTYPES):
+        operands = ", ".join(op.quantisable) or f"of which {op.name} has none"
+        raise ValueError(
+            f"it must pair operands ({operands}) with dtypes ({', '.join(quantised.DTYPES)}), as in q:int8"
+        )
+    return entries
 
 
 def _sorted_tensors(op: Op, held: Tensors) -> tuple[Tensors, Tensors, list[str]]:
@@ -169,8 +215,7 @@ def _require_tensors(op: Op, inputs: Tensors, results: Tensors) -> None:
 
 
 def _broadcasts(op: Op, name: str) -> bool:
-    slot = op.slot(name)
-    return slot.keyword and slot.replicated and len(slot.axes) > 1
+    return op.slot(name).broadcasts
 
 
 def _in_reference_layout(declaration: Declaration, name: str, x: Tensor) -> Tensor:
@@ -190,6 +235,10 @@ def _case(op: Op, fields: Fields, tensors: Tensors) -> Case:
             raise BadField(f"{name} must hold integers that rise from a leading 0; it holds {x[:8].tolist()}")
         if slot.offsets_of:
             documents[slot.offsets_of] = tuple(x.long().diff().tolist())
+        elif slot.lengths_of:
+            if x.is_floating_point() or (x < 0).any():
+                raise BadField(f"{name} must hold lengths; it holds {x[:8].tolist()}")
+            documents[slot.lengths_of] = tuple(x.tolist())
         elif not slot.keyword or (len(slot.axes) > 1 and not _broadcasts(op, name)):
             seen = dict(zip(slot.axes, x.shape)) | seen
     ordinary = (name for name in tensors if op.slot(name).differentiable and not op.slot(name).float32)
@@ -207,8 +256,10 @@ def _case(op: Op, fields: Fields, tensors: Tensors) -> Case:
     except BadField:  # paged keys take up more rows than their documents have
         case = case_from(op, fields, found=Description(op.name, dtype, sizes | totals, options, documents))
         stored_otherwise = {size: sizes[size] for size in totals if sizes[size] > totals[size]}
-    _require_shapes(op, case, tensors, op.extents(case) | stored_otherwise)
-    return case
+    free = {axis: seen[axis] for axis in op.free_axes}
+    _require_shapes(op, case, tensors, op.extents(case) | stored_otherwise | free)
+    stored_as = {name: dtype_name(x.dtype) for name, x in tensors.items() if op.slot(name).scale}
+    return case.replace(dtypes={name: dtype for name, dtype in stored_as.items() if dtype in EIGHT_BITS})
 
 
 def _behind_derived(op: Op, dtype: str, sizes: dict[str, int], seen: dict[str, int]) -> Iterator[tuple[str, int]]:
@@ -240,7 +291,9 @@ def _require_shapes(op: Op, case: Case, tensors: Tensors, extents: dict[str, int
 
 def _checked_input(declaration: Declaration, case: Case, name: str, x: Tensor) -> Tensor:
     op, slot = declaration.op, declaration.op.slot(name)
-    wanted = input_dtype(op.name, name)
+    if name in case.dtypes:
+        return x.contiguous()
+    wanted = usual_dtypes(op).get(name, torch.float32 if slot.float32 else torch.int32)
     wanted = torch.float32 if slot.float32 else case.torch_dtype if wanted.is_floating_point else wanted
     converted = x.to(wanted)
     if x.dtype != wanted and (

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 from ...fixtures import Case
+from ...fixtures.case import EIGHT_BITS
+from ...fixtures.space import per_document
 from ..engine.devices import choose_device, why_not_here
 from ..settings import Settings
 from ..spec.declaration import Declaration
@@ -11,6 +13,9 @@ from ..spec.discovery import Target, built_in
 
 def for_kernel(declaration: Declaration, case: Case, ranks: Sequence[int] | None) -> Case:
     """The case on one rank; for a context-parallel kernel, on the most of `ranks` that fit, by default on few."""
+    dtypes = {name: x for name, x in case.dtypes.items() if name in declaration.tensors or x in EIGHT_BITS}
+    params = {name: x for name, x in case.params.items() if name in declaration.params}
+    case = declaration.space().completed(case.replace(dtypes=dtypes, params=params))
     if declaration.partition is None:
         return case.replace(ranks=1, subgroup=False)
     counts = sorted(declaration.space(ranks).ranks, key=lambda n: -n if ranks else (n == 1, n))
@@ -30,6 +35,12 @@ def exclusion(declaration: Declaration, case: Case) -> str | None:
     for name, size in case.sizes.items():
         if not space.allows(name, size):
             return f"its sizes exclude {name}={size}"
+    for name, lens in case.documents.items():
+        if barred := [n for n in lens if not space.allows(per_document(name), n)]:
+            return f"its sizes exclude {per_document(name)}={barred[0]}"
+    for name, dtype in case.dtypes.items():
+        if dtype not in space.limits(name).dtypes:
+            return f"it does not take {name} as {dtype}"
     off = op.family.make(case.dtype, case.sizes, None, case.documents).options
     for name, value in case.options.items():
         choices = space.choices(name)

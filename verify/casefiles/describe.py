@@ -7,17 +7,15 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
-
 from ...fixtures import Case, Space
-from ...fixtures.case import lengths_name
+from ...fixtures.case import INPUT_DTYPES, lengths_name
 from ...fixtures.casefiles import cells
 from ...fixtures.casefiles.fields import BadField, Description, Fields
 from ..errors import UsageError, unknown
 from ..ops.catalogue import OPS
 from ..spec.op import Op
 
-_ANY_OP = ("dtype", "values", "strides", "seed")
+_ANY_OP = ("dtype", "values", "strides", "dtypes", "seed")
 _PAIR = re.compile(r"([\w:]+)(?:\s*=\s*(\[[^\]]*\]|\([^)]*\)|\S*))?|\S")
 
 
@@ -28,7 +26,7 @@ def names_of(op: Op) -> list[str]:
 
 
 def packed_sizes(op: Op) -> list[str]:
-    offsets = (slot.offsets_of for slot in op.inputs.values())
+    offsets = (slot.offsets_of or slot.lengths_of for slot in op.inputs.values())
     return list(dict.fromkeys(size for size in offsets if size and size in op.sizes))
 
 
@@ -47,7 +45,8 @@ def flag_fields(texts: Iterable[str], flag: str, known: Iterable[str]) -> Fields
             if name is None:
                 raise UsageError(f"{flag} {text!r} must be words such as q_len=4096 window=(127,0) causal")
             if value is None and ":" in name:
-                name, value = "strides", f"{values.get('strides', '')} {name}"
+                table = "dtypes" if name.partition(":")[2] in INPUT_DTYPES else "strides"
+                name, value = table, f"{values.get(table, '')} {name}"
             with contextlib.suppress(ValueError):
                 name, value = ("dtype", cells.dtype(name)) if value is None else (name, value)
             values[name] = "true" if value is None else value
@@ -85,6 +84,7 @@ def case_from(
     extras = {
         "values": tuple(re.findall(r"\w+", fields.get("values", cells.word, ""))),
         "strides": fields.get("strides", functools.partial(_strides, op), {}),
+        "dtypes": fields.get("dtypes", functools.partial(_dtypes, op), {}),
         "seed": fields.get("seed", lambda text: cells.whole(text, 0), seed),
     }
     problems = []
@@ -111,6 +111,13 @@ def _strides(op: Op, text: str) -> dict[str, str]:
     if not all(kind and name in (*op.inputs, "grad_out") for name, _, kind in pairs):
         raise ValueError("it must pair inputs with kinds of strides, as in q:sliced grad_out:transposed")
     return {name: kind for name, _, kind in pairs}
+
+
+def _dtypes(op: Op, text: str) -> dict[str, str]:
+    pairs = [entry.partition(":") for entry in re.findall(r"[\w:]+", cells.word(text))]
+    if not all(name in op.inputs and dtype in INPUT_DTYPES for name, _, dtype in pairs):
+        raise ValueError("it must pair inputs with dtypes, as in k_cache:float8_e4m3fn")
+    return {name: dtype for name, _, dtype in pairs}
 
 
 def is_switch(op: Op, option: str) -> bool:
@@ -150,16 +157,9 @@ def _example(op_name: str, option: str) -> Case:
 
 
 @functools.cache
-def input_dtype(op_name: str, name: str) -> torch.dtype:
-    """The dtype that an input has in a small case: the record does not say which inputs are integers."""
-    built = (OPS[op_name].family.build(case, Space()) for case in _directed(op_name))
-    return next((inputs[name].dtype for inputs in built if name in inputs), torch.int32)
-
-
-@functools.cache
 def _directed(op_name: str) -> list[Case]:
     family = OPS[op_name].family
-    return family.directed(family.narrowed(Space()), "cpu")
+    return family.directed(family.narrowed(Space(options=dict.fromkeys(family.options))), "cpu")
 
 
 def texts_of(case: Case) -> Mapping[str, str]:
@@ -170,5 +170,6 @@ def texts_of(case: Case) -> Mapping[str, str]:
         **case.active_options,
     }
     texts = {name: x if isinstance(x, str) else json.dumps(x) for name, x in values.items()}
-    texts |= {"values": "+".join(case.values), "strides": " ".join(map(":".join, case.strides.items()))}
+    texts["values"] = "+".join(case.values)
+    texts |= {name: " ".join(map(":".join, getattr(case, name).items())) for name in ("strides", "dtypes")}
     return {"op": case.op, "dtype": str(case.dtype), "seed": str(case.seed)} | {x: t for x, t in texts.items() if t}

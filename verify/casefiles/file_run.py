@@ -31,7 +31,7 @@ from .choose import device_for, exclusion, for_kernel
 from .strides import Strides, check_strides, usable_strides
 
 _ON_LARGE_CASES = ("values", "inputs_intact", "determinism", "memory")
-_NEED_A_SEED = ("history", "nan")  # they build relatives of the case
+_NEED_A_SEED = ("history", "nan", "cuda_graph")  # they build relatives of the case
 _TIMING_SECONDS = 0.3
 
 

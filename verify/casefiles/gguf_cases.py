@@ -28,7 +28,7 @@ _ANSWERS = {FORWARD: {"out": "ans"}, BACKWARD: {f"d{name}": f"ans_grad_{name}" f
 # The cases that the format can express, as keywords of a declaration.
 EXPRESSIBLE: dict[str, dict[str, Any]] = {
     "attention": {
-        "options": dict.fromkeys(("scale", "bias", "sinks", "softcap"), (None,)),
+        "options": dict.fromkeys(("scale", "bias", "sinks", "softcap", "alibi_slopes"), (None,)),
         "where": lambda c: c.head_dim == c.value_dim and (not c.mask or c.mask[1] == "11qk"),
         "causal_align": "top_left",
         "empty_rows": False,
@@ -178,6 +178,9 @@ def inexpressible(oracle: Oracle) -> str | None:
     for name in EXPRESSIBLE[op.name]["options"]:
         if case.options[name] != off[name]:
             return "the scale is always head_dim ** -0.5" if name == "scale" else f"there is no {name}"
+    other = [x.name for x, value in oracle.declaration.followed() if value != x.default]
+    if op.name == "swiglu" and other:
+        return f"there is no {other[0]}"
     if op.name == "attention" and case.head_dim != case.value_dim:
         return "values have the size of the keys"
     if mask is not None and not (mask == mask[:1, :1]).all():
@@ -193,7 +196,7 @@ def _strides(oracle: Oracle, name: str) -> tuple[int, ...]:
     """The strides that the `strides` check gives the kernel. The format has no offsets."""
     declaration = oracle.declaration
     x = conventions.to_kernel(declaration, name, oracle.inputs[name]).contiguous()
-    steps, _ = layout(x, oracle.case.strides[name], declaration.contiguous == "last")
+    steps, _ = layout(x, oracle.case.strides[name], declaration.space().contiguity(name) == "last")
     return conventions.from_kernel(declaration, name, torch.empty_strided(x.shape, steps, device="meta")).stride()
 
 

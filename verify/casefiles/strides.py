@@ -29,8 +29,8 @@ def usable_strides(declaration: Declaration, inputs: Tensors, strides: Strides) 
             continue
         if declaration.partition is not None:
             why = "each rank gets a contiguous share"
-        elif declaration.contiguous is True or (declaration.contiguous and steps[-1] != 1):
-            why = f"the kernel declares contiguous={declaration.contiguous!r}"
+        elif (contiguous := declaration.space().contiguity(name)) is True or (contiguous and steps[-1] != 1):
+            why = f"the kernel declares contiguous={contiguous!r}"
         elif min(steps) < 0:
             why = "torch has no negative strides"
         elif any(step <= _reach(moving[:place]) for place, (step, _) in enumerate(moving)):

@@ -1,6 +1,21 @@
 """The checks, in the order in which they run: each may rely on those before it having passed."""
 
-from . import backward_twice, determinism, history, inputs_intact, memory, nan, poison, requires_grad, strides, values
+from ..spec.declaration import Declaration
+from . import (
+    backward_twice,
+    batch_invariant,
+    cuda_graph,
+    determinism,
+    history,
+    inputs_intact,
+    memory,
+    nan,
+    poison,
+    requires_grad,
+    strides,
+    values,
+)
+from .check import Check
 
 CHECKS = {
     check.name: check
@@ -16,5 +31,12 @@ CHECKS = {
         requires_grad.CHECK,
         history.CHECK,
         nan.CHECK,
+        batch_invariant.CHECK,
+        cuda_graph.CHECK,
     )
 }
+
+
+def checks_of(declaration: Declaration) -> dict[str, Check]:
+    """The checks without the promises that the kernel does not make."""
+    return {name: check for name, check in CHECKS.items() if not check.is_promise or name in declaration.promises}

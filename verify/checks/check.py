@@ -7,6 +7,10 @@ from .finding import Finding
 from .trial import Trial
 
 
+class NotRun(Exception):
+    """Raised by a check that finds only on the way that it cannot judge a case."""
+
+
 @dataclass(frozen=True)
 class Check:
     name: str
@@ -15,3 +19,4 @@ class Check:
     why_not: Callable[[Trial], str | None] = lambda trial: None  # the reason, if it does not apply to a case
     takes_turns: bool = False  # costly, so most cases get only one such check
     unusual_input: str = ""  # what it gives the kernel that many do not promise to handle
+    is_promise: bool = False  # only for kernels that list it in `promises`

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from ..errors import CallFailed, Unsupported
 from ..spec.declaration import Known
-from .catalogue import CHECKS
+from .catalogue import CHECKS, checks_of
+from .check import NotRun
 from .finding import Finding
 from .runner import Runner
 from .trial import Trial
@@ -32,7 +33,7 @@ def examine(trial: Trial, checks: Collection[str] = CHECKS) -> Outcome:
     outcome, declaration = Outcome(), trial.declaration
     if "poison" not in checks and "guards" not in checks:
         trial.opening = trial.memory.zeroed
-    for name, check in CHECKS.items():
+    for name, check in checks_of(declaration).items():
         if name != "values" and (name not in checks or name in declaration.skip or trial.case.period):
             continue
         if reason := check.why_not(trial):
@@ -40,6 +41,9 @@ def examine(trial: Trial, checks: Collection[str] = CHECKS) -> Outcome:
             continue
         try:
             finding = check.run(trial)
+        except NotRun as why:
+            outcome.not_run[name] = str(why)
+            continue
         except Unsupported as refusal:
             outcome.not_run[name] = f"the kernel refused: {refusal}"
             if name == "values":

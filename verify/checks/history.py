@@ -62,12 +62,7 @@ _SCENARIOS: dict[Scenario, tuple[str, str]] = {
 
 def _scenarios(trial: Trial) -> list[tuple[Scenario, Oracle]]:
     """Every scenario with a sibling that differs in its contents, and A, B, A with those that differ in more."""
-    case, declaration = trial.case, trial.declaration
-    usable = [
-        other
-        for other in trial.op.family.siblings(trial.space, case)
-        if trial.op.family.admits(trial.space, other) and not any(known.applies(other) for known in declaration.known)
-    ]
+    case, declaration, usable = trial.case, trial.declaration, trial.siblings()
     alike = [other for other in usable if (other.dtype, other.options) == (case.dtype, case.options)]
     oracles = (trial.runner.oracle(other) for other in alike)
     try:

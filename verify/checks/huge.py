@@ -38,7 +38,7 @@ def extremes(worker: Worker, case: Case) -> tuple[Tensors, Tensors]:
     """Runs the huge case, and returns the lowest and the highest value of each result over the repeats."""
     declaration, op, small = worker.declaration, worker.declaration.op, case.one_period()
     repeats = max(case.sizes[name] // size for name, size in small.sizes.items())
-    period = op.family.build(small, declaration.space())
+    period = op.family.inputs(small, declaration.space())
     axes = {name: _repeating_axis(op, case, name, x) for name, x in period.items()}
     # An input that all repeats share would get the sum of their gradients, so only the last repeat sends one.
     shared = any(axes[name] is None for name in op.gradients.values() if name in period)

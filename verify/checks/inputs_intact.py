@@ -18,7 +18,11 @@ class Overwritten:
 
 
 def overwritten(trial: Trial, run: Run, check: str = "inputs_intact", when: str = "") -> Finding | None:
-    """A finding if the kernel changed, on any rank, a tensor that was not its own."""
+    """A finding if the kernel changed, on any rank, a tensor that was not its own, or did not make an update."""
+    if trial.op.update and run.by_rank[0].wrong_updates:
+        name, left = next(iter(run.by_rank[0].wrong_updates.items()))
+        wrong = trial.op.update.describe(name, left, trial.oracle)
+        return Finding(check, trial.case, wrong.seen, output=name, when=when, cause=wrong.cause)
     if not (overwrites := list(dict.fromkeys(x for seen in run.by_rank for x in seen.overwrites))):
         return None
     name = overwrites[0].name
@@ -27,5 +31,7 @@ def overwritten(trial: Trial, run: Run, check: str = "inputs_intact", when: str 
 
 
 CHECK = Check(
-    "inputs_intact", "inputs and the incoming gradient keep their bits", lambda trial: overwritten(trial, trial.first)
+    "inputs_intact",
+    "inputs and the incoming gradient keep their bits, apart from what the op appends",
+    lambda trial: overwritten(trial, trial.first),
 )

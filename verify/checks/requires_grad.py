@@ -19,7 +19,7 @@ def run(trial: Trial) -> Finding | None:
 
 
 def _with_fewer_inputs(trial: Trial) -> Finding | None:
-    names = [name for name in trial.op.gradients.values() if name in trial.oracle.inputs]
+    names = [name for name in trial.declaration.differentiated if name in trial.oracle.inputs]
     subsets = [subset for size in range(len(names)) for subset in itertools.combinations(names, size)]
     if trial.thorough:  # none, each alone, and all but each
         subsets = [subset for subset in subsets if len(subset) in (0, 1, len(names) - 1)]

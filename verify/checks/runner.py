@@ -83,16 +83,26 @@ class Runner:
         """What `procedure(worker, case, **arguments)` returns on each rank. Raises `CallFailed` or `Unsupported`."""
         return self.executor.ask(procedure, case, arguments, self.conditions, may_compile)
 
-    def results_on(self, case: Case, sharding: Sharding, inputs: Tensors, backward: bool = True) -> Tensors:
+    def results_on(
+        self, case: Case, sharding: Sharding, inputs: Tensors, backward: bool = True, may_compile: bool = False
+    ) -> Tensors:
         """The kernel's whole results for `inputs`, which have the shapes of those of `case`."""
-        return _results_on(self.executor, self.conditions, case, sharding, inputs, backward)
+        return _results_on(self.executor, self.conditions, case, sharding, inputs, backward, may_compile)
 
 
 def _results_on(
-    executor: Executor, conditions: Conditions, case: Case, sharding: Sharding, inputs: Tensors, backward: bool
+    executor: Executor,
+    conditions: Conditions,
+    case: Case,
+    sharding: Sharding,
+    inputs: Tensors,
+    backward: bool,
+    may_compile: bool = False,
 ) -> Tensors:
     arguments = {"setup": MemoryStates.of(executor.declaration, case).zeroed, "inputs": inputs, "backward": backward}
-    return sharding.assemble([seen.results for seen in executor.ask(run_once, case, arguments, conditions)])
+    return sharding.assemble(
+        [seen.results for seen in executor.ask(run_once, case, arguments, conditions, may_compile)]
+    )
 
 
 def _oracle(executor: Executor, declaration: Declaration, conditions: Conditions, case: Case) -> Oracle:

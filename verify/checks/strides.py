@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from ...fixtures.strides import STRIDE_KINDS
+from ...fixtures.strides import STRIDE_KINDS, allowed_strides
 from ..errors import CallFailed
 from ..spec.slot import GRAD_OUT
 from .check import Check
@@ -11,12 +11,24 @@ from .inputs_intact import overwritten
 from .trial import Trial
 
 
+def _strides(trial: Trial) -> dict[str, str]:
+    """The case's strides of the tensors that the kernel gets, as far as it takes them."""
+    allowed = allowed_strides(trial.space, trial.case.strides)
+    return {name: kind for name, kind in allowed.items() if trial.declaration.backward or name != GRAD_OUT}
+
+
 def run(trial: Trial) -> Finding | None:
-    strides = {name: x for name, x in trial.case.strides.items() if trial.declaration.backward or name != GRAD_OUT}
+    strides = _strides(trial)
     setup = dataclasses.replace(trial.memory.plain, strided=True)
     when = "when " + " and ".join(f"{name} is {STRIDE_KINDS[kind]}" for name, kind in strides.items())
     needs_dense_rows = set(strides.values()) <= {"offset", "scattered"}
     declaration = 'contiguous="last"' if needs_dense_rows else "contiguous=True"
+    if (
+        all(name != GRAD_OUT and trial.op.slot(name).keyword for name in strides)
+        or trial.declaration.tensors.keys() & strides
+    ):
+        entries = (f'"{name}": {{"contiguous": True}}' for name in strides)
+        declaration = f"tensors={{{', '.join(entries)}}}"
     cause = f"it fails only on strided inputs: it mishandles the layout of {' or '.join(strides)}"
     try:
         strided = trial.run(setup, may_compile=True, inspect=True)
@@ -31,7 +43,7 @@ def run(trial: Trial) -> Finding | None:
 def why_not(trial: Trial) -> str | None:
     if option := trial.op.random_option(trial.case):
         return f"under {option}, other strides may legitimately lead to another pattern"
-    if trial.case.strides:
+    if _strides(trial):
         return None
     return "contiguous=True is declared" if trial.declaration.contiguous is True else "no case had strides"
 

@@ -47,6 +47,12 @@ class Trial:
         """A trial of the same kernel on another case."""
         return Trial(self.runner, case)
 
+    def siblings(self) -> list[Case]:
+        """The case's siblings that the kernel must get right."""
+        family, known = self.op.family, self.declaration.known
+        admitted = (other for other in family.siblings(self.space, self.case) if family.admits(self.space, other))
+        return [other for other in admitted if not any(bug.applies(other) for bug in known)]
+
     @property
     def can_try_other_cases(self) -> bool:
         """False where the inputs, or the results, come from a file."""
@@ -89,6 +95,10 @@ class Trial:
     def run_on(self, inputs: Tensors, backward: bool = True, case: Case | None = None) -> Tensors:
         """The results for other contents of the same shapes. `case` differs from this one in its seed and values."""
         return self.runner.results_on(case or self.case, self.oracle.sharding, inputs, backward)
+
+    def is_right(self, results: Tensors) -> bool:
+        """Whether a probe's results are those of this case, to within the rounding that the kernel is known to do."""
+        return not self.oracle.mismatches(results, self.oracle.expected(self.runner.precision.needed))
 
     def whole(self, packed: Sequence[Packed], oracle: Oracle | None = None) -> Tensors:
         """Puts the ranks' results together, leaving out those that every rank repeated bit for bit."""

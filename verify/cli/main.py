@@ -166,6 +166,7 @@ def replay(
 
     saved = load(file, imports=True, asked=target)
     chosen, saved_device = replay_plan(file, saved, target)
+    saved = saved.for_kernel(chosen.declaration)
     limits: dict[str, Any] = {"timeout": timeout, "compile_timeout": compile_timeout, "fuzz": saved.check == "nan"}
     settings = Settings(ranks=(saved.case.ranks,), device=device or saved_device, strict=strict, **limits)
     verify_and_exit([chosen], settings, files, verbose, [*saved.after, saved.case])

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from ...fixtures import Case, Space
 from ...fixtures.case import DTYPES
-from ..checks.catalogue import CHECKS
+from ..checks.catalogue import checks_of
 from ..checks.examine import Outcome
 from ..report.model import KernelReport, Shortfall
 from ..spec.declaration import Declaration
@@ -124,13 +124,17 @@ class Completeness:
         cases = self.judged or self.excused
         on = Counter(name for x in cases for name in family.options if _is_on(self.op, x, name))
         flags = [name for name, option in family.options.items() if not option.default]
+        checks = checks_of(self.declaration)
+        gradients = [
+            name for name, source in self.op.gradients.items() if source not in self.declaration.differentiated
+        ]
         return {
             "options": [name for name in family.options if not on[name]],
             "options_off": [name for name in flags if on[name] == len(cases)],
             "dtypes": [name for name in family.dtypes or DTYPES if all(x.dtype != name for x in cases)],
             "sizes": list(dict.fromkeys([*self._missed_traits(space, cases), *self._missed_sizes(cases)])),
-            "results": [] if self.declaration.backward or not self.op.gradients else ["gradients"],
-            "checks": [name for name in CHECKS if not report.checks[name] and name not in report.skipped_checks],
+            "results": gradients if self.declaration.backward or not self.op.gradients else ["gradients"],
+            "checks": [name for name in checks if not report.checks[name] and name not in report.skipped_checks],
         }
 
     def _missed_traits(self, space: Space, cases: Sequence[Case]) -> list[str]:

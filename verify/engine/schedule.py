@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from ...fixtures import Case, Space
-from ..checks.catalogue import CHECKS
+from ..checks.catalogue import CHECKS, checks_of
 from ..checks.examine import Outcome
 from ..checks.runner import Runner
 from ..checks.trial import Trial
@@ -18,7 +18,9 @@ _COSTLY_ON_A_GPU = ("history", "nan")
 
 def checks_in_turn(trial: Trial) -> list[str]:
     """Every cheap check, and the costly one whose turn the seed says it is."""
-    costly = [name for name, check in CHECKS.items() if check.takes_turns and not check.why_not(trial)]
+    costly = [
+        name for name, check in checks_of(trial.declaration).items() if check.takes_turns and not check.why_not(trial)
+    ]
     turn = costly[trial.case.seed % len(costly)] if costly else None
     return [name for name in CHECKS if trial.thorough or name not in costly or name == turn]
 

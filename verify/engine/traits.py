@@ -60,11 +60,12 @@ class Traits:
         self.lengths = [*tokens, *others][:2]  # an op with fewer token axes has tiles along other axes
         if space.padding and len(tokens) > 1:
             self.lengths = [tokens[0]]  # the ranks share one sequence
-        self.kinds = () if "strides" in declaration.skip else stride_kinds(space)
+        self.kinds = {x: () if "strides" in declaration.skip else stride_kinds(space, x) for x in self.family.strided}
         self.options = {name: x for name, x in self.family.options.items() if x.offered(space, name)}
-        passed = {name for name in self.op.inputs if name in self.options or name not in self.family.options}
+        off = self.family.options.keys() - self.options.keys()
+        passed = {name for name, slot in self.op.inputs.items() if (slot.comes_with or name) not in off}
         passed |= {GRAD_OUT} if declaration.backward else set()
-        tensors = [name for name in self.family.strided if self.kinds and name in passed]
+        tensors = [name for name in self.family.strided if self.kinds[name] and name in passed]
         self.tensors = {name: name if name in self.options else f"{name} layout" for name in tensors}  # their traits
 
         self.levels: dict[str, Sequence[str]] = {DTYPE: space.dtypes, RANKS: [str(n) for n in space.ranks]}
@@ -78,6 +79,14 @@ class Traits:
         self.levels |= dict.fromkeys(self.options, (OFF, ON))
         for name, trait in self.tensors.items():
             self.levels[trait] = (OFF, CONTIGUOUS, STRIDED) if name in self.options else (CONTIGUOUS, STRIDED)
+        # By trait: the case's field, its entry, and the value for each level.
+        self.variants = {
+            f"{name} dtype": ("dtypes", name, {x: x for x in limits.dtypes})
+            for name, limits in space.tensors.items()
+            if limits.dtypes
+        }
+        self.variants |= {name: ("params", name, {str(x): x for x in each}) for name, each in space.params.items()}
+        self.levels |= {trait: list(values) for trait, (_, _, values) in self.variants.items()}
 
     def row(self, case: Case, strided: Collection[str] = ()) -> Row:
         """Classifies the call in which the `strided` tensors are not contiguous. Of documents, the longest counts."""
@@ -90,6 +99,7 @@ class Traits:
         if self.grouped:
             row[GROUPING] = grouping_class(*(case.sizes[size] for size in self.grouped))
         row |= {name: OFF if case.options[name] == x.off(case.sizes) else ON for name, x in self.options.items()}
+        row |= {trait: str(getattr(case, field)[name]) for trait, (field, name, _) in self.variants.items()}
         present = {name: trait for name, trait in self.tensors.items() if row.get(trait) != OFF}
         return row | {trait: STRIDED if name in strided else CONTIGUOUS for name, trait in present.items()}
 
@@ -108,7 +118,7 @@ class Traits:
             slot = self.op.slot(name)
             axes = [slot.axes[axis] for axis in order] if order and slot.follows_layout else slot.axes
             shape = tuple(min(extents.get(axis, 1), 2) for axis in axes)
-            kinds[name] = _effective_kinds(shape, tuple(self.kinds), self.space.contiguous == "last")
+            kinds[name] = _effective_kinds(shape, tuple(self.kinds[name]), self.space.contiguity(name) == "last")
         return kinds
 
 

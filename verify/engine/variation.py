@@ -11,6 +11,7 @@ from ...fixtures.covering import Row
 from ...fixtures.family import LARGEST_SUBGROUP
 from ...fixtures.recipe import Recipe
 from ...fixtures.sizes import TILES, divisors
+from ...fixtures.space import per_document
 from .traits import (
     BATCH,
     CONTIGUOUS,
@@ -45,7 +46,9 @@ class Variation:
 
     def __init__(self, traits: Traits, rng: random.Random) -> None:
         self.traits, self.family, self.space, self.rng = traits, traits.family, traits.space, rng
-        self._lengths = {size: self._allowed(size, _LENGTHS) for size in traits.lengths}
+        self._lengths = {
+            size: self._allowed(per_document(size), self._allowed(size, _LENGTHS)) for size in traits.lengths
+        }
         self._length_classes = {n: length_class(n) for lengths in self._lengths.values() for n in lengths}
         self._batches = self._allowed(traits.batch, _BATCHES)
         self._heads = self._head_counts(*traits.grouped) if traits.grouped else []
@@ -124,6 +127,8 @@ class Variation:
         subgroup = base.subgroup and sizes[RANKS] <= LARGEST_SUBGROUP
         recipe = Recipe(sizes, options, documents, base.values, subgroup=subgroup)
         case = family.settled(self.space, family.from_recipe(self.space, wanted[DTYPE], recipe, base.seed))
+        for trait, (field, name, values) in self.traits.variants.items():
+            case = case.replace(**{field: {**getattr(case, field), name: values[wanted[trait]]}})
         return case.replace(strides=self._draw_strides(case, wanted))
 
     def _draw_lengths(self, wanted: Row, share: float) -> dict[str, int] | None:
@@ -169,7 +174,7 @@ class Variation:
         kinds = self.traits.effective_kinds(case, [name for name, level in present.items() if level == STRIDED])
         weights = {name: [self._weight(name, kind) for kind in effective] for name, effective in kinds.items()}
         strides = {name: self.rng.choices(kinds[name], weights[name])[0] for name in kinds if kinds[name]}
-        for name in present if "offset" in self.traits.kinds else ():
+        for name in (name for name in present if "offset" in self.traits.kinds[name]):
             if present[name] == CONTIGUOUS and self.rng.random() < _UNALIGNED * self._weight(name, "offset"):
                 strides[name] = "offset"
         return strides

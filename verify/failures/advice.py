@@ -40,7 +40,9 @@ def _helps(shrinker: Shrinker, finding: Finding, advice: str, failing: Sequence[
 
 def caution(declaration: Declaration, advice: str) -> str:
     """What to know before pasting `advice` into `declaration`; empty if nothing."""
-    present = [x for x in advised_keywords(advice) if x in ("where", "sizes", "options") and getattr(declaration, x)]
+    present = [
+        x for x in advised_keywords(advice) if x in ("where", "sizes", "options", "tensors") and getattr(declaration, x)
+    ]
     parts = [_HIDES] if _hides(declaration, advice) else []
     if present:
         parts.append(f"add it to the {' and '.join(present)} that you have")
@@ -50,5 +52,6 @@ def caution(declaration: Declaration, advice: str) -> str:
 def _hides(declaration: Declaration, advice: str) -> bool:
     """Whether the advice keeps cases from the kernel, as against saying what the kernel computes on them."""
     keywords = advised_keywords(advice)
-    narrowing = {"where", "sizes", "dtypes", "contiguous", *(x.name for x in declaration.op.conventions if x.permits)}
+    narrowing = {"where", "sizes", "dtypes", "contiguous", "tensors"}
+    narrowing |= {x.name for x in declaration.op.conventions if x.permits}
     return bool(narrowing & keywords.keys() or keywords.get("options", {}).keys() & declaration.parameters.named.keys())

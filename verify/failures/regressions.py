@@ -28,6 +28,7 @@ def earlier_failures(executor: Executor, notes: list[str]) -> dict[str, Saved]:
             continue
         if (saved.kernel, saved.case.op) != (executor.target.name, executor.declaration.op.name):
             continue
+        saved = saved.for_kernel(executor.declaration)
         if reason := _reason_to_leave_out(executor, saved) or (len(found) == MOST and f"only the newest {MOST} run"):
             problems.append(f"The saved failure {path} was not run: {reason}.")
         elif not any((x.case, x.after) == (saved.case, saved.after) for x in found.values()):

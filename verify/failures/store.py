@@ -5,7 +5,7 @@ import json
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from ..report.atomic import write_json
 from ..report.model import Failure
 from ..report.versions import FORMAT, environment
 from ..settings import MOST_RANKS
+from ..spec.declaration import Declaration
 from ..spec.discovery import Target, resolve_one, shortest_path
 
 _LARGEST_FILE = 2**24
@@ -32,6 +33,12 @@ class Saved:
     after: list[Case]
     kernel: str | None = None
     first_case: Case | None = None  # before shrinking; older files have none
+
+    def for_kernel(self, declaration: Declaration) -> "Saved":
+        """With the params and the inputs' dtypes that the kernel has declared since."""
+        complete = declaration.space().completed
+        first_case = self.first_case and complete(self.first_case)
+        return replace(self, case=complete(self.case), after=[*map(complete, self.after)], first_case=first_case)
 
 
 def file_stem(target: Target) -> str:
@@ -110,7 +117,8 @@ def load(path: Path, imports: bool = False, asked: str | None = None) -> Saved:
 def _case(data: Any) -> Case:
     """Reads a case, also from a file that another tool has written again, with sorted keys or 64.0 for 64."""
     if isinstance(data, dict) and isinstance(options := data.get("options", {}), dict):
-        data = _whole(data) | {"options": {name: x if type(x) is float else _whole(x) for name, x in options.items()}}
+        kept = {"options": {name: x if type(x) is float else _whole(x) for name, x in options.items()}}
+        data = _whole(data) | kept | {"params": data.get("params", {})}
     case = Case.from_json(data)
     if case.op not in OPS:
         raise unknown("op", case.op, OPS)
@@ -161,6 +169,7 @@ def replay_plan(path: Path, saved: Saved, asked: str | None) -> tuple[Target, st
         raise UsageError(
             f"{path} holds a case of {saved.case.op}, but {target.name} is a kernel for {declaration.op.name}"
         )
+    saved = saved.for_kernel(declaration)
     for case in (saved.case, *saved.after):
         if not declaration.op.family.admits(declaration.space([case.ranks]), case):
             raise UsageError(f"nothing was checked: the declaration of {target.name} excludes the case {case}")

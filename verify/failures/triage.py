@@ -147,7 +147,8 @@ class Failures:
         declaration = self.executor.declaration
         forced = {name for name, values in declaration.options.items() if all(values)}
         forced |= {"several ranks"} if 1 not in self.shrinker.space.ranks else set()
-        return [need for need in needs(self.op, case) if need not in forced]
+        switched = [f"{name}={x}" for name, x in case.params.items() if x != declaration.params[name][0]]
+        return [need for need in needs(self.op, case) if need not in forced] + switched
 
     def _investigate(
         self, finding: Finding, earlier: Sequence[Case], larger: Case | None, seconds: float

@@ -78,10 +78,11 @@ def without_rows(result: Tensor, rows: Tensor) -> Tensor:
     return result.reshape(len(rows), -1).masked_fill(rows.to(result.device)[:, None], torch.nan).view(result.shape)
 
 
-def lost_to_length(tight: Oracle, results: Tensors) -> list[str]:
+def lost_to_length(oracle: Oracle, results: Tensors) -> list[str]:
     """The results that are far off in most rows, where only the term that grows with a sum's length allows that."""
+    tight, others = oracle.without_rounds(), (ALL | oracle.declaration.rounds) - {"running"}
     most = [name for name, rows in gross_rows(tight, results).items() if 2 * rows.sum() > len(rows)]
-    beyond = tight.mismatches(results, tight.compute(ALL - {"running"})) if most else []
+    beyond = tight.mismatches(results, tight.compute(others)) if most else []
     return [found.output for found in beyond if found.output in most]
 
 

@@ -42,7 +42,7 @@ def place(sharding: Sharding, name: str, wrong: Tensor) -> str:
     if tokens and (lengths := case.documents.get(tokens[0])):
         *documents, spare = tokens[1].split([*lengths, len(tokens[1]) - sum(lengths)])
         hit = torch.tensor([bool(document.any()) for document in documents])
-        parts += [spans(hit, ("document", "documents"))] if hit.any() else []
+        parts += [spans(hit, op.document_words)] if hit.any() else []
         parts += ["the spare rows"] if spare.any() else []
     for axis, size in enumerate(op.slot(name).axes):
         marked = along(wrong, axis)

@@ -10,6 +10,8 @@ import torch
 
 from ...fixtures import Case
 from ...refs import Estimate
+from ...refs.noise.quantised import TERMS_AFTER_SOFTMAX
+from ...refs.noise.rounding import Rounding
 from ..errors import Unsupported
 from ..spec.declaration import Declaration
 from ..spec.mismatch import Mismatch
@@ -36,7 +38,7 @@ class Oracle:
         self._forward = forward
         self.declaration, self.op, self.case = declaration, declaration.op, case
         self.device = device if self.op.family.work(case) > _WORTH_A_GPU else "cpu"
-        self.inputs = self.op.family.build(case, declaration.space()) if inputs is None else inputs
+        self.inputs = self.op.family.inputs(case, declaration.space()) if inputs is None else inputs
         self.sharding = Sharding(declaration, case, self.inputs)
         self._drawn: Tensors | None = None
         self._rough: dict[str, Estimate] | None = None
@@ -78,16 +80,24 @@ class Oracle:
             # No kernel can avoid rounding the parts that it must return.
             in_parts = run(rounds=terms | {"partials"})
             expected |= {name: _with_sigma_of(expected[name], in_parts[name], at) for name, at in added.items()}
+        for name, dtype in self.case.dtypes.items():
+            if f"d{name}" in expected and (dtype != self.case.dtype or self.op.slot(name).float32):
+                expected[f"d{name}"] = _rounded_to(getattr(torch, dtype), expected[f"d{name}"])
         return expected
 
     def without_rounds(self) -> "Oracle":
-        """The oracle of the same case for a kernel that declares no `rounds`."""
-        if not self.declaration.rounds:
+        """The oracle of the same case for a kernel that declares no `rounds`, and narrows neither q nor k.
+
+        Narrowed weights and values stay: the softmax does not magnify their errors.
+        """
+        if self.declaration.rounds <= TERMS_AFTER_SOFTMAX:
             return self
         if self._without_rounds is None:
             self.drawn()
             self._without_rounds = tight = copy.copy(self)
-            tight.declaration = dataclasses.replace(self.declaration, rounds=frozenset())
+            tight.declaration = dataclasses.replace(
+                self.declaration, rounds=self.declaration.rounds & TERMS_AFTER_SOFTMAX
+            )
             tight._expected, tight._rough = {}, None
         return self._without_rounds
 
@@ -129,6 +139,13 @@ class Oracle:
         expected = self.expected(terms) if terms else self.roughly_expected()
         logarithms = [name for name, slot in self.op.outputs.items() if slot.logarithm]
         return any(tells_from_zero(x) for name, x in expected.items() if name not in logarithms)
+
+
+def _rounded_to(dtype: torch.dtype, estimate: Estimate) -> Estimate:
+    """Adds the cast of a gradient to its input's own dtype."""
+    rounding = Rounding(dtype)
+    cast = (rounding.storage * estimate.value.square() + rounding.underflow).sqrt()
+    return dataclasses.replace(estimate, sigma=estimate.sigma.hypot(cast))
 
 
 def _with_sigma_of(estimate: Estimate, other: Estimate, marked: torch.Tensor) -> Estimate:

@@ -112,20 +112,20 @@ class PassRule:
         if self._rerun is None:
             cause = "some rows are far off, and the others show none of the rounding that could explain this"
             return _of(mismatches, rows, cause) if self._is_absent_in_other_rows(results, rows) else None
-        if lost := self._lost_on_ordinary_values(self._rerun, tight, results):
+        if lost := self._lost_on_ordinary_values(self._rerun, results):
             return _of(mismatches, lost)
         if broken := op.invariant(oracle, oracle.declaration.rounds | (ALL if terms else NONE)):
             return _of(mismatches, rows, broken)
         refuted = self._refuted_on_moderate_values(self._rerun, results, terms, rows)
         return None if refuted is None else _of(mismatches, rows, refuted)
 
-    def _lost_on_ordinary_values(self, rerun: Rerun, tight: Oracle, results: Tensors) -> list[str]:
+    def _lost_on_ordinary_values(self, rerun: Rerun, results: Tensors) -> list[str]:
         """Long enough, a 16-bit running sum could excuse anything. On ordinary values its errors mostly cancel."""
-        case, lost = tight.case, gross.lost_to_length(tight, results)
+        case, lost = self.oracle.case, gross.lost_to_length(self.oracle, results)
         if not lost or not case.values:
             return lost
         oracle, others = rerun(case.replace(values=(), seed=case.seed + 1))
-        return [name for name in gross.lost_to_length(oracle.without_rounds(), others) if name in lost]
+        return [name for name in gross.lost_to_length(oracle, others) if name in lost]
 
     def _refuted_on_moderate_values(
         self, rerun: Rerun, results: Tensors, terms: frozenset[str], rows: Tensors

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from ...fixtures.space import TensorLimits
 from .declaration import Declaration
 from .keywords import combine
 
@@ -22,6 +23,9 @@ def amended(declaration: Declaration, advice: str) -> Declaration:
             value = _both(present, value)
         elif name == "combine":
             value = combine(declaration.op, value, declaration.partition)
+        elif name == "tensors":
+            merged = {x: dataclasses.replace(present.get(x, TensorLimits()), **entry) for x, entry in value.items()}
+            value = present | merged
         elif isinstance(present, dict) and isinstance(value, dict):
             value = present | value
         elif isinstance(present, frozenset):

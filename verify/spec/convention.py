@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ...fixtures.options import is_number
 from ...refs import Estimate
-from ..errors import unknown
+from ..errors import UsageError, unknown
 from .slot import Slot
 
 Extents = Mapping[str, int]
@@ -40,6 +41,7 @@ class Convention:
     in_space: bool = False  # it is a field of `Space`, since it changes the cases or their inputs
     encoding: Encoding | None = None
     permits: InputClass | None = None
+    least: float | None = None  # if set, any number from this one up is a choice too
 
     @property
     def default(self) -> Any:
@@ -50,4 +52,8 @@ class Convention:
         for choice in self.choices:
             if value == choice or str(value) == choice:
                 return choice
+        if self.least is not None:
+            if is_number(value) and value >= self.least:
+                return float(value)
+            raise UsageError(f"{self.name}={value!r} must be a number of at least {self.least:g}")
         raise unknown(self.name, value, map(str, self.choices))

@@ -8,7 +8,7 @@ from typing import Any
 
 from ... import refs
 from ...fixtures import Case, Space
-from ...fixtures.space import Padding
+from ...fixtures.space import Padding, TensorLimits
 from ..errors import UsageError
 from .convention import Convention
 from .look_alikes import meant_keyword
@@ -53,10 +53,18 @@ class Declaration:
     pad_multiple: Callable[[int], int] | None
     mesh: Callable[[int], Mapping[str, int]] | None
     combine: Mapping[str, str]  # for each result that the ranks may have copies of: sum, mean or synced
-    rounds: frozenset[str]
+    rounds: frozenset[str]  # with a term for each entry of `quantises`
     memory: Callable[[Case], float] | None
     known: Sequence[Known]
     skip: Mapping[str, str]
+    tensors: Mapping[str, TensorLimits]
+    params: Mapping[str, Sequence[Any]]
+    promises: Sequence[str]
+
+    @property
+    def differentiated(self) -> list[str]:
+        """The inputs that get a gradient, if there is a backward."""
+        return [name for name in self.op.gradients.values() if name not in self.tensors or self.tensors[name].grad]
 
     def followed(self) -> list[tuple[Convention, Any]]:
         """Each of the op's conventions, with the value that the kernel follows."""
@@ -115,6 +123,8 @@ class Declaration:
             options={name: self.options.get(name) for name in drawn},
             where=self.where,
             contiguous=self.contiguous,
+            tensors=self.tensors,
+            params=self.params,
             ranks=counts,
             padding=self.padding,
             **{x.name: value for x, value in self.followed() if x.in_space},

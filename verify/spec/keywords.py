@@ -1,12 +1,17 @@
 """Checking the values of `kernel`'s keywords. Each function returns the normalised value, or raises `UsageError`."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from ...fixtures import Case
+from ...fixtures.case import dtype_name, is_param
+from ...refs.noise import quantised
 from ..errors import UsageError, unknown
 from .declaration import Known
 from .op import Op
 from .registry import all_conventions
+from .signature import DISTRIBUTED
 
 
 def one_of(what: str, value: Any, choices: Iterable[Any]) -> Any:
@@ -43,15 +48,54 @@ def package(name: Any) -> str:
     return name
 
 
-def size_values(owner: str, known: Sequence[str], name: str, values: Any) -> Sequence[int]:
+def size_values(owner: str, known: Sequence[str], name: str, values: Any, least: int = 1) -> Sequence[int]:
     """The allowed values of one size, in rising order."""
     one_of(f"size of {owner}", name, known)
-    if isinstance(values, range) and values and min(values[0], values[-1]) > 0:
+    if isinstance(values, range) and values and min(values[0], values[-1]) >= least and max(values[0], values[-1]):
         return values if values.step > 0 else values[::-1]
     sizes = listed(f"sizes[{name!r}]", values)
-    if not all(type(n) is int and n > 0 for n in sizes):
+    if not all(type(n) is int and n >= least for n in sizes) or not any(sizes):
         raise UsageError(f"sizes[{name!r}]={values!r} must be a list or a range of positive integers")
     return sorted(set(sizes))
+
+
+def sizes(op: Op, declared: Mapping[str, Any]) -> dict[str, Sequence[int]]:
+    """The allowed values of each size. A document may be empty."""
+    known = [*op.sizes, *op.document_sizes]
+    allowed = {x: size_values(op.name, known, x, each, int(x not in op.document_sizes)) for x, each in declared.items()}
+    for total, each in zip(op.token_axes, op.document_sizes):
+        if total in allowed and each in allowed and allowed[total][-1] < allowed[each][0]:
+            raise UsageError(
+                f"{total} is the total of the documents' {each}, but sizes makes it smaller; raise or drop it"
+            )
+    return allowed
+
+
+def params(op: Op, declared: Any) -> dict[str, list[Any]]:
+    """The values of each of the kernel's own switches."""
+    taken = [*op.keywords, *op.inputs, *op.sizes, "empty", *DISTRIBUTED, *(x.name for x in dataclasses.fields(Case))]
+    switches = {name: listed(f"params[{name!r}]", values) for name, values in table("params", declared).items()}
+    for name, values in switches.items():
+        if name in taken:
+            raise UsageError(f"params has {name!r}, which {op.name} has already; limit it in options or sizes instead")
+        if not all(map(is_param, values)):
+            raise UsageError(
+                f"params[{name!r}]={values!r} must list numbers, strings, flags or None: failures are saved"
+            )
+    return switches
+
+
+def quantises(op: Op, declared: Any) -> frozenset[str]:
+    """The rounding terms for the operands that the kernel narrows."""
+    if (entries := table("quantises", declared)) and not op.quantisable:
+        raise UsageError(f"quantises is for the attention ops; {op.name} has only `rounds`")
+    return frozenset(
+        quantised.term(
+            one_of("operand in quantises:", name, op.quantisable),
+            one_of(f"dtype of {name} in quantises:", dtype_name(dtype), quantised.DTYPES),
+        )
+        for name, dtype in entries.items()
+    )
 
 
 def option_values(op: Op, name: str, values: Any) -> list[Any]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...fixtures import Case, Space
 from ...fixtures.family import Family
+from ...fixtures.space import per_document
 from ...refs import Estimate
 from .convention import Convention
 from .mismatch import Mismatch
@@ -20,6 +21,7 @@ Estimates = dict[str, Estimate]
 Declaration = Any
 Trial = Any
 Oracle = Any
+Place = Callable[[str, Tensor, str | None], Tensor]  # copies a tensor, by name, into guarded memory with such strides
 
 
 class Hypothesis(NamedTuple):
@@ -62,6 +64,15 @@ class Randomness:
 
 
 @dataclass(frozen=True)
+class Update:
+    """What a call must write into its inputs, as when it appends to a cache."""
+
+    expected: Callable[[Tensors], Tensors]  # from the inputs, those that change, as they are afterwards
+    # Words what is wrong in one of those: it gets the name, what the kernel left there, and the oracle.
+    describe: Callable[[str, Tensor, Oracle], Hypothesis]
+
+
+@dataclass(frozen=True)
 class TokenWork:
     """The work that each token causes, from which the report tells how evenly a partition shares it."""
 
@@ -88,11 +99,17 @@ class Op:
     on_request: Mapping[str, Callable[[Tensors], Any]] = field(default_factory=dict)  # keywords made from the inputs
     size_keywords: Mapping[str, str] = field(default_factory=dict)  # keywords that pass a size, and that size
     randomness: Randomness | None = None
+    quantisable: Sequence[str] = ()  # the operands that `quantises` may name
+    # Places the inputs that are views of one buffer, given the case's strides, and returns them.
+    place_views: Callable[[Case, Space, Tensors, Mapping[str, str], Place], Tensors] = lambda *_: {}
+    update: Update | None = None
 
     # Its axes.
     derived_sizes: Callable[[Case], Mapping[str, int]] = lambda case: {}  # of axes that no size names
+    free_axes: Sequence[str] = ()  # among those, the ones that may have any length in captured tensors
     axis_words: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # for one entry, and for several
     independent_axes: Sequence[Sequence[str]] = ()  # sets of axes whose matching entries do not affect the others
+    document_words: tuple[str, str] = ("document", "documents")
 
     # Context parallelism.
     context_parallel: bool = True  # False if there is no defined way to split the token axes
@@ -131,6 +148,11 @@ class Op:
     @property
     def sizes(self) -> list[str]:
         return [*self.family.sizes, "ranks"]
+
+    @property
+    def document_sizes(self) -> list[str]:
+        """The names under which a declaration limits the length of each document."""
+        return [per_document(size) for size in self.token_axes if self.family.packed]
 
     @property
     def options(self) -> list[str]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,7 @@ def read_parameters(
     options: Mapping[str, Sequence[Any]],
     distributed: bool,
     context: Callable[..., Any] | None,
+    params: Collection[str],
 ) -> Parameters:
     """Sorts the parameters of a kernel, and raises `UsageError` if they do not fit its op or its declaration."""
     title = getattr(function, "__name__", repr(function))
@@ -33,7 +34,7 @@ def read_parameters(
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError) as error:
         raise UsageError(f"cannot read the signature of {title} ({error}); wrap it in a plain function") from error
-    known = [*op.keywords, "empty", *DISTRIBUTED]
+    known = [*op.keywords, *params, "empty", *DISTRIBUTED]
     tensors = [name for name, slot in op.inputs.items() if not slot.keyword]
     leading = [p for p in parameters[: len(tensors)] if p.kind < _Parameter.VAR_POSITIONAL and p.name not in known]
     if len(leading) < len(tensors) and not any(p.kind is _Parameter.VAR_POSITIONAL for p in parameters):
@@ -63,6 +64,8 @@ def read_parameters(
             raise UsageError(
                 f"options gives {name} the values {values}, but {title} has no parameter {name} to take them"
             )
+    for name in (name for name in params if name not in named):
+        raise UsageError(f"params has {name!r}, but {title} has no parameter {name} to take it")
     for name, slot in op.inputs.items():
         if slot.comes_with in named and name not in named and any(options.get(slot.comes_with or "", [True])):
             raise UsageError(f"{title} names {slot.comes_with}, so it must also name {name}, which comes with it")
@@ -81,10 +84,10 @@ def read_parameters(
     return Parameters(named, left_alone)
 
 
-def check_backward(backward: Callable[..., Any], op: Op, distributed: bool) -> None:
+def check_backward(backward: Callable[..., Any], op: Op, distributed: bool, params: Collection[str]) -> None:
     """Raises `UsageError` unless a declared backward can be called as the harness will call it."""
     tensors = [name for name, slot in op.inputs.items() if not slot.keyword]
-    offered = {*op.keywords, "empty", *(DISTRIBUTED if distributed else ())}
+    offered = {*op.keywords, *params, "empty", *(DISTRIBUTED if distributed else ())}
     try:
         inspect.signature(backward).bind(None, None, *tensors, **dict.fromkeys(offered & keywords_of(backward)))
     except TypeError as error:

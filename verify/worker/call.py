@@ -1,6 +1,7 @@
 """One call of the kernel: its inputs are placed in memory, and its results are collected."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...fixtures import Case
-from ...fixtures.strides import layout
+from ...fixtures.strides import allowed_strides, layout
 from ..errors import BrokenContract
 from ..numerics.compare import same_bits
 from ..spec.signature import keywords_of
@@ -45,6 +46,7 @@ class Observation:
 
     results: Packed
     overwrites: list[Overwrite] = field(default_factory=list)
+    wrong_updates: Tensors = field(default_factory=dict)
     stray_writes: list[StrayWrite] = field(default_factory=list)
     unconnected: list[str] = field(default_factory=list)  # gradients that autograd gave as None
     strided: tuple[str, ...] = ()  # the arguments that were not contiguous
@@ -60,12 +62,9 @@ class Call:
         self.worker, self.case, self.declaration = worker, case, worker.declaration
         self.sources = worker.inputs(case) if inputs is None else inputs
         self.memory = GuardedMemory(worker.device, setup.bands, setup.fresh, worker.guard_fronts)
-        dense_last_axis = self.declaration.contiguous == "last"
-        self.tensors = dict(self.sources)
-        for name, x in self.sources.items() if copy else ():
-            kind = case.strides.get(name) if setup.strided else None
-            self.tensors[name] = self.memory.place(name, x, *layout(x, kind, dense_last_axis))
-        offered = [name for name in self.declaration.op.gradients.values() if name in self.tensors]
+        self.tensors = dict(self.sources) | (self._placed(setup) if copy else {})
+        self.requested = {name: get(self.sources) for name, get in self.declaration.op.on_request.items()}
+        offered = [name for name in self.declaration.differentiated if name in self.tensors]
         self.wanted = [name for name in offered if setup.needs_grad is None or name in setup.needs_grad]
         self.wanted = self.wanted if worker.runs_backward else []
         self.uses_autograd = self.declaration.backward is True and bool(self.wanted)
@@ -75,16 +74,29 @@ class Call:
         self.gradients: Tensors = {}
         self.unconnected: list[str] = []
 
+    def _placed(self, setup: Setup) -> Tensors:
+        """Copies of the inputs in guarded memory."""
+        space = self.declaration.space()
+        strides = allowed_strides(space, self.case.strides) if setup.strided else {}
+
+        def place(name: str, x: Tensor, kind: str | None) -> Tensor:
+            return self.memory.place(name, x, *layout(x, kind, space.contiguity(name) == "last"))
+
+        views = self.declaration.op.place_views(self.case, space, self.sources, strides, place)
+        return {
+            name: place(name, x, strides.get(name)) for name, x in self.sources.items() if name not in views
+        } | views
+
     def refill(self, case: Case) -> None:
         """Puts another case's contents into the very same tensors."""
         self.case, self.sources = case, self.worker.inputs(case)
         for name, x in self.tensors.items():
             overwrite(x, self.sources[name])
+        self.requested = {name: get(self.sources) for name, get in self.declaration.op.on_request.items()}
 
     def forward(self) -> "Call":
         self.positional, self.keywords = conventions.arguments(self.declaration, self.case, self.tensors)
-        self.keywords |= {name: get(self.sources) for name, get in self.declaration.op.on_request.items()}
-        self.keywords |= {"empty": self.memory.empty, **self.worker.distributed}
+        self.keywords |= {**self.requested, **self.case.params, "empty": self.memory.empty, **self.worker.distributed}
         keywords = {name: self.keywords[name] for name in self.declaration.parameters.named}
         with (
             self._seeded(),
@@ -158,7 +170,17 @@ class Call:
         )
 
     def changed_inputs(self) -> list[str]:
-        return [name for name, x in self.tensors.items() if not same_bits(x.detach(), self.sources[name])]
+        """The inputs that have changed, apart from those that the op updates."""
+        kept = self.tensors.keys() - self._updates.keys()
+        return [x for x in self.tensors if x in kept and not same_bits(self.tensors[x].detach(), self.sources[x])]
+
+    def wrong_updates(self) -> Tensors:
+        """The inputs that the op updates, and that do not hold what they should."""
+        return {name: self.tensors[name] for name, x in self._updates.items() if not same_bits(self.tensors[name], x)}
+
+    @functools.cached_property
+    def _updates(self) -> Tensors:
+        return update.expected(self.sources) if (update := self.declaration.op.update) else {}
 
 
 def forget(worker: Worker, case: Case) -> None:
@@ -194,6 +216,7 @@ def run_once(
         in_backward += [name for name, x in outputs.items() if not same_bits(x, results[name])]
         seen.overwrites = [Overwrite("forward", name) for name in in_forward]
         seen.overwrites += [Overwrite("backward", name) for name in in_backward]
+        seen.wrong_updates = call.wrong_updates()
     if setup.bands != ZERO:
         seen.stray_writes = call.memory.stray_writes(call.outputs | call.gradients)
     results |= outputs

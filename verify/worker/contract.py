@@ -71,10 +71,11 @@ def _check_tensor(
 ) -> None:
     if not isinstance(x, Tensor):
         raise BrokenContract("type", f"{name} is a {type(x).__name__}, not a tensor", name)
+    slot = declaration.op.slot(name)
+    hint = slot.hint and f"; {slot.hint}"
     if x.shape != shape:
-        slot, order = declaration.op.slot(name), declaration.op.layouts[declaration.layout]
+        order = declaration.op.layouts[declaration.layout]
         axes = [slot.axes[axis] for axis in order] if order and slot.follows_layout else slot.axes
-        hint = ""
         if sorted(x.shape) == sorted(shape):
             hint = f"; its axes are in another order, and the declared layout is {declaration.layout!r}"
             hint = hint if slot.follows_layout else "; its axes are in another order"
@@ -84,8 +85,7 @@ def _check_tensor(
             "shape", f"{name} has shape {list(x.shape)}, expected {list(shape)} = [{', '.join(axes)}]{hint}", name
         )
     if x.dtype not in dtypes:
-        raise BrokenContract(
-            "dtype", f"{name} has dtype {x.dtype}, expected {' or '.join(map(str, dict.fromkeys(dtypes)))}", name
-        )
+        expected = " or ".join(map(str, dict.fromkeys(dtypes)))
+        raise BrokenContract("dtype", f"{name} has dtype {x.dtype}, expected {expected}{hint}", name)
     if x.device != device:
         raise BrokenContract("device", f"{name} is on {x.device}, but the inputs are on {device}", name)

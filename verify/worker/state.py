@@ -85,7 +85,7 @@ class Worker:
 
     @torch_state.applied(torch_state.STANDARD)
     def _build(self, case: Case) -> Tensors:
-        return self.share(case, self.declaration.op.family.build(case, self.declaration.space()))
+        return self.share(case, self.declaration.op.family.inputs(case, self.declaration.space()))
 
     @torch_state.applied(torch_state.STANDARD)
     def share(self, case: Case, whole: Tensors) -> Tensors:
@@ -121,7 +121,7 @@ class Worker:
         before = torch_state.current()
         yield
         self.changed_settings.update(name for name, value in torch_state.current().items() if value != before[name])
-        if self.device.type == "cuda":
+        if self.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
             torch.cuda.synchronize(self.device)  # an asynchronous error belongs to this call
 
 

@@ -23,6 +23,7 @@ Evidence = Sequence[tuple[Trial, Finding]]  # the smallest case, then the first
 Mistakes = Callable[[Trial], Sequence[MixUp]]  # a hypothesis, as the mix-ups that it makes on any case
 _CLEARLY_BETTER = 0.5  # the share of the true reference's distance from the results that a mix-up may leave
 _DECIDING_CASES = 24
+_CONFIRMING_CASES = 6
 
 
 def _terms(trial: Trial, finding: Finding) -> frozenset[str]:
@@ -113,7 +114,7 @@ class _Test:
         if made.arguments.keys() & trial.op.inputs.keys():
             return set()
         other = case.replace(**made.arguments)
-        if other == case or not trial.op.family.admits(trial.space, other):
+        if other == case or trial.op.family.malformed(other) or not trial.op.family.admits(trial.space, other):
             return set()
         with contextlib.suppress(CallFailed, Unsupported):
             results, terms = _observed(as_mistaken := trial.on(other))
@@ -306,8 +307,10 @@ def _fitted_ratio(evidence: Evidence, option: str) -> float | None:
 
     if not _Test(evidence).explained(mistakes, whole=True):
         return None
-    # A count that is off on special cases looks like a factor there, so a usual case must show the ratio too.
+    if not trial.can_try_other_cases:
+        return ratio
+    # A count that is off on special cases looks like a factor there, so cases of other sizes must show the ratio too.
     usual = trial.op.family.fit(trial.space, Recipe(options={option: asked}), 0)
-    return (
-        ratio if not (usual and trial.can_try_other_cases) or _predicting(trial.on(usual), {option: mistakes}) else None
-    )
+    others = small_cases(trial.op, trial.space, _CONFIRMING_CASES, lambda x: x.options[option] and not x.subgroup)
+    plain = (trial.on(case.replace(values=())) for case in (usual, *others) if case)
+    return ratio if all(_predicting(other, {option: mistakes}) for other in plain) else None

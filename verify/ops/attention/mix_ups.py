@@ -11,13 +11,12 @@ from ...spec.declaration import Declaration
 from ...spec.op import Estimates, MixUp
 from ...spec.slot import GRAD_OUT, Tensors
 
+HEADS_BY_MODULO = "GQA heads are mapped by modulo (h % kv_heads), but must be by group (h // (heads / kv_heads))"
+_ALIGNED = {"causal", "window", "alibi_slopes"}  # the options that depend on a query's position
+
 
 def mix_ups(declaration: Declaration, case: Case, inputs: Tensors) -> Iterator[MixUp]:
-    yield from conventions(declaration, case)
-    yield from dropped_options(case, inputs)
-    yield from sink_of_zero(declaration, case)
-    if case.window:
-        yield from windows(*case.window)
+    yield from of_options(declaration, case, inputs)
     if case.heads != case.kv_heads:
         yield from _grouped_heads(case, inputs)
     if case.documents and case.batch > 1:
@@ -25,9 +24,18 @@ def mix_ups(declaration: Declaration, case: Case, inputs: Tensors) -> Iterator[M
         yield MixUp("document borders are ignored: queries see keys of other documents", whole)
 
 
+def of_options(declaration: Declaration, case: Case, inputs: Tensors) -> Iterator[MixUp]:
+    """Those that do not depend on how the keys are stored."""
+    yield from conventions(declaration, case)
+    yield from dropped_options(case, inputs)
+    yield from sink_of_zero(declaration, case)
+    if case.window:
+        yield from windows(*case.window)
+
+
 def conventions(declaration: Declaration, case: Case) -> Iterator[MixUp]:
     declared = declaration.conventions
-    if (align := declared.get("causal_align")) and (case.causal or case.options.get("window")):
+    if (align := declared.get("causal_align")) and case.active_options.keys() & _ALIGNED:
         other = "top_left" if align == "bottom_right" else "bottom_right"
         sentence = f"the causal mask or window is aligned {other}, but {align} is declared"
         yield MixUp(sentence, {"causal_align": other}, f'causal_align="{other}"')
@@ -59,6 +67,15 @@ def dropped_options(case: Case, inputs: Tensors) -> Iterator[MixUp]:
     if "sinks" in inputs:
         yield MixUp("the sink is left out", {"sinks": torch.full_like(inputs["sinks"], -1e4)})
         yield MixUp("the sink is scaled like a score, but must not be", {"sinks": inputs["sinks"] * case.scale})
+    if (slopes := inputs.get("alibi_slopes")) is not None:
+        yield MixUp("alibi_slopes is ignored", {"alibi_slopes": None})
+        yield MixUp("ALiBi has the wrong sign: distance must lower a score", {"alibi_slopes": -slopes})
+        yield MixUp("ALiBi is added before scaling, not after", {"alibi_slopes": slopes * case.scale})
+        yield MixUp(
+            "ALiBi is added to base-2 scores without a factor of log2(e)", {"alibi_slopes": slopes * math.log(2)}
+        )
+        if case.heads > 1:
+            yield MixUp("every head uses the first one's ALiBi slope", {"alibi_slopes": slopes[:1].repeat(case.heads)})
     if "bias" in inputs:
         yield MixUp("bias is ignored", {"bias": torch.zeros_like(inputs["bias"])})
         yield MixUp("bias is added before scaling, not after", {"bias": inputs["bias"].double() * case.scale})
@@ -94,8 +111,7 @@ def _grouped_heads(case: Case, inputs: Tensors) -> Iterator[MixUp]:
         return results | {name: x.map(lambda y: y.unflatten(-2, (group, -1)).sum(-3)) for name, x in gradients.items()}
 
     by_modulo = {name: inputs[name][..., torch.arange(case.heads) % case.kv_heads, :] for name in "kv"}
-    sentence = "GQA heads are mapped by modulo (h % kv_heads), but must be by group (h // (heads / kv_heads))"
-    yield MixUp(sentence, by_modulo, convert=summed)
+    yield MixUp(HEADS_BY_MODULO, by_modulo, convert=summed)
     for word, kept in (("last", group - 1), ("first", 0)):
         grad = inputs[GRAD_OUT] * (torch.arange(case.heads) % group == kept)[:, None]
         yield MixUp(

@@ -29,7 +29,7 @@ def probe(trial: Trial, mismatch: Mismatch) -> Hypothesis | None:
     case, name = trial.case, "out" if mismatch.output == "lse" else mismatch.output
     if name not in _CODED or case.q_len * case.kv_len > MOST_SCORES or (name in ("dq", "dk") and not case.scale):
         return None
-    if case.dropout:
+    if case.options.get("dropout"):
         return _backward_pattern(trial, name) if name != "out" else None
     packed = bool(case.documents)
     batch, head = 0 if packed else mismatch.index[0], mismatch.index[-2]
@@ -41,6 +41,8 @@ def probe(trial: Trial, mismatch: Mismatch) -> Hypothesis | None:
         if not _visible(trial, batch, head)[rows].any():
             return empty_row_hypothesis(mismatch)
     token = mismatch.index[-1 if mismatch.output == "lse" else -3]
+    if stray := _not_its_own_values(trial, batch, heads[0]):
+        return Hypothesis("", seen=stray) if mismatch.output == "out" else None
     for result in dict.fromkeys(("out", name)):
         deadline = time.monotonic() + SECONDS
         for query_head in heads:
@@ -56,6 +58,21 @@ def empty_row_hypothesis(mismatch: Mismatch) -> Hypothesis:
 
 def _visible(trial: Trial, batch: int, head: int) -> Tensor:
     return all_visible(trial.oracle)[batch, head]
+
+
+def _not_its_own_values(trial: Trial, batch: int, head: int) -> str | None:
+    """The control: a head whose own values are zero must give zero, or else its weights cannot be read off `out`."""
+    inputs = zero_scores(trial.oracle.inputs)
+    for others, seen in (
+        (0, "out is not zero even where all values are"),
+        (1, f"head {head} gets values that are not those of its own KV head"),
+    ):
+        inputs["v"].fill_(others)
+        _one_head(trial, inputs, "v", batch, head).zero_()
+        out = _one_head(trial, trial.run_on(inputs, backward=False), "out", batch, head)
+        if out[: sum(trial.case.documents.get("q_len", [len(out)]))].nan_to_num(0, 0, 0).any():
+            return seen
+    return None
 
 
 def _backward_pattern(trial: Trial, name: str) -> Hypothesis | None:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ....fixtures.attention.inputs import bands
+from ....refs.chunked.block_sparse import block_mask
 from ...numerics.oracle import Oracle
 from ...spec.slot import Tensors
 
@@ -14,6 +15,8 @@ def all_visible(oracle: Oracle) -> Tensor:
     blocks = [band.visible(slice(0, band.q_len), slice(0, band.kv_len)) for band in bands(case, space)]
     visible = torch.block_diag(*(block.view(torch.uint8) for block in blocks)).bool()
     visible = torch.nn.functional.pad(visible, (0, case.kv_len - visible.shape[1], 0, case.q_len - visible.shape[0]))
+    if (lists := oracle.inputs.get("block_indices")) is not None:
+        visible = visible & block_mask(lists, oracle.inputs["block_counts"], case.q_len, case.kv_len, case.block_size)
     return (visible & oracle.inputs.get("mask", True)).expand(1 if case.documents else case.batch, case.heads, -1, -1)
 
 

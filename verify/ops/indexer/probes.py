@@ -79,11 +79,23 @@ def _of_empty_slots(trial: Trial, mismatch: Mismatch, positive: list[Tensors]) -
         return Hypothesis(
             "a row with fewer candidates than slots has them all, but its spare slots are not marked as empty"
         )
-    if mismatch.got == empty and (scores[lost] <= 0).all() and all(_right_with(trial, x) for x in positive):
+    only_negative_are_lost = mismatch.got == empty and (scores[lost] <= 0).all()
+    if only_negative_are_lost and all(_right_with(trial, x) for x in positive) and _loses_in_most_rows(trial, positive):
         return Hypothesis(
             "0 may stand where minus infinity should", seen="candidates are lost unless all scores are positive"
         )
     return None
+
+
+def _loses_in_most_rows(trial: Trial, positive: list[Tensors]) -> bool:
+    """With all scores negative, keys that count as 0 would crowd out candidates in every row that has both."""
+    name = "w" if "w" in positive[0] else "scores"
+    changes = positive[0] | {name: -positive[0][name]}
+    expected, chosen = trial.oracle.compute(**changes), trial.run_on(trial.oracle.inputs | changes)["indices"].cpu()
+    is_candidate = expected["scores"].value.cpu().isfinite()
+    short = (chosen != expected["empty_index"].value.cpu()).sum(-1) < (expected["indices"].value.cpu() >= 0).sum(-1)
+    at_risk = is_candidate.any(-1) & ~is_candidate.all(-1)
+    return 2 * int(short[at_risk].sum()) > int(at_risk.sum())
 
 
 def _full_rows_are_right(trial: Trial) -> bool:

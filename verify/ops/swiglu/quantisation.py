@@ -49,6 +49,7 @@ def _wrong_values(scheme: Format, data: Tensor, scale: Tensor, exact: Estimate) 
     def impossible(rows: slice) -> Tensor:
         divisor = scheme.per_channel(scale[rows], hidden)
         scaled, reach = exact.value[rows] / divisor, REACH * exact.sigma[rows] / divisor
+        scaled, reach = scaled.where(divisor != 0, 0), reach.where(divisor != 0, math.inf)  # any number times 0 is 0
         return ~element.may_come_from(data[rows], scaled - reach, scaled + reach) & (exact.sigma[rows] < math.inf)
 
     wrong = torch.cat([impossible(slice(start, start + step)) for start in range(0, len(data), step)])

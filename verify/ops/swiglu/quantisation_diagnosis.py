@@ -25,7 +25,10 @@ def mix_ups(declaration: Declaration, case: Case, inputs: Tensors) -> Iterator[M
         other = not case.weighted_origin
         sentence = "y_origin includes the weight, but must be unweighted" if other else "y_origin lacks the weight"
         yield MixUp(sentence, {"weighted_origin": other}, f'options={{"weighted_origin": [{other}]}}')
-    yield from diagnosis.forward_mix_ups(case, inputs)
+    yield from diagnosis.forward_mix_ups(declaration, case, inputs)
+    if (scheme := scheme_of(case)).block is None and scheme.rows != "group":
+        per, whole = ("tensor", "the whole tensor") if scheme.rows == "row" else ("row", "each row")
+        yield MixUp(f"there is one scale for {whole}", {"scale_per": per}, f'options={{"scale_per": ["{per}"]}}')
     if case.static_scale:
         yield MixUp("static_scale divides, but must multiply", {"static_scale": 1 / inputs["static_scale"]})
         first = inputs["static_scale"][:1].expand_as(inputs["static_scale"])
@@ -42,11 +45,25 @@ def probe(trial: Trial, mismatch: Mismatch) -> Hypothesis | None:
     hidden = space.nearest("hidden", case.hidden + 256 if case.hidden < 256 else case.hidden)
     larger = case.replace(tokens=space.nearest("tokens", max(16, case.tokens)), hidden=hidden)
     cause = _cause(trial.on(larger) if trial.op.family.admits(space, larger) else trial)
+    if isinstance(cause, Hypothesis):
+        return cause
     return Hypothesis(cause) if cause else None
 
 
-def _cause(trial: Trial) -> str | None:
+def _other_floor(trial: Trial, scheme: Format, amax: Tensor) -> Hypothesis | None:
+    """Reads the kernel's floor off the scale that it gives to zeros. `amax` is that of the blocks that are wrong."""
+    inputs = trial.oracle.inputs
+    results = trial.run_on(inputs | {"x": torch.zeros_like(inputs["x"])})
+    floor = float(f"{scheme.decode_scale(results['y_scale'])[0, 0].item() * scheme.target:.3g}")
+    if scheme.power_of_two or not floor > 0 or floor == scheme.floor or (amax >= max(floor, scheme.floor)).any():
+        return None
+    return Hypothesis(f"the floor under a block's amax is {floor:g}, not {scheme.floor:g}", f"amax_floor={floor:g}")
+
+
+def _cause(trial: Trial) -> Hypothesis | str | None:
     case, inputs, scheme = trial.case, trial.oracle.inputs, scheme_of(trial.case)
+    if (floor := trial.declaration.conventions["amax_floor"]) is not None:
+        scheme = dataclasses.replace(scheme, floor=floor)
     results, expected = trial.open(trial.memory.zeroed).results, trial.oracle.expected(trial.runner.precision.needed)
     found = next(iter(trial.oracle.mismatches(results, expected)), None)
     if found is None or found.wrong is None or not found.detail:
@@ -57,6 +74,8 @@ def _cause(trial: Trial) -> str | None:
     scale, amax = every_scale[:live], scheme.largest_of_blocks(y.abs())
     if found.output == "y":
         wrong = scheme.largest_of_blocks(wrong.repeat_interleave(1 + scheme.element.packed, -1).double()) > 0
+    if not case.static_scale and (other_floor := _other_floor(trial, scheme, amax[wrong])):
+        return other_floor
     if scheme.floor and (amax[wrong] < scheme.floor).all() and not case.static_scale:
         if (amax[wrong] < scheme.floor / 2).any() and (scale[wrong] <= scheme.scale(amax)[wrong] * 1.001).all():
             return f"a block's amax has no floor, or too low a one: under {scheme.floor:g} it must count as that"
@@ -64,6 +83,8 @@ def _cause(trial: Trial) -> str | None:
     if not data.any(-1)[wrong.any(-1)].any():
         return diagnosis.misread_counts(trial) or "the wrong rows of y are all zero, as if they were never written"
 
+    if found.output == "y" and (tile := _overrun(found.wrong[:live])):
+        return f"a row's last tile of {tile} is stored whole, so it runs on into the next row"
     if found.output == "y":
         hypotheses = _casts(scheme, data, y / scheme.per_channel(scale, case.hidden))
     else:
@@ -78,6 +99,15 @@ def _cause(trial: Trial) -> str | None:
     if scheme.block and case.hidden > scheme.block and case.hidden % scheme.block and not wrong[:, :-1].any():
         return f"only the last block, which has fewer than {scheme.block} channels, is wrong: the tail is mishandled"
     return None
+
+
+def _overrun(wrong: Tensor) -> int | None:
+    """The tile whose overhang covers just the wrong bytes `[rows, bytes]`: the first ones of all rows but the first."""
+    reach = int(wrong.any(0).nonzero()[-1]) + 1
+    tiles = (
+        tile for tile in diagnosis.LARGE_TILES if _MOSTLY * (-wrong.shape[1] % tile) <= reach <= -wrong.shape[1] % tile
+    )
+    return None if wrong[0].any() or not wrong[1:].any(1).all() else next(tiles, None)
 
 
 def _casts(scheme: Format, data: Tensor, scaled: Tensor) -> Iterator[tuple[str, Tensor, Tensor]]:

@@ -14,13 +14,18 @@ from ...spec.op import Op
 from ...spec.registry import register
 from ...spec.slot import GRAD_OUT, Slot, Tensors
 from . import quantisation, quantisation_diagnosis
+from .conventions import AMAX_FLOOR, BOTH_HALVES, OF_THE_ACTIVATION
 from .diagnosis import mix_ups, probe
 
 _CHANNEL = ("channel", "channels")
+_OTHER_SCALES = (
+    'for one scale to a row declare options={"scale_per": ["row"]}, or give a number of channels there. With "tensor", '
+    "repeat the one scale for every row"
+)
 
 
 def _sizes(case: Case) -> dict[str, int]:
-    return {"2 * hidden": 2 * case.hidden, "groups": group_count(case)}
+    return {BOTH_HALVES: 2 * case.hidden, "groups": group_count(case)}
 
 
 def _quantised_sizes(case: Case) -> dict[str, int]:
@@ -40,7 +45,7 @@ def _shared(family: SwiGLU, differentiable: bool, **inputs: Slot) -> dict[str, A
     return {
         "family": family,
         "inputs": {
-            "x": Slot(("tokens", "2 * hidden"), differentiable),
+            "x": Slot(("tokens", BOTH_HALVES), differentiable),
             "weight": Slot(("tokens",), differentiable, keyword=True, float32=True),
             "group_counts": Slot(("groups",), keyword=True, replicated=True),
             **inputs,
@@ -48,7 +53,7 @@ def _shared(family: SwiGLU, differentiable: bool, **inputs: Slot) -> dict[str, A
         "axis_words": {
             "tokens": ("token", "tokens"),
             "hidden": _CHANNEL,
-            "2 * hidden": _CHANNEL,
+            BOTH_HALVES: _CHANNEL,
             "groups": ("group", "groups"),
             "bytes": ("byte", "bytes"),
             "blocks": ("block", "blocks"),
@@ -78,6 +83,7 @@ SWIGLU = Op(
     outputs={"y": Slot(("tokens", "hidden"), differentiable=True)},
     derived_sizes=_sizes,
     reference=swiglu,
+    conventions=OF_THE_ACTIVATION,
     mix_ups=mix_ups,
     probe=probe,
     may_hide_nan=lambda case, source, result: bool(case.clamp) and (source, result) == ("x", "dx"),
@@ -89,14 +95,20 @@ SWIGLU_QUANT = Op(
     **_shared(
         SwiGLUQuant(), differentiable=False, static_scale=Slot(("groups",), keyword=True, replicated=True, float32=True)
     ),
-    summary="its forward, quantised to block FP8, MX FP8, MX FP4 or HiFloat8",
+    summary="its forward, quantised to FP8, int8, MX FP8, MX FP4 or HiFloat8",
     outputs={
-        "y": Slot(("tokens", "bytes"), discrete=True, dtypes=_element_dtypes),
-        "y_scale": Slot(("tokens", "blocks"), discrete=True, dtypes=_scale_dtypes, required=True),
+        "y": Slot(
+            ("tokens", "bytes"),
+            discrete=True,
+            dtypes=_element_dtypes,
+            hint='for another format, declare it, as in options={"format": ["int8"]}',
+        ),
+        "y_scale": Slot(("tokens", "blocks"), discrete=True, dtypes=_scale_dtypes, required=True, hint=_OTHER_SCALES),
         "y_origin": Slot(("tokens", "hidden")),
     },
     derived_sizes=_quantised_sizes,
     reference=swiglu_quant,
+    conventions=(*OF_THE_ACTIVATION, AMAX_FLOOR),
     judge=quantisation.judge,
     mix_ups=quantisation_diagnosis.mix_ups,
     probe=quantisation_diagnosis.probe,

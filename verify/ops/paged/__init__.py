@@ -1,0 +1,1 @@
+"""The op `paged_attention`."""
