@@ -82,11 +82,12 @@ class Element:
 
 
 class _Int8(Element):
-    """Two's complement, with ties going to even."""
+    """Two's complement, with ties going to even. No value is scaled to -128."""
 
     @functools.cached_property
     def _values(self) -> Tensor:
-        return torch.arange(256, dtype=torch.uint8).view(torch.int8).double()
+        values = torch.arange(256, dtype=torch.uint8).view(torch.int8).double()
+        return values.where(values > -128, math.nan)
 
     def encode(self, x: Tensor) -> Tensor:
         return x.nan_to_num().round().clamp(-127, 127).to(torch.int8).view(torch.uint8)

@@ -15,10 +15,12 @@ from kernvet.fixtures import Space, cases, inputs
 from kernvet.fixtures.sampling import examples
 from kernvet.refs import plain
 from kernvet.refs.chunked import blocks, dense
-from kernvet.refs.quantisation import FORMATS
+from kernvet.refs.quantisation import FORMATS, format_of
 from kernvet.verify.numerics.compare import compare_values
 
-OPS = plain.__all__
+OPS = [
+    op for op in plain.__all__ if op not in ("paged_attention", "block_sparse_attention")
+]  # test_serving.py has those
 ATTENTION = ("attention", "varlen_attention")
 OUTPUTS = {
     **dict.fromkeys((*ATTENTION, "sparse_mla", "compressed_mla"), ("out", "lse")),
@@ -30,7 +32,14 @@ OUTPUTS = {
 }
 DIFFERENTIABLE = ("q", "k", "v", "kv", "cmp_kv", "w", "x", "bias", "sinks", "weight")
 SIZE_KEYWORDS = {"sparse_mla": {"value_dim": "value_dim"}, "topk": {"k": "topk"}, "indexer": {"topk": "topk"}}
-CONVENTIONS = {"causal_align": ("bottom_right", "top_left"), "lse_includes_sink": (True, False)}
+CONVENTIONS = {
+    "causal_align": ("bottom_right", "top_left"),
+    "lse_includes_sink": (True, False),
+    "clamp_after_silu": (False, True),
+    "alpha": (1.0, 1.702),
+    "up_offset": (0.0, 1.0),
+    "amax_floor": (None, 1e-10),
+}
 SIZES = {"head_dim": [3, 8], "value_dim": [2, 8], "topk": [1, 5, 20], "cmp_topk": [4], "hidden": range(1, 301)}
 
 
@@ -45,6 +54,7 @@ def calls(draw, op):
     """A case, with a value for each convention of its op."""
     conventions = {name: draw(st.sampled_from(values)) for name, values in CONVENTIONS.items() if name in keywords(op)}
     offered = dict.fromkeys(keywords(op))  # dropout too, which a plain Space leaves out
+    offered |= {"format": list(FORMATS)} if "format" in offered else {}
     align = conventions.get("causal_align", "bottom_right")
     space = Space(work=2**19, unusual=True, sizes=SIZES, options=offered, causal_align=align)
     return draw(cases(op, space)), conventions
@@ -123,7 +133,8 @@ def assert_same_choice(expected, chosen, scores):
 
 def decoded(results, arguments):
     """The chunked reference's bytes as numbers, and the number that each element was rounded from."""
-    scheme, (y, scale) = FORMATS[arguments["format"]], (results[name] for name in ("y", "y_scale"))
+    scheme = format_of(arguments["format"], scale_per=arguments["scale_per"])
+    y, scale = results["y"], results["y_scale"]
     scale = dataclasses.replace(scale, value=(scale.value - 127).exp2() if scheme.e8m0 else scale.value)
     values = scheme.element.decode(y.value.byte())
     scaled = results["unquantised"].value / scheme.per_channel(scale.value, values.shape[1])
@@ -166,6 +177,7 @@ PAIRS = [
     *itertools.product(["causal_align"], ["causal", "window", "ratio"]),
     ("lse_includes_sink", "sinks"),
     ("weighted_origin", "weight"),
+    ("clamp_after_silu", "clamp"),
     *itertools.product(["group_counts"], ["weight", "static_scale", "target_amax"]),
 ]
 
@@ -202,7 +214,8 @@ def test_the_two_forms_have_the_same_defaults(op):
     )
     name = OUTPUTS[op][-1]
     assert_equal(name, by_definition(op, arguments)[name].double(), getattr(refs, op)(**arguments)[name])
-    own = inspect.signature(getattr(plain, "attention" if op in ATTENTION else op)).parameters
+    forms = ["attention"] if op in ATTENTION else ["swiglu", op] if op == "swiglu_quant" else [op]
+    own = {name: x for form in forms for name, x in inspect.signature(getattr(plain, form)).parameters.items()}
     assert all(own[name].default == default for name, default in keywords(op).items() if name not in required)
 
 
@@ -210,7 +223,7 @@ def test_the_two_forms_have_the_same_defaults(op):
 def test_the_two_forms_round_every_bfloat16_alike(name):
     x = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).double()
     x = x[x.isfinite()]
-    rounded = plain.activation.round_to(x, name[-4:]) if "_" in name else plain.activation.round_to_hifloat8(x)
+    rounded = plain.activation.round_to(x, name[-4:]) if name != "hifloat8" else plain.activation.round_to_hifloat8(x)
     assert torch.equal(rounded, FORMATS[name].element.nearest(x))
 
 

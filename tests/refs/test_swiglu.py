@@ -176,7 +176,7 @@ def test_hifloat8_has_a_scale_for_each_group():
         (swiglu, {"clamp": -1}, "clamp=-1"),
         (swiglu, {"group_counts": torch.tensor([1.0])}, "vector of integers"),
         (swiglu, {"group_counts": torch.tensor([3, -1])}, "cannot be negative"),
-        (swiglu_quant, {"format": "int8"}, "must be one of"),
+        (swiglu_quant, {"format": "int4"}, "must be one of"),
         (swiglu_quant, {"format": "mxfp4_e2m1"}, "must be even"),
         (swiglu_quant, {"static_scale": torch.ones(1)}, "only for hifloat8"),
         (swiglu_quant, {"format": "hifloat8", "static_scale": torch.ones(2)}, "for each group"),

@@ -258,7 +258,7 @@ def _case(op: Op, fields: Fields, tensors: Tensors) -> Case:
         stored_otherwise = {size: sizes[size] for size in totals if sizes[size] > totals[size]}
     free = {axis: seen[axis] for axis in op.free_axes}
     _require_shapes(op, case, tensors, op.extents(case) | stored_otherwise | free)
-    stored_as = {name: dtype_name(x.dtype) for name, x in tensors.items() if op.slot(name).scale}
+    stored_as = {name: dtype_name(x.dtype) for name, x in tensors.items() if op.slot(name).scaled_by}
     return case.replace(dtypes={name: dtype for name, dtype in stored_as.items() if dtype in EIGHT_BITS})
 
 

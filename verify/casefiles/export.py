@@ -94,6 +94,8 @@ def _drawn(source: str, kind: str, settings: Settings) -> tuple[Declaration, Ite
     op, space = declaration.op, declaration.space(work=_WORK)
     barred = limits.get(op.name, {}).get("options", ())  # so that few of a kernel's cases are drawn in vain
     random = op.randomness and op.randomness.option
+    if source in OPS:  # few kernels could run the others
+        barred = [*barred, *(name for name, option in op.family.options.items() if option.opt_in)]
     drawn_options = {
         name: values
         for name, values in (space.options or {}).items()

@@ -32,7 +32,7 @@ class Slot:
     filler: int | None = None  # what its padding holds, instead of random values
     follows_layout: bool = False
     broadcasts: bool = False  # an input that may have length 1 along any axis
-    scale: str | None = None  # of an input that may be stored in 8 bits: the input that holds its scales
+    scaled_by: str | None = None  # of an input that may be stored in 8 bits: the input that holds its scales
     has_unused: bool = False  # an input of which a call uses only a part, as of a cache
     may_be_part_of: str | None = None  # the input of which a kernel may take it to be a view
     float32: bool = False  # whatever the case's dtype

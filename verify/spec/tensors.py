@@ -65,10 +65,10 @@ def _dtypes(op: Op, name: str, declared: Any) -> list[str]:
     usual = usual_dtypes(op).get(name, torch.float32)
     known = DTYPES if usual.is_floating_point else ("bool",) if usual == torch.bool else ("int32", "int64")
     names = [dtype_name(dtype) for dtype in listed(f"tensors[{name!r}]['dtypes']", declared)]
-    if (narrow := set(names) & set(EIGHT_BITS)) and usual.is_floating_point and not op.slot(name).scale:
+    if (narrow := set(names) & set(EIGHT_BITS)) and usual.is_floating_point and not op.slot(name).scaled_by:
         remedy = "If the kernel narrows it, declare `quantises`" if op.quantisable else f"It may be {', '.join(known)}"
         raise UsageError(f"{name} of {op.name} cannot be stored as {min(narrow)}. {remedy}")
-    known = (*known, *(EIGHT_BITS if op.slot(name).scale else ()))
+    known = (*known, *(EIGHT_BITS if op.slot(name).scaled_by else ()))
     return [x for x in dict.fromkeys(one_of(f"dtype of {name}:", x, known) for x in names) if x != "bool"]
 
 
@@ -111,8 +111,10 @@ def settled(op: Op, limits: dict[str, TensorLimits], named: Collection[str]) -> 
             raise UsageError(f"{name} is a view of {own.view_of}, so declare dtypes, contiguous and unused for that")
         if whole and whole.dtypes and not own.dtypes and not own.view_of:
             limits[name] = own = dataclasses.replace(own, dtypes=whole.dtypes)
-        if slot.scale and slot.scale not in named and name in limits and not own.view_of:
+        if slot.scaled_by and slot.scaled_by not in named and name in limits and not own.view_of:
             if "int8" in own.dtypes:
-                raise UsageError(f"{name} may be int8, so the kernel must take its scale; add a parameter {slot.scale}")
+                raise UsageError(
+                    f"{name} may be int8, so the kernel must take its scale; add a parameter {slot.scaled_by}"
+                )
             limits[name] = dataclasses.replace(own, scaled=False)
     return limits

@@ -91,7 +91,10 @@ def _loses_in_most_rows(trial: Trial, positive: list[Tensors]) -> bool:
     """With all scores negative, keys that count as 0 would crowd out candidates in every row that has both."""
     name = "w" if "w" in positive[0] else "scores"
     changes = positive[0] | {name: -positive[0][name]}
-    expected, chosen = trial.oracle.compute(**changes), trial.run_on(trial.oracle.inputs | changes)["indices"].cpu()
+    expected, chosen = (
+        trial.oracle.compute(frozenset(), **changes),
+        trial.run_on(trial.oracle.inputs | changes)["indices"].cpu(),
+    )
     is_candidate = expected["scores"].value.cpu().isfinite()
     short = (chosen != expected["empty_index"].value.cpu()).sum(-1) < (expected["indices"].value.cpu() >= 0).sum(-1)
     at_risk = is_candidate.any(-1) & ~is_candidate.all(-1)

@@ -40,8 +40,8 @@ register_attention(
     summary="attention of a batch of requests over a paged cache, which may have 8 bits",
     inputs={
         "q": Slot(("q_len", "heads", "head_dim")),
-        "k_cache": Slot((*_PAGES, "head_dim"), scale="k_scale", has_unused=True),
-        "v_cache": Slot((*_PAGES, "value_dim"), scale="v_scale", has_unused=True, may_be_part_of="k_cache"),
+        "k_cache": Slot((*_PAGES, "head_dim"), scaled_by="k_scale", has_unused=True),
+        "v_cache": Slot((*_PAGES, "value_dim"), scaled_by="v_scale", has_unused=True, may_be_part_of="k_cache"),
         "block_table": Slot(("batch", "table_width")),
         "cu_seqlens_q": Slot(("batch",), offsets_of="q_len"),
         "kv_lens": Slot(("batch",), lengths_of="kv_len"),

@@ -45,9 +45,10 @@ def probe(trial: Trial, mismatch: Mismatch) -> Hypothesis | None:
     hidden = space.nearest("hidden", case.hidden + 256 if case.hidden < 256 else case.hidden)
     larger = case.replace(tokens=space.nearest("tokens", max(16, case.tokens)), hidden=hidden)
     cause = _cause(trial.on(larger) if trial.op.family.admits(space, larger) else trial)
-    if isinstance(cause, Hypothesis):
-        return cause
-    return Hypothesis(cause) if cause else None
+    if isinstance(cause, str):
+        return Hypothesis(cause)
+    cause = cause or _cause(trial)  # a floor is measured, so a small case can show it
+    return cause if isinstance(cause, Hypothesis) else None
 
 
 def _other_floor(trial: Trial, scheme: Format, amax: Tensor) -> Hypothesis | None:
