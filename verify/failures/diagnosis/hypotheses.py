@@ -111,7 +111,7 @@ class _Test:
         (made, *others), case = mistakes(trial), trial.case
         if others or not trial.can_try_other_cases or made.convert or not made.arguments.keys() <= case.options.keys():
             return set()
-        if made.arguments.keys() & trial.op.inputs.keys():
+        if any(name in trial.op.inputs or torch.is_tensor(x) for name, x in made.arguments.items()):
             return set()
         other = case.replace(**made.arguments)
         if other == case or trial.op.family.malformed(other) or not trial.op.family.admits(trial.space, other):

@@ -62,9 +62,12 @@ def _visible(trial: Trial, batch: int, head: int) -> Tensor:
 
 def _not_its_own_values(trial: Trial, batch: int, head: int) -> str | None:
     """The control: a head whose own values are zero must give zero, or else its weights cannot be read off `out`."""
-    inputs = zero_scores(trial.oracle.inputs)
+    inputs, sharding = zero_scores(trial.oracle.inputs), trial.oracle.sharding
+    stray = "out is not zero even where all values are"
+    if sharding.padding and len(sharding.real) < sharding.offsets[-1]:
+        stray = "out is not zero where only the padding has values, as if it saw keys that do not exist"
     for others, seen in (
-        (0, "out is not zero even where all values are"),
+        (0, stray),
         (1, f"head {head} gets values that are not those of its own KV head"),
     ):
         inputs["v"].fill_(others)

@@ -51,12 +51,14 @@ def probe(trial: Trial, mismatch: Mismatch) -> Hypothesis | None:
     return cause if isinstance(cause, Hypothesis) else None
 
 
-def _other_floor(trial: Trial, scheme: Format, amax: Tensor) -> Hypothesis | None:
-    """Reads the kernel's floor off the scale that it gives to zeros. `amax` is that of the blocks that are wrong."""
+def _other_floor(trial: Trial, scheme: Format, amax: Tensor, scale: Tensor) -> Hypothesis | None:
+    """Reads the kernel's floor off the scale that it gives to zeros. It must predict the wrong blocks' `scale`."""
     inputs = trial.oracle.inputs
     results = trial.run_on(inputs | {"x": torch.zeros_like(inputs["x"])})
     floor = float(f"{scheme.decode_scale(results['y_scale'])[0, 0].item() * scheme.target:.3g}")
     if scheme.power_of_two or not floor > 0 or floor == scheme.floor or (amax >= max(floor, scheme.floor)).any():
+        return None
+    if not torch.allclose(scale.double(), amax.double().clamp(min=floor) / scheme.target, rtol=0.02, atol=0):
         return None
     return Hypothesis(f"the floor under a block's amax is {floor:g}, not {scheme.floor:g}", f"amax_floor={floor:g}")
 
@@ -75,7 +77,7 @@ def _cause(trial: Trial) -> Hypothesis | str | None:
     scale, amax = every_scale[:live], scheme.largest_of_blocks(y.abs())
     if found.output == "y":
         wrong = scheme.largest_of_blocks(wrong.repeat_interleave(1 + scheme.element.packed, -1).double()) > 0
-    if not case.static_scale and (other_floor := _other_floor(trial, scheme, amax[wrong])):
+    if not case.static_scale and (other_floor := _other_floor(trial, scheme, amax[wrong], scale[wrong])):
         return other_floor
     if scheme.floor and (amax[wrong] < scheme.floor).all() and not case.static_scale:
         if (amax[wrong] < scheme.floor / 2).any() and (scale[wrong] <= scheme.scale(amax)[wrong] * 1.001).all():
