@@ -3,6 +3,7 @@
 import pytest
 
 from kernvet.kernels import planted
+from kernvet.verify.failures import shrink
 from kernvet.verify.selftest.scorecard import score_kernel
 
 pytestmark = pytest.mark.long
@@ -15,7 +16,9 @@ def test_a_correct_kernel_passes(name):
 
 
 @pytest.mark.parametrize("name", planted.FAULTS)
-def test_a_planted_fault_is_caught_and_its_cause_named(name):
+def test_a_planted_fault_is_caught_and_its_cause_named(name, monkeypatch):
+    if planted.FAULTS[name].cause in (None, "did not return"):  # nothing below depends on a small case
+        monkeypatch.setattr(shrink, "_SECONDS", 0)
     score = score_kernel(name, seed=0, folder="saved")
     assert score.flagged, score.verdict
     assert score.cause_named or planted.FAULTS[name].cause is None, score.finding

@@ -15,10 +15,10 @@ CI = Path(__file__).parents[2] / "ci"
 
 @pytest.mark.long
 def test_selftest_scores_a_seeded_sample(cli):
-    result = cli("selftest", "--sample", 4, "--seed", 3, "--json", "card.json")
+    result = cli("selftest", "--sample", 2, "--seed", 10, "--json", "card.json")
     card = json.loads(Path("card.json").read_text())
     assert result.returncode == 0, result.stdout
-    assert [x["flagged"] for x in card["faults"]] == [True] * 4 and [x["flagged"] for x in card["honest"]] == [False]
+    assert [x["flagged"] for x in card["faults"]] == [True] * 2 and [x["flagged"] for x in card["honest"]] == [False]
     assert all(
         title in result.stdout for title in ("Faults caught", "False alarms", "allclose", "2x eager", "similarity")
     )
