@@ -15,8 +15,9 @@ from kernvet.verify import kernel
 from kernvet.verify.checks.examine import examine
 from kernvet.verify.checks.runner import Runner
 from kernvet.verify.checks.trial import Trial
+from kernvet.verify.engine.coverage import Coverage
 from kernvet.verify.engine.plan import Plan
-from kernvet.verify.engine.run import verify
+from kernvet.verify.engine.run import WORK, verify
 from kernvet.verify.numerics.compare import compare_values
 from kernvet.verify.ops.catalogue import OPS
 from kernvet.verify.ranks.executor import Executor
@@ -80,6 +81,17 @@ def test_a_fault_inside_a_narrow_where_fails():
         return swiglu(x[:9]).repeat(len(x) // 9, 1)
 
     assert run(one_block).failures[0].first_case.tokens > 9
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_narrow_where_varies_its_lengths_though_the_covering_cases_are_all_the_smallest(seed):
+    def where(c):
+        return c.q_len == c.kv_len and c.q_len % 128 == 0 and c.head_dim in (64, 128) and c.heads % 8 == 0
+
+    declaration = kernel("attention", where=where, empty_rows=False)(lambda q, k, v, *, scale, causal: q).__kernvet__
+    plan = Plan(declaration.op, declaration.space(work=WORK["cpu"]), "cpu", Settings(seed=seed))
+    plan.coverage = Coverage(declaration, plan.space, seed)
+    assert {case.causal for case in plan if case.kv_len > 128} == {False, True}
 
 
 def test_fuzz_follows_new_lines_to_a_fault_behind_three_branches():

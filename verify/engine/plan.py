@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ...fixtures import Case, Space
 from ...fixtures.sampling import examples
 from ...fixtures.search.ends import MACHINE, NO_CASE, TIME, Ends, Unreached
-from ...fixtures.search.narrow import steered
+from ...fixtures.search.narrow import steered, with_other_sizes
 from ..errors import unknown
 from ..ops.catalogue import OPS
 from ..ranks.many_ranks import ManyRanks
@@ -111,11 +111,15 @@ class Plan:
 
     def _covering(self) -> Iterator[Case]:
         """Yields as many covering cases as it takes, then drawn ones up to the usual number."""
-        drawn, left = self._drawn(), self.draws or 0
-        for case in self.coverage.cases(drawn) if self.coverage and left else ():
-            left -= 1
+        (drawn, again), count, made = itertools.tee(self._drawn()), self.draws or 0, []
+        for case in self.coverage.cases(drawn) if self.coverage and count else ():
+            made.append(case)
             yield case
-        yield from itertools.islice(drawn, max(left, 0))
+        for case in itertools.islice(drawn, max(count - len(made), 0)):
+            made.append(case)
+            yield case
+        if self.space.where:  # covering cases are as small as it allows, which may be one size for all
+            yield from with_other_sizes(self.op.family, made, itertools.islice(again, count))
 
     def _drawn(self) -> Iterator[Case]:
         rejections = 0
