@@ -37,9 +37,9 @@ class Subject:
 
     def program(self, mutation: Mutation | None, dtype: str | None = None) -> ast.Module:
         """Returns one module with the implementation, then its declaration. Only the former keeps its line numbers."""
-        parts = {self.module: mutation.applied(self.source) if mutation else ast.parse(self.source)}
-        for name in filter(None, (self.runs_on, f"declared.{self.declared_in}")):
-            parts[name] = ast.increment_lineno(ast.parse(_read(name)), len(self.source))
+        names = filter(None, (self.runs_on, self.module, f"declared.{self.declared_in}"))
+        parts = {name: ast.increment_lineno(ast.parse(_read(name)), len(self.source)) for name in names}
+        parts[self.module] = mutation.applied(self.source) if mutation else ast.parse(self.source)
         included, body = [f"{kernels.__name__}.{name}" for name in parts], []
         for name, tree in zip(included, parts.values()):
             for node in tree.body:

@@ -46,6 +46,11 @@ def test_a_seed_fixes_the_order_and_the_kinds_take_turns():
     assert len({x.kind for x in order[:5]}) == 5
 
 
+@pytest.mark.parametrize("op", SUBJECTS)
+def test_every_subject_runs_unmutated(op):
+    assert all(x.lines and x.results for x in Comparison(op, 0, {2**12: 2}, fixed=False).inputs)
+
+
 @functools.cache
 def comparison(op):
     return Comparison(op, 0, {2**16: 40}, fixed=False)
