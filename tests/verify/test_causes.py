@@ -39,6 +39,28 @@ def test_a_mix_up_that_fits_only_special_values_is_refuted_on_plain_ones(attend)
     assert cause_on(unscaled_when_quiet, case) == ""
 
 
+@pytest.mark.parametrize("only_zero", [False, True])
+def test_an_option_that_is_ignored_at_one_value_is_not_simply_called_ignored(only_zero):
+    @kernel("attention", dtypes=["float32"], backward=False)
+    def windowed(q, k, v, *, window):
+        left, right = (torch.inf if n <= 0 or not only_zero else n for n in window or (-1, -1))
+        ahead = torch.arange(k.shape[1]) - torch.arange(k.shape[1] - q.shape[1], k.shape[1])[:, None]
+        heads_first = (x.transpose(1, 2) for x in (q, k, v))
+        visible = (-left <= ahead) & (ahead <= right)
+        return torch.nn.functional.scaled_dot_product_attention(*heads_first, visible, enable_gqa=True).transpose(1, 2)
+
+    cause = cause_on(windowed, ATTENTION.make("float32", {"q_len": 8, "kv_len": 8}, {"window": (0, 0)}))
+    assert cause.endswith("window is ignored") and ("right on a usual case" in cause) == only_zero
+
+
+def test_a_result_that_is_zero_throughout_is_not_blamed_on_hidden_keys(small):
+    @kernel("attention", **small | {"backward": False})
+    def unwritten(q, k, v):
+        return q.new_zeros(*q.shape[:3], v.shape[-1])
+
+    assert "all exactly zero" in check(unwritten, device="cpu", raises=False, cases=3).failures[0].cause
+
+
 @pytest.mark.parametrize("values", [(), ("near_flat", "dominant")])
 def test_a_long_range_of_unseen_keys_is_named_to_the_key(attend, values):
     @kernel("attention", dtypes=["bfloat16"], backward=False)

@@ -24,6 +24,7 @@ Mistakes = Callable[[Trial], Sequence[MixUp]]  # a hypothesis, as the mix-ups th
 _CLEARLY_BETTER = 0.5  # the share of the true reference's distance from the results that a mix-up may leave
 _DECIDING_CASES = 24
 _CONFIRMING_CASES = 6
+_ONLY_HERE = "the kernel is right on a usual case, but the results of this one fit a mistake"
 
 
 def _terms(trial: Trial, finding: Finding) -> frozenset[str]:
@@ -122,6 +123,26 @@ class _Test:
             return {found.output for found in as_mistaken.oracle.mismatches(results, expected)}
         return set()
 
+    def is_absent_from_usual_cases(self, mistakes: Mistakes) -> bool:
+        """Whether the kernel is right where it would not be if it always made `mistakes`.
+
+        It is asked on usual sizes, also with usual values of the options that it is said to get wrong.
+        """
+        trial = self.evidence[0][0]
+        if not (usual := trial.on_usual_sizes()):
+            return False
+        family, concerned = trial.op.family, {name for made in mistakes(trial) for name in made.arguments}
+        options = {x: family.options[x].on for x in concerned & usual.case.active_options.keys()}
+        for case in dict.fromkeys((usual.case, usual.case.replace(**options))):
+            if family.malformed(case) or not family.admits(trial.space, case):
+                continue
+            with contextlib.suppress(CallFailed, Unsupported):
+                results, terms = _observed(other := trial.on(case))
+                expected = mistaken(other, terms, mistakes(other))
+                if other.is_right(results) and other.oracle.mismatches(results, expected):
+                    return True
+        return False
+
     @functools.cached_property
     def _wrong_on_usual_sizes(self) -> tuple[Trial, Tensors] | None:
         """On tiny sizes, such as two rows, a count that is one short looks like no count at all."""
@@ -202,10 +223,12 @@ def mix_up(evidence: Evidence, whole: bool = True, besides: Sequence[str] = ()) 
     most = max(map(len, explained.values()), default=0)
     if not most or not (sentence := test.best({x: y for x, y in hypotheses.items() if len(explained[x]) == most})):
         return None
+    is_special = test.is_absent_from_usual_cases(hypotheses[sentence])
     if whole:
-        return Hypothesis(sentence, table(trial)[sentence].declaration or "", mix_up=sentence)
-    if not any(smallest.results[name].dim() for name in explained[sentence]):
-        return None  # one number fits by chance
+        said = f"{_ONLY_HERE}: {sentence}" if is_special else sentence
+        return Hypothesis(said, table(trial)[sentence].declaration or "", mix_up=sentence)
+    if is_special or not any(smallest.results[name].dim() for name in explained[sentence]):
+        return None  # one number, or one special case, fits by chance
     in_backward = all(found.output in trial.op.gradients for found in smallest.mismatches)
     partial = f"{sentence} (that explains {', '.join(sorted(explained[sentence]))})"
     return Hypothesis(f"in the backward, {partial}" if in_backward else partial)

@@ -52,8 +52,8 @@ def probe(trial: Trial, mismatch: Mismatch) -> Hypothesis | None:
 
 
 def empty_row_hypothesis(mismatch: Mismatch) -> Hypothesis:
-    result = "is not 0" if mismatch.finite else "is NaN (0 / 0)"
-    return Hypothesis("a row that sees no key must give 0", "empty_rows=False", f"the output of such a row {result}")
+    result = "another value" if mismatch.finite else "NaN (0 / 0)"
+    return Hypothesis("a row that sees no key must give 0", "empty_rows=False", f"a query without keys gets {result}")
 
 
 def _visible(trial: Trial, batch: int, head: int) -> Tensor:

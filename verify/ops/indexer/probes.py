@@ -88,7 +88,7 @@ def _of_empty_slots(trial: Trial, mismatch: Mismatch, positive: list[Tensors]) -
 
 
 def _loses_in_most_rows(trial: Trial, positive: list[Tensors]) -> bool:
-    """With all scores negative, keys that count as 0 would crowd out candidates in every row that has both."""
+    """With all scores negative, keys that count as 0 would crowd out candidates in the rows with both, and no other."""
     name = "w" if "w" in positive[0] else "scores"
     changes = positive[0] | {name: -positive[0][name]}
     expected, chosen = (
@@ -98,7 +98,7 @@ def _loses_in_most_rows(trial: Trial, positive: list[Tensors]) -> bool:
     is_candidate = expected["scores"].value.cpu().isfinite()
     short = (chosen != expected["empty_index"].value.cpu()).sum(-1) < (expected["indices"].value.cpu() >= 0).sum(-1)
     at_risk = is_candidate.any(-1) & ~is_candidate.all(-1)
-    return 2 * int(short[at_risk].sum()) > int(at_risk.sum())
+    return 2 * int(short[at_risk].sum()) > int(at_risk.sum()) and not short[~at_risk].any()
 
 
 def _full_rows_are_right(trial: Trial) -> bool:

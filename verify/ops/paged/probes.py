@@ -17,7 +17,7 @@ from ...spec.op import Hypothesis
 from ...spec.slot import Tensors
 from ..attention.probes import SECONDS, difference, empty_row_hypothesis
 from ..attention.visibility import zero_scores
-from .cache import new_slots, slot_words
+from .cache import APPEND, new_slots, slot_words
 
 _CACHES = ("k_cache", "v_cache")
 
@@ -39,13 +39,16 @@ def with_values(oracle: Oracle, inputs: Tensors, values: Tensor) -> Tensors:
 
 
 def probe(trial: Trial, mismatch: Mismatch) -> Hypothesis | None:
+    if "k_new" in trial.oracle.inputs:  # a wrong append would look like wrong reads
+        for name, left in trial.open(trial.memory.zeroed).by_rank[0].wrong_updates.items():
+            return APPEND.describe(name, left, trial.oracle)
     token, head = mismatch.index[::-1] if mismatch.output == "lse" else mismatch.index[:2]
     request = _Request(trial, token, head)
     if mismatch.output == "out" and not request.visible[token - request.rows.start].any():
         return empty_row_hypothesis(mismatch)
     if seen := request.foreign_slots() or request.own_keys():
         return Hypothesis("", seen=f"in request {request.number}, {seen}")
-    return None if mismatch.finite else _reads_unused_memory(trial) or request.idle_splits()
+    return None if mismatch.finite else _reads_unused_memory(trial) or request.idle_splits(mismatch)
 
 
 class _Request:
@@ -104,12 +107,15 @@ class _Request:
         entries = torch.bincount(keys.nonzero()[:, 0] // size, minlength=length // size + 2) > 0
         return f"{sentence}; with pages of {size}, that is in {spans(entries, ('entry', 'entries'))} of its table row"
 
-    def idle_splits(self) -> Hypothesis | None:
+    def idle_splits(self, mismatch: Mismatch) -> Hypothesis | None:
         """For results that are not finite: cuts the table, and the other requests, to this one's length."""
         inputs, length = self.trial.oracle.inputs, len(self.slots)
         table = inputs["block_table"][:, : -(-length // self.trial.case.page_size)]
         cut = {"block_table": table, "kv_lens": inputs["kv_lens"].clamp(max=length)}
-        if "k_new" in inputs or not length or not self.trial.run_on(inputs | cut)["out"][self.rows].isfinite().all():
+        if "k_new" in inputs or not length:
+            return None
+        results = self.trial.run_on(inputs | cut)
+        if not (results["out"][self.rows].isfinite().all() and results[mismatch.output][mismatch.index].isfinite()):
             return None
         return Hypothesis(
             "a tile or split of the keys that lies wholly past a request's length gives NaN, as -inf minus -inf does",
