@@ -64,6 +64,7 @@ def repeating_every_result(function):
     return same
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", NAMES)
 def test_an_algorithm_is_right_on_2_3_4_and_8_ranks(name, device):

@@ -58,10 +58,11 @@ def _cut_off_and_probed(evidence: Evidence) -> Hypothesis | None:
 
 def _probed(evidence: Evidence) -> Hypothesis | None:
     """What the op's probe finds on the smallest case. Unless it finds the same cause on the first, only what it saw."""
-    if len(evidence) > 1 and all(all_zero(x) and not x.results[x.mismatches[0].output].any() for _, x in evidence):
-        return None  # a result that is zero throughout reads as if no key were seen
     by_case = (trial.op.probe(trial, finding.mismatches[0]) for trial, finding in evidence)
     found = next(by_case)
+    blank = (all_zero(x) and not x.results[x.mismatches[0].output].any() for _, x in evidence)
+    if found and not found.cause and len(evidence) > 1 and all(blank):
+        return None  # a result that is zero throughout reads as if no key were seen
     if found is None or not found.cause or all(other and other.cause == found.cause for other in by_case):
         return found
     return Hypothesis("", seen=found.seen) if found.seen else None
