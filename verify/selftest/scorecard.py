@@ -115,10 +115,10 @@ def _peer_rejections(name: str, seed: int, baselines: dict[Any, Any]) -> dict[st
         return peers.rejections(executor, baselines)
 
 
-def score_kernel(name: str, seed: int, folder: str) -> Score:
-    """Checks one kernel of the scorecard, and saves its failures in `folder`."""
+def score_kernel(name: str, seed: int, folder: str, cases: int | None = None) -> Score:
+    """Checks one kernel of the scorecard, and saves its failures in `folder`. `cases` is as `--cases`."""
     target, fault, settings = _entry(name, seed)
-    report = verify(target, replace(settings, failures_folder=folder), Observer())
+    report = verify(target, replace(settings, failures_folder=folder, cases=cases or settings.cases), Observer())
     if report.interrupted:
         raise KeyboardInterrupt
     first = _first_failure(report)

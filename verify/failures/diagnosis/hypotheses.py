@@ -123,8 +123,8 @@ class _Test:
             return {found.output for found in as_mistaken.oracle.mismatches(results, expected)}
         return set()
 
-    def is_absent_from_usual_cases(self, mistakes: Mistakes) -> bool:
-        """Whether the kernel is right where it would not be if it always made `mistakes`.
+    def is_absent_from_usual_cases(self, mistakes: Mistakes, explained: set[str]) -> bool:
+        """Whether the kernel is right where the `explained` results would not be if it always made `mistakes`.
 
         It is asked on usual sizes, also with usual values of the options that it is said to get wrong.
         """
@@ -138,8 +138,8 @@ class _Test:
                 continue
             with contextlib.suppress(CallFailed, Unsupported):
                 results, terms = _observed(other := trial.on(case))
-                expected = mistaken(other, terms, mistakes(other))
-                if other.is_right(results) and other.oracle.mismatches(results, expected):
+                unlike = other.oracle.mismatches(results, mistaken(other, terms, mistakes(other)))
+                if other.is_right(results) and any(found.output in explained for found in unlike):
                     return True
         return False
 
@@ -223,7 +223,7 @@ def mix_up(evidence: Evidence, whole: bool = True, besides: Sequence[str] = ()) 
     most = max(map(len, explained.values()), default=0)
     if not most or not (sentence := test.best({x: y for x, y in hypotheses.items() if len(explained[x]) == most})):
         return None
-    is_special = test.is_absent_from_usual_cases(hypotheses[sentence])
+    is_special = test.is_absent_from_usual_cases(hypotheses[sentence], explained[sentence])
     if whole:
         said = f"{_ONLY_HERE}: {sentence}" if is_special else sentence
         return Hypothesis(said, table(trial)[sentence].declaration or "", mix_up=sentence)
