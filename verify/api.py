@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ..fixtures import Case
 from .engine.run import verify
 from .errors import KernelFault, UsageError
 from .report.files import File, ReportFiles
@@ -28,12 +29,14 @@ def check(
     *,
     cases: int | None = None,
     seconds: float | None = None,
-    case: Iterable[str] | str | None = None,
+    case: Iterable[str | Case] | str | Case | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     compile_timeout: float | None = None,
     seed: int = 0,
     ranks: Iterable[int] | int | str | None = None,
     device: Any = None,
+    jobs: int | None = None,
+    interpret: bool = False,
     huge: bool = False,
     strict: bool = False,
     exitfirst: bool = False,
@@ -66,6 +69,8 @@ def check(
         seed=seed,
         ranks=rank_counts(ranks),
         device=None if device is None else str(device),
+        jobs=jobs,
+        interpret=interpret,
         huge=huge,
         strict=strict,
         exitfirst=exitfirst,

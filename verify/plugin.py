@@ -21,6 +21,8 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "seed": {"type": int, "help": "the same seed gives the same cases"},
     "ranks": {"help": "rank counts for context-parallel kernels, such as 2,4"},
     "device": {"help": "cpu, cuda or cuda:N"},
+    "jobs": {"type": int, "help": "cases of one kernel to run at once"},
+    "interpret": {"action": "store_true", "help": "run Triton kernels on the CPU, in Triton's interpreter"},
     "huge": {"action": "store_true", "help": "add cases past 2^31 and 2^32 elements"},
     "strict": {"action": "store_true", "help": "fail on imprecise, and on every incomplete"},
 }

@@ -5,27 +5,33 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .errors import UsageError
+
+if TYPE_CHECKING:
+    from ..fixtures import Case
 
 DEFAULT_CASES = 100  # after the fixed ones: the covering cases, then drawn ones
 _QUICK_CASES = 20
 DEFAULT_TIMEOUT = 60.0
 COMPILE_FACTOR = 5
 MOST_RANKS = 256
+INTERPRETER = {"TRITON_INTERPRET": "1"}  # the environment in which Triton interprets
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     cases: int | None = None
     seconds: float | None = None
-    case: tuple[str, ...] = ()  # names of model-sized cases, which then run alone
+    case: "tuple[str | Case, ...]" = ()  # cases, or the names of model-sized ones, which then run alone
     timeout: float = DEFAULT_TIMEOUT
     compile_timeout: float | None = None
     seed: int = 0
     ranks: tuple[int, ...] | None = None
     device: str | None = None
+    jobs: int | None = None  # by default, as many as there is room for
+    interpret: bool = False
     huge: bool = False
     strict: bool = False
     exitfirst: bool = False
@@ -44,9 +50,13 @@ class Settings:
             value = getattr(self, name)
             if not ((value is None and name != "timeout") or (isinstance(value, int | float) and 0 < value < math.inf)):
                 raise UsageError(f"{name}={value!r} must be a positive number of seconds")
-        if not all(isinstance(name, str) for name in self.case):
-            raise UsageError(f"case={self.case!r} must be names of cases; `kernvet list` shows them")
-        for name in filter(str.isdigit, self.case):
+        if not (self.jobs is None or (type(self.jobs) is int and 1 <= self.jobs <= MOST_RANKS)):
+            raise UsageError(f"jobs={self.jobs!r} must be a whole number from 1 to {MOST_RANKS}")
+        if self.interpret and (self.huge or self.device not in (None, "cpu")):
+            raise UsageError("--interpret runs small cases on the CPU, so leave out --huge and --device")
+        if not all(isinstance(x, str) or hasattr(x, "one_period") for x in self.case):  # Case would import torch
+            raise UsageError(f"case={self.case!r} must be Case objects or names of cases; `kernvet list` shows them")
+        for name in (x for x in self.case if isinstance(x, str) and x.isdigit()):
             raise UsageError(f"case={name!r} must be the name of a case; did you mean --cases {name}?")
         if self.device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", self.device):
             raise UsageError(f"device={self.device!r} must be cpu, cuda or cuda:N")
@@ -67,8 +77,8 @@ class Settings:
         return usual if self.cases is None and self.seconds is None and not self.fuzz else self.cases
 
 
-def case_names(case: Any) -> tuple[str, ...]:
-    """Reads `case`: one name, several or None."""
+def case_names(case: Any) -> "tuple[str | Case, ...]":
+    """Reads `case`: one name or `Case`, several, or None."""
     several = isinstance(case, Iterable) and not isinstance(case, str)
     return () if case is None else tuple(case) if several else (case,)
 

@@ -82,7 +82,7 @@ def _cases(targets: Sequence[Target], settings: Settings, flags: BenchFlags, dev
         models, (ranks,) = op.family.models(space), space.ranks
         for name in set(settings.case or ()) - set(models):
             raise unknown(f"case of {op.name}", name, models)
-        wanted = {name: models[name] for name in settings.case or ()}
+        wanted = {name: models[name] for name in map(str, settings.case)}
         wanted |= {f"shape-{n}": _shape(op, text, space, settings.seed) for n, text in enumerate(flags.shapes, 1)}
         for name, case in (wanted or _usual(targets, space, device)).items():
             case = case.replace(ranks=ranks) if case.ranks == 1 else case

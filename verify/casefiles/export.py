@@ -113,7 +113,7 @@ def _drawn(source: str, kind: str, settings: Settings) -> tuple[Declaration, Ite
         while case := next((x for x in itertools.islice(drawn, _MOST_REJECTIONS) if op.family.admits(space, x)), None):
             yield case
 
-    return declaration, (models[name] for name in settings.case) if settings.case else admitted()
+    return declaration, (models[str(name)] for name in settings.case) if settings.case else admitted()
 
 
 def _entries(kind: str, oracle: Oracle, number: int, drawn: bool) -> list[Any]:

@@ -1,7 +1,7 @@
 """Putting one case through the checks."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..errors import CallFailed, Unsupported
 from ..spec.declaration import Known
@@ -59,9 +59,16 @@ def examine(trial: Trial, checks: Collection[str] = CHECKS) -> Outcome:
         if finding is None:
             continue
         if not (known := declaration.known_bug(finding.case, finding.check)):
-            outcome.finding = finding
+            outcome.finding = _with_configs(finding, trial)
             break
         outcome.known.append((known, finding))
         if finding.check == "values" or finding.kind not in ("wrong", "nonfinite"):
             break  # every later check would only repeat it
     return outcome
+
+
+def _with_configs(finding: Finding, trial: Trial) -> Finding:
+    """Names the autotune configurations in the finding's case, which then keeps them as it is shrunk and replayed."""
+    if finding.case != trial.case or finding.check == "history" or not trial.configs:
+        return finding
+    return replace(finding, case=finding.case.replace(configs={**finding.case.configs, **trial.configs}))

@@ -12,6 +12,7 @@ from ..numerics.oracle import Oracle
 from ..numerics.pass_rule import PassRule
 from ..spec.slot import Tensors
 from ..worker.call import Observation, Setup, run_once
+from ..worker.compilers.events import Choice, Variant
 from ..worker.state import Packed, unpack
 from .finding import Finding, WrongValues
 from .memory_states import MemoryStates
@@ -33,15 +34,31 @@ class Trial:
         self.runner, self.case, self.thorough = runner, case, thorough
         self.declaration, self.op = runner.declaration, runner.op
         self.space = self.declaration.space([case.ranks], unusual=runner.unusual)
-        self.oracle = runner.oracle(case.one_period())
         self.memory = MemoryStates.of(self.declaration, case)
-        rerun = functools.partial(_rerun, runner, self.oracle) if runner.has_kernel and not case.period else None
-        self.pass_rule = PassRule(self.oracle, runner.precision, learns, rerun)
+        self._learns = learns
         self.opening = self.memory.poisoned[0]  # one call serves three checks, as long as all goes well
         self.repeats = 0
         self.comparable = True  # False where a skipped `values` check would have failed
         self._runs: dict[Setup, Run] = {}
         self._first: list[Packed] = []
+        self.choices: list[Choice] = []  # these two are of the first call
+        self.variants: set[Variant] = set()
+
+    @functools.cached_property
+    def oracle(self) -> Oracle:
+        return self.runner.oracle(self.case.one_period())
+
+    @functools.cached_property
+    def pass_rule(self) -> PassRule:
+        can_rerun = self.runner.has_kernel and not self.case.period
+        rerun = functools.partial(_rerun, self.runner, self.oracle) if can_rerun else None
+        return PassRule(self.oracle, self.runner.precision, self._learns, rerun)
+
+    @property
+    def configs(self) -> dict[str, str]:
+        """The configuration that each autotuner had in the first call."""
+        unfit = {(x.tuner, x.config) for x in self.choices if not x.fits}
+        return {x.tuner: x.config for x in self.choices[::-1] if (x.tuner, x.config) not in unfit}
 
     def on(self, case: Case) -> "Trial":
         """A trial of the same kernel on another case."""
@@ -75,7 +92,12 @@ class Trial:
         self.oracle.sharding.validate()
         if self._first:
             self._runs[self.opening] = self.first  # no longer the standard, so it must be judged in full
-        by_rank = self.ask(run_once, setup=setup, first=True, inspect=True)
+        try:
+            by_rank = self.ask(run_once, setup=setup, first=True, inspect=True)
+        finally:
+            heard = self.runner.executor.heard.latest
+            self.choices = [x for x in heard if isinstance(x, Choice)]
+            self.variants = {x for x in heard if isinstance(x, Variant)}
         self.opening, self._first = setup, [seen.results for seen in by_rank]
         self.first: Run = Run(self.whole(self._first), by_rank)
         self._runs[setup] = Run({}, by_rank)

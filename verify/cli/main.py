@@ -25,6 +25,8 @@ from .shared import (
     ExitFirst,
     Html,
     Huge,
+    Interpret,
+    Jobs,
     Json,
     Junit,
     Ranks,
@@ -78,6 +80,8 @@ def check(
     seed: Seed = 0,
     ranks: Ranks = None,
     device: Device = None,
+    jobs: Jobs = None,
+    interpret: Interpret = False,
     huge: Huge = False,
     strict: Strict = False,
     exitfirst: ExitFirst = False,
@@ -91,7 +95,7 @@ def check(
         raise UsageError("--case runs the cases that it names and draws none, so leave out --cases and --seconds")
     if quick := not targets and not everything:
         ranks = ranks or (None if current_world() else _QUICK_RANKS)
-    limits = {"cases": cases, "seconds": seconds, "timeout": timeout, "compile_timeout": compile_timeout}
+    limits = {"cases": cases, "seconds": seconds, "timeout": timeout, "compile_timeout": compile_timeout, "jobs": jobs}
     files = ReportFiles(json, junit, html)
     settings = prepare(
         files,
@@ -99,6 +103,7 @@ def check(
         case=case_names(case),
         seed=seed,
         device=device,
+        interpret=interpret,
         huge=huge,
         strict=strict,
         exitfirst=exitfirst,
@@ -121,6 +126,8 @@ def fuzz(
     seed: Annotated[int | None, typer.Option(help="By default a fresh one, which is printed.")] = None,
     ranks: Ranks = None,
     device: Device = None,
+    jobs: Jobs = None,
+    interpret: Interpret = False,
     huge: Huge = False,
     strict: Strict = False,
     exitfirst: ExitFirst = False,
@@ -130,11 +137,20 @@ def fuzz(
     html: Html = None,
 ) -> None:
     """Keep drawing cases, unusual ones too, until Ctrl-C or a limit. Each distinct failure is shrunk and saved."""
-    limits = {"cases": cases, "seconds": seconds, "timeout": timeout, "compile_timeout": compile_timeout}
+    limits = {"cases": cases, "seconds": seconds, "timeout": timeout, "compile_timeout": compile_timeout, "jobs": jobs}
     seed = secrets.randbelow(10**9) if seed is None else seed
     files = ReportFiles(json, junit, html)
     settings = prepare(
-        files, ranks, seed=seed, device=device, huge=huge, strict=strict, exitfirst=exitfirst, fuzz=True, **limits
+        files,
+        ranks,
+        seed=seed,
+        device=device,
+        interpret=interpret,
+        huge=huge,
+        strict=strict,
+        exitfirst=exitfirst,
+        fuzz=True,
+        **limits,
     )
     chosen = _kernels(targets)
     if len(chosen) > 1 and cases is None and seconds is None:
@@ -151,6 +167,7 @@ def replay(
     timeout: Timeout = DEFAULT_TIMEOUT,
     compile_timeout: CompileTimeout = None,
     device: Device = None,
+    interpret: Interpret = False,
     strict: Strict = False,
     verbose: Verbose = False,
     json: Json = None,
@@ -159,7 +176,7 @@ def replay(
 ) -> None:
     """Run a saved failure again, on the kernel as it is now."""
     files = ReportFiles(json, junit, html)
-    prepare(files, timeout=timeout, compile_timeout=compile_timeout, device=device)
+    prepare(files, timeout=timeout, compile_timeout=compile_timeout, device=device, interpret=interpret)
     if any(Path(path).resolve() == file.resolve() for path in files.paths.values()):
         raise UsageError(f"refusing to write a report over {file}, the failure to replay")
     from ..failures.store import load, replay_plan
@@ -168,7 +185,9 @@ def replay(
     chosen, saved_device = replay_plan(file, saved, target)
     saved = saved.for_kernel(chosen.declaration)
     limits: dict[str, Any] = {"timeout": timeout, "compile_timeout": compile_timeout, "fuzz": saved.check == "nan"}
-    settings = Settings(ranks=(saved.case.ranks,), device=device or saved_device, strict=strict, **limits)
+    settings = Settings(
+        ranks=(saved.case.ranks,), device=device or saved_device, interpret=interpret, strict=strict, **limits
+    )
     verify_and_exit([chosen], settings, files, verbose, [*saved.after, saved.case])
 
 

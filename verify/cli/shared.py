@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
@@ -12,7 +13,7 @@ from ..ranks.server import shared_server
 from ..report.exit_status import exit_status
 from ..report.files import ReportFiles
 from ..report.model import KernelReport
-from ..settings import COMPILE_FACTOR, Settings, rank_counts
+from ..settings import COMPILE_FACTOR, INTERPRETER, Settings, rank_counts
 from ..spec.discovery import Target
 
 if TYPE_CHECKING:
@@ -45,6 +46,13 @@ Ranks = Annotated[
 Device = Annotated[
     str | None, typer.Option(metavar="D", help="cpu, cuda or cuda:N. By default a GPU, if there is one.")
 ]
+Jobs = Annotated[
+    int | None,
+    typer.Option("--jobs", "-j", metavar="N", help="Cases of one kernel to run at once. By default, as many as fit."),
+]
+Interpret = Annotated[
+    bool, typer.Option("--interpret", help="Run a Triton kernel on the CPU, in Triton's interpreter.")
+]
 Huge = Annotated[bool, typer.Option("--huge", help="Add cases past 2^31 and 2^32 elements.")]
 Strict = Annotated[
     bool, typer.Option("--strict", help="Count imprecise as a failure, and every incomplete as an error.")
@@ -62,6 +70,7 @@ def prepare(files: ReportFiles, ranks: str | None = None, **flags: Any) -> Setti
     """Checks the flags and the report paths before any time is spent, and starts the workers' fork server."""
     settings = Settings(ranks=rank_counts(ranks), **flags)
     files.ensure_writable()
+    os.environ.update(INTERPRETER if settings.interpret else {})  # Triton reads it as the kernel's file is imported
     shared_server()  # it imports torch while this process does
     return settings
 

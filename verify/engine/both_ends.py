@@ -4,6 +4,7 @@ A driver and its worker take turns, so one kernel keeps only one core busy.
 """
 
 import contextlib
+import dataclasses
 import multiprocessing
 import os
 import signal
@@ -22,7 +23,7 @@ from .run import verify
 
 def has_room_for_two(targets: Sequence[Target], settings: Settings) -> bool:
     """Whether a second process has a core to itself, and competes neither for a GPU nor for gigabytes."""
-    if cores() < 2 or current_world() or settings.huge or settings.case:
+    if cores() < 2 or current_world() or settings.huge or settings.case or settings.jobs:
         return False
     return all(choose_device(target.declaration, settings.device) in (None, "cpu") for target in targets)
 
@@ -31,6 +32,7 @@ def verify_from_both_ends(
     targets: Sequence[Target], settings: Settings, observer: Observer
 ) -> Generator[KernelReport, None, None]:
     """Yields the reports in order. Of the kernels that the second process takes, `observer` sees only the end."""
+    settings = dataclasses.replace(settings, jobs=1)
     tickets, dispenser = os.pipe()  # a process reads one byte for each kernel that it takes, so the two meet exactly
     os.write(dispenser, bytes(len(targets)))
     os.close(dispenser)

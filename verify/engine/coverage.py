@@ -33,6 +33,16 @@ class Coverage:
         self._accepted: deque[Case] = deque(maxlen=_MOST_CASES)  # the latest that the kernel ran
         self._was_refused = self._is_surveyed = False
 
+    def expect(self, case: Case, is_strided: bool, count: int) -> None:
+        """Counts on a case that waits to run, or with -1 no longer does."""
+        if not case.period and self._traits.family.admits(self._traits.space, case):
+            for row in [self._traits.row(case), *([self._traits.expected_row(case)] if is_strided else [])]:
+                self._array.expect(row, count)
+
+    def are_alike(self, one: Case, other: Case) -> bool:
+        """Whether two cases cover the same."""
+        return self._traits.expected_row(one) == self._traits.expected_row(other)
+
     def add(self, trial: Trial, outcome: Outcome) -> None:
         """Counts the calls that were made of a case, unless the kernel refused it."""
         case, traits = trial.case, self._traits
@@ -51,10 +61,11 @@ class Coverage:
             self._allow(case if strided else case.replace(strides={}), row)
             self._array.cover(row)
 
-    def cases(self, drawn: Iterator[Case]) -> Iterator[Case]:
+    def cases(self, drawn: Iterator[Case]) -> Iterator[Case | None]:
         """Yields cases until every pair and enough triples are covered, each a variation of the next drawn one.
 
-        Each is chosen from what `add` has counted by then, so a call that missed its aim is made up for.
+        Each is chosen from what has been counted or is expected by then. Before it ends it yields None, to have the
+        waiting cases run: a call that missed its aim is made up for.
         """
         first = list(itertools.islice(drawn, _LOOKAHEAD))
         for case in first:
@@ -64,7 +75,9 @@ class Coverage:
         bases = itertools.chain(first, drawn)
         for _ in range(_MOST_CASES):
             if (proposal := self._array.propose(_SHARE_OF_TRIPLES)) is None:
-                return
+                yield None
+                if (proposal := self._array.propose(_SHARE_OF_TRIPLES)) is None:
+                    return
             wanted, fallback = proposal
             case = self._best_case(wanted, next(bases, None), self._example(fallback))
             self._allow(case, row := self._traits.expected_row(case))

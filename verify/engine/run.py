@@ -1,8 +1,9 @@
 """Verifying one kernel: the loop over its cases."""
 
 import contextlib
+import dataclasses
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from ...fixtures import Case
 from ..checks.catalogue import CHECKS
@@ -18,10 +19,12 @@ from ..ranks.torchrun.world import fit_ranks
 from ..report.model import KernelReport, Observer
 from ..settings import Settings
 from ..spec.discovery import Target
+from ..worker.compilers.events import Compiling
 from ..worker.device import OUT_OF_MEMORY, is_out_of_memory
+from . import interpreter
+from .backlog import Backlog, Examined
 from .coverage import Coverage
 from .devices import choose_device, why_not_here
-from .guide import Guide
 from .plan import Plan
 from .schedule import Schedule
 from .summary import Summary
@@ -35,14 +38,17 @@ def verify(target: Target, settings: Settings, observer: Observer, replayed: Seq
     """Runs the kernel's plan; or, given `replayed` cases, all checks on the last after those of the others."""
     declaration = target.declaration
     settings = fit_ranks(settings, declaration)
-    device = choose_device(declaration, settings.device)
+    device = interpreter.device_for(declaration) if settings.interpret else choose_device(declaration, settings.device)
     report = KernelReport(target.name, declaration.op.name, settings.seed, settings.strict, device, fuzz=settings.fuzz)
     report.skipped_checks = dict(declaration.skip)
     if device is None:
-        report.skipped = why_not_here(declaration, settings.device)
+        report.skipped = (settings.interpret and interpreter.why_not(declaration)) or why_not_here(
+            declaration, settings.device
+        )
     elif not declaration.space(settings.ranks).ranks:
         report.skipped = f"its declaration allows none of the rank counts {list(settings.ranks or ())}"
     else:
+        report.notes += [interpreter.NOTE] if settings.interpret else []
         with Executor(target, device, settings) as executor, _ending_if_out_of_memory(report):
             _Run(Runner(executor), report, observer).go(replayed)
     observer.finished(report)
@@ -78,11 +84,13 @@ class _Run:
     def __init__(self, runner: Runner, report: KernelReport, observer: Observer) -> None:
         self.runner, self.executor, self.report, self.observer = runner, runner.executor, report, observer
         self.declaration, self.op, self.settings = runner.declaration, runner.op, runner.executor.settings
-        work = WORK[self.executor.device.partition(":")[0]]
+        work = interpreter.WORK if self.settings.interpret else WORK[self.executor.device.partition(":")[0]]
         self.space = self.declaration.space(self.settings.ranks, unusual=self.settings.fuzz, work=work)
+        self.space = interpreter.narrowed(self.space) if self.settings.interpret else self.space
         self.failures = Failures(Shrinker(runner, self.space), report, lambda x: observer.failed(report, x))
         self.summary, self.schedule = Summary(self.failures), Schedule(runner, self.space, report.checks)
         self.history: list[Case] = []
+        self.executor.on_compiling = self._on_compiling
 
     def go(self, replayed: Sequence[Case]) -> None:
         start, plan = time.monotonic(), None
@@ -97,9 +105,9 @@ class _Run:
                 self.observer.started(self.report, plan.total)
                 try:
                     if not self._fails_as_before():
-                        self._follow(self._with_retries(plan), plan.guide)
+                        self._follow(plan)
                 finally:
-                    self.report.notes += [*plan.notes, *(plan.guide.notes() if plan.guide else ())]
+                    self.report.notes += plan.closing_notes()
         except KeyboardInterrupt:
             self.report.interrupted = True
         self.summary.conclude(plan)
@@ -112,7 +120,7 @@ class _Run:
         self.one(cases[-1], CHECKS, shrink=False)
 
     def one(self, case: Case, checks: Collection[str], shrink: bool) -> None:
-        outcome = self._examine(self._trial(case), checks)
+        outcome = self._examine(Trial(self.runner, case, learns=not self.declaration.known_bug(case, "values")), checks)
         if outcome.finding and shrink:
             self.failures.add(outcome.finding, ())
         elif outcome.finding:
@@ -144,54 +152,70 @@ class _Run:
             self.failures.add(outcome.finding, saved.after, self._if_affordable(saved.first_case))
         return outcome
 
-    def _trial(self, case: Case, thorough: bool = True) -> Trial:
-        return Trial(self.runner, case, thorough, learns=not self.declaration.known_bug(case, "values"))
-
     def _examine(self, trial: Trial, checks: Collection[str]) -> Outcome:
         outcome = examine(trial, checks)
+        self._note(trial, outcome)
+        return outcome
+
+    def _note(self, trial: Trial, outcome: Outcome) -> None:
         self.summary.add(trial, outcome)
         self.schedule.note_known_bugs(outcome)
-        return outcome
 
     def _if_affordable(self, case: Case | None) -> Case | None:
         admitted = case and self.op.family.admits(self.declaration.space(self.settings.ranks), case)
         return case if case and admitted and affordable(self.op, case) else None
 
-    def _with_retries(self, cases: Iterable[Case]) -> Iterator[Case]:
-        """Follows a case that could not tell right from wrong with the same call on ordinary values."""
-        for case in cases:
-            before = self.report.uninformative
-            yield case
-            again = case.replace(values=())
-            if self.report.uninformative > before and case.values and self.op.family.admits(self.space, again):
-                yield again
-
-    def _follow(self, cases: Iterable[Case], guide: Guide | None) -> None:
+    def _follow(self, plan: Plan) -> None:
         repeats, left_out = self.failures.repeats, 0
-        for case in cases:
-            foregone = set() if self.settings.fuzz else repeats.foregone(case)
-            if "values" in foregone:
-                if (left_out := left_out + 1) == _MOST_LEFT_OUT:
+        self.failures.shrinker = dataclasses.replace(self.failures.shrinker, is_compiled=plan.variants.is_compiled)
+        backlog = Backlog(
+            self.runner, plan, self.schedule, (lambda case: ()) if self.settings.fuzz else repeats.foregone
+        )
+        with backlog.jobs:
+            for examined in backlog:
+                if examined is None:
+                    if (left_out := left_out + 1) == _MOST_LEFT_OUT:
+                        break
+                    continue
+                uninformative, case = self.report.uninformative, examined.trial.case
+                self._count(plan, examined)
+                if self._has_failed_enough(examined.outcome):
                     break
-                continue
-            trial = self._trial(case, self.schedule.is_thorough(case))
-            outcome = self._examine(trial, [x for x in self.schedule.checks(trial) if x not in foregone])
-            if outcome.finding:
-                self.observer.advanced(self.report, "shrinking a failure")
-                self.failures.add(outcome.finding, self.history)
-            elif not outcome.refusal:
-                self.schedule.note_passed(case)
-                repeats.note_right_values(case)
-                if guide:
-                    guide.follow(trial, outcome)
-            self.history = [*self.history[-255:], case]
-            self.observer.advanced(self.report)
-            if self._has_failed_enough(outcome):
-                break
+                # A case that could not tell right from wrong is followed by the same call on ordinary values.
+                again = case.replace(values=())
+                if (
+                    self.report.uninformative > uninformative
+                    and case.values
+                    and self.op.family.admits(self.space, again)
+                ):
+                    backlog.add(again, first=True)
         if left_out:
             self.report.notes.append(
                 f"Left out {left_out} more of the cases, of a class that had failed again and again."
             )
+
+    def _count(self, plan: Plan, examined: Examined) -> None:
+        trial, outcome, case = examined.trial, examined.outcome, examined.trial.case
+        self._note(trial, outcome)
+        plan.variants.add(case.replace(configs=trial.configs), trial.variants, examined.variants)
+        plan.configs.add(case, trial.choices, passed=not (outcome.finding or outcome.refusal or outcome.known))
+        self.report.compiling.variants = len(plan.variants.used)
+        if outcome.finding:
+            self.observer.advanced(self.report, "shrinking a failure")
+            self.failures.add(outcome.finding, self.history)
+        elif not outcome.refusal:
+            self.schedule.note_passed(case)
+            self.failures.repeats.note_right_values(case)
+            if plan.guide:
+                plan.guide.follow(trial, outcome)
+        self.history = [*self.history[-255:], case]
+        self.observer.advanced(self.report)
+
+    def _on_compiling(self, event: Compiling) -> None:
+        if event.seconds is None:
+            self.observer.advanced(self.report, "compiling")
+        else:
+            self.report.compiling.add(event.seconds)
 
     def _has_failed_enough(self, outcome: Outcome) -> bool:
         """Whether to stop the run here."""

@@ -41,23 +41,26 @@ class Schedule:
     def _is_small(self, case: Case) -> bool:
         return self.runner.op.family.work(case) <= self.space.work
 
-    def is_thorough(self, case: Case) -> bool:
+    def is_thorough(self, case: Case, waiting: Iterable[Case]) -> bool:
         """Whether the case gets every check in full, as the first with each option and rank count does."""
-        is_new = not self._passed.union(*(() if self._is_small(case) else self._coming.values())) >= _features(case)
+        ahead = [*map(_features, waiting), *(() if self._is_small(case) else self._coming.values())]
+        is_new = not self._passed.union(*ahead) >= _features(case)
         return is_new and not is_many(case.ranks) and not self.runner.op.policy(case).held_alone
 
-    def checks(self, trial: Trial) -> list[str]:
-        case, executor = trial.case, self.runner.executor
+    def checks(self, trial: Trial, waiting: Iterable[str]) -> list[str]:
+        """`waiting` are the checks of the cases that are ahead of this one."""
+        case, executor, runs = trial.case, self.runner.executor, self.runs + Counter(waiting)
         self._coming.pop(case, None)
-        names = [
-            x for x in checks_in_turn(trial) if x == "values" or trial.declaration.known_bug(case, x) not in self._fatal
-        ]
+        names = self.without_fatal(case, checks_in_turn(trial))
         if is_many(case.ranks) and not executor.settings.fuzz:
-            return checks_for_many(names, self.runs)
+            return checks_for_many(names, runs)
         if trial.op.family.work(case) > 4 * self.space.work:
             spared = CHECKS.keys() - _CHEAP_ON_THE_CPU if executor.device == "cpu" else _COSTLY_ON_A_GPU
-            return [x for x in names if x not in spared or self.runs[x] < _ENOUGH_FOR_LARGE_CASES]
+            return [x for x in names if x not in spared or runs[x] < _ENOUGH_FOR_LARGE_CASES]
         return names
+
+    def without_fatal(self, case: Case, checks: Iterable[str]) -> list[str]:
+        return [x for x in checks if x == "values" or self.runner.declaration.known_bug(case, x) not in self._fatal]
 
     def note_passed(self, case: Case) -> None:
         self._passed |= _features(case)

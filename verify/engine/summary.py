@@ -87,6 +87,8 @@ class Summary:
                 report.notes.append(
                     f"A known bug no longer reproduces ({known.check} passed on {count} matching cases): {known.reason}"
                 )
+        if plan:
+            self._conclude_compiling(plan)
         self.completeness.conclude(plan)
         pointed_out = {name for shortfall in report.missing for name in shortfall.parameters}
         if left_alone := [
@@ -103,6 +105,14 @@ class Summary:
             report.skipped = f"nothing was checked: {self._why_nothing()}"
         elif not report.missing and report.cases == sum(x.count for x in report.known if x.check == "values"):
             report.notes.append("No case gave right values: every one failed in a known way.")
+
+    def _conclude_compiling(self, plan: Plan) -> None:
+        report = self.report
+        report.compiling.costliest_size, report.compiling.would_save = plan.variants.costliest_size() or (None, 0)
+        report.configs = plan.configs.counts()
+        left = {tuner: x["declared"] - x["verified"] - x["unfit"] for tuner, x in report.configs.items()}
+        if unreached := [f"{count} autotune configurations of {tuner}" for tuner, count in left.items() if count > 0]:
+            report.not_reached["configs"] = unreached
 
     def _conclude_precision(self) -> None:
         report = self.report

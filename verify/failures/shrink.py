@@ -49,6 +49,7 @@ class Shrinker:
     runner: Runner
     space: Space
     is_new: Callable[[Finding], bool] = bool  # false for a failure that is already reported, so as not to end in it
+    is_compiled: Callable[[Case], bool] = bool  # false for a case that is thought to need a new variant
 
     @property
     def op(self) -> Op:
@@ -64,7 +65,7 @@ class Shrinker:
         """The first failure, known or not, of `check`; or an unknown one of any. `fresh` starts new processes."""
         runner = runner_for(self.runner, check)
         if fresh:
-            runner.executor.restart()
+            runner.executor.restart(case)
         for earlier in after:
             examine(Trial(runner, earlier, thorough=False), [check])
         outcome = examine(Trial(runner, case), CHECKS if every_check else [check])
@@ -110,7 +111,8 @@ class Shrinker:
         if loose.runner is not self.runner and finding.mismatches and loose.same_failure(finding, finding.case):
             start = self.same_failure(finding, loose._descend(finding, fresh).case) or finding
         smallest = self.under(time_limit=limit)._descend(start, fresh)
-        if smallest is finding or fresh:
+        # A plain exception has shown in new processes already, and those cost a large framework its imports.
+        if smallest is finding or fresh or (finding.kind == "exception" and not finding.ends_workers):
             return smallest
         for attempt in range(_TRIES_FOR_A_RACE):
             if confirmed := self.same_failure(finding, smallest.case, fresh=attempt == 0):
@@ -118,13 +120,21 @@ class Shrinker:
         return finding if finding.kind == "hang" else self._descend(finding, fresh=True)
 
     def _descend(self, finding: Finding, fresh: bool) -> Finding:
-        """Takes simpler cases for as long as one fails in the same way, within a budget of time and attempts."""
-        deadline, tried, group = time.monotonic() + _SECONDS, {finding.case}, 0
-        unchanged = 0  # groups in a row that gave nothing
+        """Takes simpler cases for as long as one fails in the same way: first only those that are compiled already."""
+        deadline, tried = time.monotonic() + _SECONDS, {finding.case}
+        for is_wanted in (self.is_compiled, bool):
+            finding = self._descend_among(is_wanted, finding, fresh, deadline, tried)
+        return finding
+
+    def _descend_among(
+        self, is_wanted: Callable[[Case], bool], finding: Finding, fresh: bool, deadline: float, tried: set[Case]
+    ) -> Finding:
+        group = unchanged = 0  # groups in a row that gave nothing
         while unchanged < len(groups := list(self.op.family.simpler(self.space, finding.case))):
             for case in groups[group % len(groups)]:
                 if (
                     case in tried
+                    or not is_wanted(case)
                     or not self.op.family.admits(self.space, case)
                     or self._adds_a_trait(finding.case, case)
                 ):

@@ -9,7 +9,7 @@ from ..spec.slot import Tensors
 from . import gross
 from .compare import compare_values
 from .oracle import Oracle
-from .precision import ALL, NONE, Precision, bias, standing_out
+from .precision import ALL, NONE, Precision, bias, path_of, standing_out
 
 Rerun = Callable[[Case], tuple[Oracle, Tensors]]  # runs the kernel on a case with the same shapes and other values
 _SAME_BIAS = 0.2  # by which two fitted ratios' distances from 1 may differ
@@ -135,7 +135,7 @@ class PassRule:
         If that stays open, the case is undecided.
         """
         case = self.oracle.case
-        if (path := (str(case.dtype), *case.active_options)) in self.precision.confirmed:
+        if (path := path_of(case)) in self.precision.confirmed:
             return None
         for step, values in enumerate(self.oracle.op.moderate_values, 1):
             oracle, others = rerun(case.replace(values=values, seed=case.seed + step))

@@ -6,6 +6,7 @@ from collections import deque
 import torch
 from torch import Tensor
 
+from ...fixtures import Case
 from ...refs import ROUNDING_TERMS
 from ..spec.slot import Tensors
 from .compare import compare_values, slope, z_limit, z_scores
@@ -30,6 +31,19 @@ class Precision:
         self.confirmed: set[tuple[str, ...]] = set()  # dtypes and options under which moderate values showed it too
         self._examples: list[tuple[Oracle, Tensors]] = []  # the results that made `needed` grow
         self._clean: deque[Oracle] = deque(maxlen=6)
+
+    def copy(self) -> "Precision":
+        other = Precision()
+        other.adopt(self)
+        return other
+
+    def adopt(self, other: "Precision") -> None:
+        self.needed, self.confirmed = other.needed, set(other.confirmed)
+        self._examples, self._clean = list(other._examples), other._clean.copy()
+
+    def bearing_on(self, case: Case) -> tuple[frozenset[str], bool, int]:
+        """What the pass rule reads of this when it judges the case, unless it goes on to learn from it."""
+        return self.needed, path_of(case) in self.confirmed, len(self._examples)
 
     def passed(self, oracle: Oracle) -> None:
         """Notes a case that needed no terms. Small ones with special values are the ones that rule terms out.
@@ -73,6 +87,11 @@ class Precision:
             if term in terms and enough(terms - {term}):
                 terms -= {term}
         self.needed = terms
+
+
+def path_of(case: Case) -> tuple[str, ...]:
+    """The dtype and the options, which decide where a kernel rounds."""
+    return str(case.dtype), *case.active_options
 
 
 def _explains(terms: frozenset[str], oracle: Oracle, results: Tensors) -> bool:

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import os
+import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,9 +12,11 @@ import torch
 
 from ...fixtures import Case
 from ..errors import CallFailed, NoDevice, TorchError, Unsupported, UsageError
-from ..settings import Settings, cores
+from ..settings import INTERPRETER, Settings, cores
 from ..spec.discovery import Target
 from ..worker import torch_state
+from ..worker.compilers.events import Compiling, Event, Variant
+from ..worker.compilers.watch import Watch
 from ..worker.device import release_gpu_memory
 from ..worker.state import Worker
 from .kernel_globals import differing, globals_read
@@ -31,21 +35,33 @@ _ON_GPUS = {
 }
 
 
+class _Heard(threading.local):
+    """What the workers of one thread have told."""
+
+    def __init__(self) -> None:
+        self.latest: list[Event] = []  # during the latest request
+        self.variants: set[Variant] = set()  # since it was last emptied
+
+
 class Executor:
-    """Runs procedures on the ranks of one kernel, and starts workers as they are needed."""
+    """Runs procedures on the ranks of one kernel, and starts workers as they are needed. Each thread has its own."""
 
     def __init__(self, target: Target, device: str, settings: Settings) -> None:
         self.target, self.declaration, self.device, self.settings = target, target.declaration, device, settings
         self.notes: list[str] = []
         self.passes = 0  # forwards and backwards
         self.slowest = 0.0  # seconds of a request
-        self._pools: dict[tuple[int, bool], Pool] = {}
+        self.heard = _Heard()
+        self.on_compiling: Callable[[Compiling], None] = lambda event: None
+        self.waiting: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+        self._pools: dict[tuple[int, int, bool], Pool] = {}  # by thread, ranks and subgroup
         self._guard_fronts = True
         self._in_process: Worker | None = None
         self._shipment: Shipment | None = None
         self._import_name = target.import_name
         self._torch_state = torch_state.without(torch_state.current(), "number of threads")  # as the kernel sees it
         self._compares_globals = settings.inherit
+        self._variables = INTERPRETER if settings.interpret else {}
         if not settings.isolate:
             self._run_in_this_process("isolate=False was given")
 
@@ -57,12 +73,26 @@ class Executor:
 
     def __exit__(self, *_: object) -> None:
         torch_state.apply(self._state_before)
-        self.restart()
+        self.restart(every_job=True)
 
-    def restart(self) -> None:
-        """Ends the workers, so that the next request goes to new processes, which remember no earlier call."""
-        while self._pools:
-            self._pools.popitem()[1].close()
+    def restart(self, case: Case | None = None, every_job: bool = False) -> None:
+        """Ends this thread's workers, or only those that would run `case`. New processes remember no earlier call."""
+        for key in list(self._pools):
+            if every_job or (key == _key(case) if case else key[0] == threading.get_ident()):
+                self._pools.pop(key).close()
+
+    def has_workers(self, case: Case) -> bool:
+        """Whether the kernel runs in other processes. Where that is in doubt, it starts some to find out."""
+        if self._compares_globals or self._import_name is None:
+            self._pool(case)
+        return self._in_process is None
+
+    def hear(self, event: Event) -> None:
+        if isinstance(event, Compiling):
+            return self.on_compiling(event)
+        self.heard.latest.append(event)
+        if isinstance(event, Variant):
+            self.heard.variants.add(event)
 
     def ask(
         self,
@@ -84,10 +114,10 @@ class Executor:
             self._note(f"The run stopped because {error}.")
             raise
         except CallFailed as error:
-            if error.torch_error is not TorchError.FIXED_STORAGE or not self._guard_fronts:
+            if error.torch_error is not TorchError.FIXED_STORAGE or not self._had_guarded_fronts(case):
                 raise
             self._guard_fronts = False
-            self.notes.append("The kernel resizes its own buffers, so those have a guard band only after their end.")
+            self._note("The kernel resizes its own buffers, so those have a guard band only after their end.")
             self.restart()
             if self._in_process:
                 self._in_process.guard_fronts = False
@@ -97,8 +127,12 @@ class Executor:
             self._note(f"The kernel changed torch's {setting} and did not restore it.")
         return [reply.value for reply in replies]
 
+    def _had_guarded_fronts(self, case: Case) -> bool:
+        """Another thread may have given them up since these workers started."""
+        return (self._in_process or self._pools[_key(case)]).guard_fronts
+
     def _replies(self, request: Request, may_compile: bool, allowance: float) -> list[Reply]:
-        case = request.case
+        case, self.heard.latest = request.case, []
         if isinstance(pool := self._pool(case), Worker):
             with torch_state.applied(self._torch_state):
                 reply = perform(pool, request)
@@ -117,12 +151,15 @@ class Executor:
         return replies
 
     def _pool(self, case: Case) -> Pool | Worker:
-        key, pauses = (case.ranks, case.subgroup), list(_PAUSES)
+        key, pauses = _key(case), list(_PAUSES)
         while self._in_process is None and (key not in self._pools or self._pools[key].closed):
+            by_name = self._import_name
             try:
                 inherited = self._torch_state if self.settings.inherit else None
-                self._shipment = self._shipment or Shipment.of(self.target, self._import_name, inherited)
-                self._pools[key] = Pool(self.declaration, self._shipment, self.device, *key, self._guard_fronts)
+                self._shipment = self._shipment or Shipment.of(self.target, by_name, inherited, self._variables)
+                self._pools[key] = Pool(
+                    self.declaration, self._shipment, self.device, *key[1:], self._guard_fronts, self
+                )
                 if self.device != "cpu" and (backend := self._pools[key].backend):
                     self._note(_ON_GPUS[backend])
                 if self._compares_globals:
@@ -135,7 +172,7 @@ class Executor:
                     ) from error
                 time.sleep(pauses.pop(0))
             except Unshippable as error:
-                if self._import_name is None:
+                if by_name is None:
                     self._run_in_this_process(f"it could not be sent to a worker ({error})")
                 self._shipment = self._import_name = None
         return self._in_process or self._pools[key]
@@ -145,7 +182,7 @@ class Executor:
         if changed := differing(globals_read(self.declaration), pool.globals):
             # A value that differs between any two imports, such as a rank or a temporary folder, is no patch.
             alone = dataclasses.replace(self.declaration, partition=None, mesh=None)
-            with contextlib.closing(Pool(alone, shipment, self.device, 1, False, self._guard_fronts)) as other:
+            with contextlib.closing(Pool(alone, shipment, self.device, 1, False, self._guard_fronts, self)) as other:
                 changed = [name for name in changed if other.globals.get(name) == pool.globals[name]]
         self._compares_globals = False
         if changed:
@@ -162,6 +199,13 @@ class Executor:
     def _run_in_this_process(self, reason: str, remedy: str = _MAKE_IT_IMPORTABLE) -> None:
         if self.declaration.partition is not None:
             raise UsageError(f"{self.target.name} needs a process for each rank, but {reason}. {remedy}")
-        self.notes.append(f"Ran in the calling process, because {reason}. A crash or a hang would have ended the run.")
+        if not self._variables.items() <= os.environ.items():
+            raise UsageError(f"{self.target.name} needs a process of its own to be interpreted, but {reason}. {remedy}")
+        self._note(f"Ran in the calling process, because {reason}. A crash or a hang would have ended the run.")
         device = torch.empty(0, device=self.device).device
         self._in_process = Worker(self.declaration, device)
+        self._in_process.watch = Watch(self.hear)
+
+
+def _key(case: Case) -> tuple[int, int, bool]:
+    return threading.get_ident(), case.ranks, case.subgroup

@@ -8,14 +8,16 @@ import signal
 import sys
 import time
 import uuid
+from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 from ..errors import BrokenContract, CallFailed, NoDevice, TorchError, Unsupported
 from ..spec.declaration import Declaration
 from ..spec.discovery import BUILT_IN
 from ..spec.signature import keywords_of
 from ..stacks import places_in_dump
+from ..worker.compilers.events import Event
 from .kernel_globals import Globals
 from .requests import HARNESS, Reply, Request
 from .server import ServerLost, WorkerHandle, ask_hosts, shared_server
@@ -34,12 +36,28 @@ _MOST_STACKS = 8
 _PRELOADED = ("kernvet.verify.declare", BUILT_IN, "kernvet.kernels.planted")
 
 
+class Client(Protocol):
+    """Whoever a pool works for."""
+
+    waiting: Callable[[], contextlib.AbstractContextManager[Any]]  # surrounds each wait for the workers
+
+    def hear(self, event: Event) -> None: ...
+
+
 class Pool:
-    """The workers of one rank count. After a crash, a hang, or any exception among several ranks, it closes itself."""
+    """The workers of one rank count. It closes itself after a failure that may have left a device or a rank unsound."""
 
     def __init__(
-        self, declaration: Declaration, shipment: Shipment, device: str, ranks: int, subgroup: bool, guard_fronts: bool
+        self,
+        declaration: Declaration,
+        shipment: Shipment,
+        device: str,
+        ranks: int,
+        subgroup: bool,
+        guard_fronts: bool,
+        client: Client,
     ) -> None:
+        self._client, self.guard_fronts = client, guard_fronts
         if world := current_world():
             world.require(ranks)
         self._file = None if world else os.path.join(shared_server().folder, uuid.uuid4().hex)
@@ -143,9 +161,15 @@ class Pool:
             raise Unsupported(refusals[0])
         else:
             return [replies[rank] for rank in range(len(workers))]
-        if len(workers) > 1 or not replies or failure.context_lost:
+        if not self._is_sound(workers, replies, failure):
             self.close()
         raise failure
+
+    def _is_sound(self, workers: list[WorkerHandle], replies: dict[int, Reply], failure: CallFailed) -> bool:
+        """Whether every rank has answered, with its device usable and nothing on its way to another."""
+        if len(replies) < len(workers) or failure.kind == "hang":
+            return False
+        return not any(x.in_flight or (x.failure and x.failure.context_lost) for x in replies.values())
 
     def _await(self, workers: list[WorkerHandle], timeout: float) -> tuple[dict[int, Reply], bool]:
         """The replies that came in time, and whether it is proved that the others never will."""
@@ -153,13 +177,18 @@ class Pool:
         replies: dict[int, Reply] = {}
         deadline, before, still = time.monotonic() + timeout, None, 0
         while pending:
-            ready = cast(list[Connection], wait(list(pending), _POLL * (1 + len(workers) // 32)))
-            for line in ready:
-                rank = pending.pop(line)
+            with self._client.waiting():
+                ready = wait(list(pending), _POLL * (1 + len(workers) // 32))
+            ready = ready or wait(list(pending), 0)  # other jobs may have taken a long turn since
+            for line in cast(list[Connection], ready):
                 try:
-                    reply = replies[rank] = receive(line)
+                    reply = receive(line)
                 except (EOFError, OSError):
-                    raise self._crash(workers, replies, rank) from None
+                    raise self._crash(workers, replies, pending[line]) from None
+                if not isinstance(reply, Reply):
+                    self._client.hear(reply)
+                    continue
+                replies[pending.pop(line)] = reply
                 if reply.failure:
                     grace = _GRACE_FOR_A_DEATH if _lost_a_peer(reply.failure) else _GRACE
                     deadline = min(deadline, time.monotonic() + grace)

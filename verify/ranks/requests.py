@@ -25,7 +25,7 @@ class Conditions:
     """How a request is run."""
 
     hold_back: bool = True  # the results of asynchronous operations, until wait()
-    timing: bool = False  # collectives are neither held back nor delayed
+    timing: bool = False  # collectives are neither held back nor delayed, and autotuners choose by themselves
     time_limit: float | None = None  # instead of the run's, as while a hang is shrunk
     given: Given | None = None
     advice: str = ""  # keywords that are added to the declaration, to try them
@@ -55,6 +55,7 @@ class Reply:
     passes: int = 0  # forwards and backwards
     snapshot: Snapshot | None = None  # what it asked of the other ranks
     changed_settings: Collection[str] = ()  # of torch's, by the kernel so far
+    in_flight: bool = False  # it may have left a collective or a message unfinished
 
 
 def perform(worker: Worker, request: Request) -> Reply:
@@ -62,7 +63,8 @@ def perform(worker: Worker, request: Request) -> Reply:
     try:
         worker.follow(request.conditions.advice)
         worker.begin(request.conditions.given)
-        value = request.procedure(worker, request.case, **request.arguments)
+        with worker.watch.request(request.case, chooses=not request.conditions.timing):
+            value = request.procedure(worker, request.case, **request.arguments)
         return Reply(value, passes=worker.passes, changed_settings=sorted(worker.changed_settings))
     except Unsupported as refusal:
         return Reply(refusal=str(refusal) or "no reason given")

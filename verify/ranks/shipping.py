@@ -46,7 +46,11 @@ class Shipment:
 
     @classmethod
     def of(
-        cls, target: Target, by_name: tuple[str, str] | None, inherited: torch_state.State | None = None
+        cls,
+        target: Target,
+        by_name: tuple[str, str] | None,
+        inherited: torch_state.State | None,
+        variables: Mapping[str, str],
     ) -> "Shipment":
         """Packs the kernel with this process's state. Raises `Unshippable` if it has no name and cannot be pickled."""
         try:
@@ -58,7 +62,15 @@ class Shipment:
         at_launch = world.environment if (world := current_world()) else None
         last_line = running_line(by_name[0]) if by_name else None
         return cls(
-            by_name, by_value, local, list(sys.path), os.getcwd(), dict(os.environ), at_launch, last_line, inherited
+            by_name,
+            by_value,
+            local,
+            list(sys.path),
+            os.getcwd(),
+            {**os.environ, **variables},
+            at_launch,
+            last_line,
+            inherited,
         )
 
     def apply_environment(self) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import faulthandler
 import fcntl
+import functools
 import os
 import signal
 import sys
@@ -17,6 +18,7 @@ import torch.fx.experimental.symbolic_shapes  # autograd imports it on first use
 from ...fixtures import Case
 from ..errors import CallFailed, NoDevice
 from ..settings import cores
+from ..worker.compilers.watch import Watch
 from ..worker.device import release_gpu_memory
 from ..worker.state import Worker
 from ..worker.torch_errors import recognise
@@ -52,6 +54,7 @@ def main(connection: Connection, journal: Journal, stacks: int) -> None:
     send(connection, Reply((tracer and tracer.backend, read)))
     while worker is None:
         signal.pause()
+    worker.watch = Watch(functools.partial(send, connection), None if job.launch else os.path.dirname(job.rendezvous))
     while True:
         request = receive(connection)
         torch.set_num_threads(request.threads)
@@ -64,7 +67,10 @@ def main(connection: Connection, journal: Journal, stacks: int) -> None:
         sys.stdout.flush()
         if not (reply.failure and reply.failure.context_lost):
             release_gpu_memory()
-        send(connection, dataclasses.replace(reply, snapshot=journal.snapshot()))
+        send(
+            connection,
+            dataclasses.replace(reply, snapshot=journal.snapshot(), in_flight=bool(tracer and tracer.in_flight)),
+        )
         del reply
 
 

@@ -1,5 +1,6 @@
 """What a run found, as objects and as JSON, and the observer that is told of it. Importing this needs no torch."""
 
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -144,6 +145,29 @@ class Combinations:
 
 
 @dataclass
+class Compilation:
+    """What Triton, TileLang and `torch.compile` cost in one run."""
+
+    variants: int = 0  # that the planned cases used
+    seconds: float = 0.0  # of the run, during which some worker was compiling or loading
+    worker_seconds: float = 0.0  # the sum over the workers
+    costliest_size: str | None = None
+    would_save: int = 0  # variants, if that size had one value
+    spans: list[tuple[float, float]] = field(default_factory=list, repr=False)  # that make up `seconds`, in order
+
+    def add(self, seconds: float) -> None:
+        """Counts a compile that has just ended."""
+        start, end = (now := time.monotonic()) - seconds, now
+        while self.spans and self.spans[-1][1] >= start:
+            start = min(start, self.spans.pop()[0])
+        self.spans.append((start, end))
+        self.seconds, self.worker_seconds = sum(b - a for a, b in self.spans), self.worker_seconds + seconds
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: round(x, 3) if type(x) is float else x for name, x in vars(self).items() if name != "spans"}
+
+
+@dataclass
 class KernelReport:
     """What verifying one kernel found. `cases` counts those that were judged and could have failed."""
 
@@ -180,6 +204,8 @@ class KernelReport:
     missing: list[Shortfall] = field(default_factory=list)  # why it is incomplete
     # Phrases for the report's one line, by kind: options, options_off, dtypes, sizes, results, checks, or any other.
     not_reached: dict[str, list[str]] = field(default_factory=dict)
+    compiling: Compilation = field(default_factory=Compilation)
+    configs: dict[str, dict[str, int]] = field(default_factory=dict)  # by autotuner: declared, verified and unfit
 
     @property
     def verdict(self) -> str:
@@ -229,6 +255,7 @@ class KernelReport:
             "sizes": {name: _by_number(values) for name, values in self.sizes.items()},
             "workload": self.workload and self.workload.to_json(),
             "combinations": self.combinations and dict(vars(self.combinations)),
+            "compiling": self.compiling.to_json(),
             "imprecision": self.imprecision and self.imprecision.to_json(),
             "failures": [failure.to_json() for failure in self.failures],
             "known": [failure.to_json() for failure in self.known],

@@ -103,8 +103,7 @@ class _ProgressLine:
         parts = [f"case {self.done} of {self.total}" if in_total else f"case {self.done}"]
         if report.failed_cases:
             parts.append(f"{report.failed_cases} failed")
-        if doing:
-            parts.append(doing)
+        parts += filter(None, [wording.compiling_so_far(report), doing])
         status = f"{report.name}: {', '.join(parts)}"
         if self.errors.is_terminal:
             self.bar.update(self.task, completed=self.done, description=status)

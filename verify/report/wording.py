@@ -26,6 +26,7 @@ VERDICTS = {
 _SAVED_OUTCOMES = {"fails": "still fails", "passes": "now passes", "refused": "is now refused"}
 _DECLARE = "If that is intended, declare"
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+_LONG_COMPILING = 10  # seconds, from which the short form says how to save some
 _SHORT_REASON = 100  # characters
 _MOST_REFUSALS, _MOST_EARLIER_CASES, _MOST_PAIRS = 5, 3, 5
 
@@ -113,9 +114,26 @@ def _extent(report: KernelReport) -> str:
     if report.combinations and not report.failures:
         parts.append(_shares(report.combinations))
     parts.append(f"{report.seconds:.0f} s")
+    if compiling := compiling_so_far(report):
+        parts[-1] += f" with {compiling}"
     if report.interrupted and not report.fuzz:
         parts.append("interrupted")
     return ", ".join(parts)
+
+
+def compiling_so_far(report: KernelReport) -> str:
+    """Returns "9 s of compiling 40 variants", or nothing if no compiler has been seen."""
+    x = report.compiling
+    return f"{x.seconds:.0f} s of compiling {counted(x.variants, 'variant')}" if x.variants else ""
+
+
+def _savings(report: KernelReport) -> list[str]:
+    x = report.compiling
+    return (
+        [f"With one {x.costliest_size} in `sizes` it would need about {x.would_save} fewer variants"]
+        if x.would_save
+        else []
+    )
 
 
 def _under_verdict(report: KernelReport) -> list[str]:
@@ -124,7 +142,8 @@ def _under_verdict(report: KernelReport) -> list[str]:
         example = report.imprecision
         advice = [("Cause", example.cause), (_DECLARE, example.declaration)] if example else []
         lines += map(printable, _labelled(advice or [("Cause", _needed_rounds(report))]))
-    if sentences := [*qualifiers(report), *not_reached(report)]:
+    savings = _savings(report) if report.compiling.seconds > _LONG_COMPILING else []
+    if sentences := [*qualifiers(report), *not_reached(report), *savings]:
         lines.append(f"  {_one_line('. '.join(sentences))}.")
     return lines
 
@@ -221,6 +240,15 @@ def extra_work(report: KernelReport) -> list[str]:
             f"The calls covered {_shares(x)} of their traits ({x.pairs} of {x.possible_pairs}, and {x.triples} of "
             f"{x.possible_triples}): {', '.join(x.traits)}."
         )
+    if (spent := report.compiling).variants:
+        lines.append(
+            f"Compiling {counted(spent.variants, 'variant')} took {spent.worker_seconds:.0f} s of the workers' time "
+            f"and {spent.seconds:.0f} s of the run; {max(0, report.seconds - spent.seconds):.0f} s were only checking."
+        )
+        lines += [f"{sentence}." for sentence in _savings(report)]
+    for tuner, counts in report.configs.items():
+        unfit = f"; {counts['unfit']} did not compile" if counts["unfit"] else ""
+        lines.append(f"{counts['verified']} of {counts['declared']} autotune configurations of {tuner} ran{unfit}.")
     if report.repeats:
         lines.append(f"{report.repeats} repeats were compared bit for bit, up to {report.most_repeats} of one case.")
     if report.saved:

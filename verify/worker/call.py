@@ -98,6 +98,7 @@ class Call:
         self.positional, self.keywords = conventions.arguments(self.declaration, self.case, self.tensors)
         self.keywords |= {**self.requested, **self.case.params, "empty": self.memory.empty, **self.worker.distributed}
         keywords = {name: self.keywords[name] for name in self.declaration.parameters.named}
+        self.worker.watch.begin_forward()
         with (
             self._seeded(),
             torch.set_grad_enabled(self.uses_autograd),

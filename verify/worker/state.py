@@ -21,6 +21,8 @@ from ..spec.recent import Recent
 from ..spec.signature import keywords_of
 from ..spec.slot import Tensors
 from . import conventions, torch_state
+from .compilers import of_tilelang, of_torch, of_triton  # noqa: F401  each registers its hooks
+from .compilers.watch import Watch
 
 Packed = dict[str, Tensor | None]  # None stands for the bits that the case's first call gave
 
@@ -48,6 +50,7 @@ class Worker:
     ) -> None:
         self.declaration, self.device, self.rank, self.guard_fronts = declaration, device, rank, guard_fronts
         self.distributed = distributed or {}
+        self.watch = Watch()
         self.passes = 0
         self.changed_settings: set[str] = set()  # of torch's, by a pass of the kernel
         self.accumulates = False  # gradients go through .grad, as reentrant checkpoints demand

@@ -35,6 +35,7 @@ class Tracer:
         self.unwaited: defaultdict[int, list[tuple[Tensor, Any]]] = defaultdict(list)  # of functional collectives
         self._recorder = Recorder(group, mesh, tagged=self.backend == "gloo")
         self._to_self: defaultdict[tuple[str, int], deque[Tensor]] = defaultdict(deque)  # by group and tag
+        self._issued: set[object] = set()  # a token for each unfinished operation
         self._all_to_all_single = dist.ProcessGroup.alltoall_base
         for kind, methods in METHODS.items():
             for method in methods:
@@ -49,7 +50,14 @@ class Tracer:
         """
         self._holds_back, self._delays = hold_back and not timing, not hold_back and not timing
         self.unwaited.clear()
+        self._to_self.clear()
+        self._issued.clear()
         self._recorder.reset()
+
+    @property
+    def in_flight(self) -> bool:
+        """Whether an operation of this request has not been seen to finish. Under NCCL none is."""
+        return bool(self._issued)
 
     def _wrap(self, kind: str, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
@@ -59,6 +67,7 @@ class Tracer:
                 queue = self._to_self[group.group_name, arguments[2]]
                 return _SelfMessage(queue, arguments[0][0], sending=kind == "send")
             index = self.journal.append(self._recorder.entry(kind, group, arguments))
+            self._issued.add(token := object())
             if self.backend != "gloo":
                 return original(group, *args, **kwargs)
             asynchronous = kind in ("recv", ANY_SOURCE) or any(getattr(x, "asyncOp", False) for x in arguments)
@@ -69,7 +78,7 @@ class Tracer:
                 work = original(group, *args, **kwargs)
             if self._delays and (asynchronous or kind == "send"):
                 time.sleep(_DELAY_SECONDS)  # so that the transfer ends before the kernel reads its buffer
-            return _HeldWork(work, deliveries, self.journal, index)
+            return _HeldWork(work, deliveries, self.journal, index, functools.partial(self._issued.discard, token))
 
         return issue
 
@@ -126,9 +135,11 @@ def _poison(targets: list[Tensor], inputs: list[Tensor]) -> None:
 class _HeldWork(dist.Work):
     """Wraps gloo's work: `wait()` is noted in the journal, and then copies the results into the kernel's buffers."""
 
-    def __init__(self, work: Any, deliveries: Deliveries, journal: Journal, index: int) -> None:
+    def __init__(
+        self, work: Any, deliveries: Deliveries, journal: Journal, index: int, finished: Callable[[], None]
+    ) -> None:
         super().__init__()
-        self._work, self._deliveries, self._journal = work, deliveries, journal
+        self._work, self._deliveries, self._journal, self._finished = work, deliveries, journal, finished
         self._request, self._index, self._done = journal.request, index, False
 
     def wait(self, *args: Any, **kwargs: Any) -> bool:
@@ -161,6 +172,7 @@ class _HeldWork(dist.Work):
         for target, arrived in () if self._done else self._deliveries:
             target.data.copy_(arrived)  # through .data, since a real collective does not bump the version either
         self._done = True
+        self._finished()
 
 
 class _SelfMessage(dist.Work):

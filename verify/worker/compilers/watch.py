@@ -1,0 +1,141 @@
+"""The state behind the hooks of one worker. Outside a request the hooks do nothing."""
+
+import contextlib
+import dataclasses
+import fcntl
+import hashlib
+import os
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, ClassVar, TypeVar
+
+import wrapt
+
+from ....fixtures import Case
+from .events import Choice, Compiling, Event
+
+T = TypeVar("T")
+
+
+class ChoicesSeen(BaseException):
+    """Ends a call that was made only to see its autotuners' choices. No `except Exception` of a kernel's stops it."""
+
+
+class Watch:
+    """`locks` is a folder that all workers of the machine share."""
+
+    active: ClassVar["Watch | None"] = None  # not per thread: a GPU's backward runs in a thread of its own
+
+    def __init__(self, notify: Callable[[Event], None] = lambda event: None, locks: str | None = None) -> None:
+        self._notify, self._locks, self._sending = notify, locks, threading.Lock()
+        self._failed: dict[str, Exception] = {}
+        self._told: set[Event] = set()
+        self._is_compiling = False
+        self._case: Case | None = None
+        self.chooses = False  # False while a kernel is timed, which needs its autotuners' real choice
+        self.choices: list[Choice] = []  # since the latest forward began
+        self.tuned: dict[Any, dict[Any, Any]] = {}  # by autotuner, in place of its own cache
+        self.keeps_choices = False  # from one forward to the next, as the autotuners themselves do
+        self.pinned: Mapping[str, str] = {}
+        self.awaited: Collection[str] = ()  # the call ends when these autotuners have been reached
+
+    @contextlib.contextmanager
+    def request(self, case: Case, chooses: bool) -> Iterator[None]:
+        self._case, self.chooses, self.pinned, self.keeps_choices, self.awaited = case, chooses, case.configs, False, ()
+        self._told.clear()
+        before, Watch.active = Watch.active, self
+        try:
+            yield
+        finally:
+            Watch.active = before
+
+    def begin_forward(self) -> None:
+        self.choices = []
+        if not self.keeps_choices:
+            self.tuned.clear()
+
+    def tell(self, event: Event) -> None:
+        """Tells the driver, once in a request."""
+        if event not in self._told:
+            self._told.add(event)
+            self._send(event)
+
+    def _send(self, event: Event) -> None:
+        with self._sending:
+            self._notify(event)
+
+    @contextlib.contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Times a compiler, unless another has called it."""
+        if self._is_compiling:
+            yield
+            return
+        self._is_compiling, start = True, time.monotonic()
+        self._send(Compiling())
+        try:
+            yield
+        finally:
+            self._is_compiling = False
+            self._send(Compiling(time.monotonic() - start))
+
+    def compile(self, identity: str, run: Callable[[], T], lasting: type[Exception] = Exception) -> T:
+        """Returns `run()`, or raises the `lasting` error that it raised before for this identity.
+
+        Workers that need the same identity take turns, so that all but the first find it in the compiler's cache.
+        """
+        name = hashlib.sha256(identity.encode()).hexdigest()
+        if name in self._failed:
+            raise self._failed[name]
+        with self.compiling(), open(os.path.join(self._locks, name) if self._locks else os.devnull, "a") as lock:
+            if self._locks:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            try:
+                return run()
+            except lasting as error:
+                self._failed[name] = error
+                raise
+
+    def candidates(
+        self, tuner: str, key: object, offered: Collection[str], declared: int, prunes: bool
+    ) -> Iterator[str]:
+        """Yields the configuration to use, and another each time that one does not compile.
+
+        First comes the case's own, or the one that the call has used already, or the one that the seed chooses.
+        """
+        names = list(offered)
+        used = next((x.config for x in self.choices if x.tuner == tuner), None)
+        first = next((x for x in (self.pinned.get(tuner), used) if x in offered), None)
+        start = names.index(first) if first else (self._case.seed if self._case else 0) % len(names)
+        for config in names[start:] + names[:start]:
+            self.choices.append(choice := Choice(tuner, str(key), config, tuple(names), declared, prunes))
+            if self.awaited and {x.tuner for x in self.choices}.issuperset(self.awaited):
+                raise ChoicesSeen
+            self.tell(choice)
+            yield config
+            self.choices.remove(choice)
+            self.tell(dataclasses.replace(choice, fits=False))
+
+
+def hook(module: str, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Has `function(watch, original, instance, args, kwargs)` stand in for a callable of `module` during requests.
+
+    That takes effect when the module is imported, which may be in the middle of a kernel's first call.
+    """
+
+    def register(function: Callable[..., Any]) -> None:
+        def wrapper(original: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
+            watch = Watch.active
+            return function(watch, original, instance, args, kwargs) if watch else original(*args, **kwargs)
+
+        def patch(imported: Any) -> None:
+            with contextlib.suppress(AttributeError):  # a release without it is verified all the same, unwatched
+                wrapt.wrap_function_wrapper(imported, name, wrapper)
+
+        wrapt.register_post_import_hook(patch, module)
+
+    return register
+
+
+def config_name(values: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in values.items())
