@@ -108,7 +108,7 @@ def covering_cases(function, seed):
     declaration = Target.of(function).declaration
     plan = Plan(declaration.op, declaration.space(work=2**24), "cpu", Settings(seed=seed))
     coverage, cases = Coverage(declaration, plan.space, seed), []
-    for case in coverage.cases(plan._drawn()):
+    for case in filter(None, coverage.cases(plan._drawn())):
         assert declaration.op.family.admits(plan.space, case) and not declaration.op.family.malformed(case)
         coverage._array.cover(coverage._traits.expected_row(case))
         cases.append(case)

@@ -22,7 +22,7 @@ ANY_ATTENTION = kernel("attention")(lambda q, k, v, *, scale, causal: None).__ke
 
 def planned(declaration=ANY_ATTENTION, **flags):
     plan = Plan(declaration.op, declaration.space(work=2**24), "cpu", Settings(**flags))
-    return plan, list(plan)
+    return plan, [*filter(None, plan)]
 
 
 @pytest.fixture(scope="module")

@@ -91,7 +91,7 @@ def test_a_narrow_where_varies_its_lengths_though_the_covering_cases_are_all_the
     declaration = kernel("attention", where=where, empty_rows=False)(lambda q, k, v, *, scale, causal: q).__kernvet__
     plan = Plan(declaration.op, declaration.space(work=WORK["cpu"]), "cpu", Settings(seed=seed))
     plan.coverage = Coverage(declaration, plan.space, seed)
-    assert {case.causal for case in plan if case.kv_len > 128} == {False, True}
+    assert {case.causal for case in filter(None, plan) if case.kv_len > 128} == {False, True}
 
 
 def test_fuzz_follows_new_lines_to_a_fault_behind_three_branches():

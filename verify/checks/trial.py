@@ -51,7 +51,7 @@ class Trial:
     @functools.cached_property
     def pass_rule(self) -> PassRule:
         can_rerun = self.runner.has_kernel and not self.case.period
-        rerun = functools.partial(_rerun, self.runner, self.oracle) if can_rerun else None
+        rerun = functools.partial(_rerun, self.runner, self.oracle, self.configs) if can_rerun else None
         return PassRule(self.oracle, self.runner.precision, self._learns, rerun)
 
     @property
@@ -67,7 +67,8 @@ class Trial:
     def siblings(self) -> list[Case]:
         """The case's siblings that the kernel must get right."""
         family, known = self.op.family, self.declaration.known
-        admitted = (other for other in family.siblings(self.space, self.case) if family.admits(self.space, other))
+        case = self.case.replace(configs=self.configs or self.case.configs)
+        admitted = (other for other in family.siblings(self.space, case) if family.admits(self.space, other))
         return [other for other in admitted if not any(bug.applies(other) for bug in known)]
 
     @property
@@ -81,7 +82,8 @@ class Trial:
             return None
         recipe = Recipe({"ranks": self.case.ranks, **sizes}, self.case.active_options)
         case = self.op.family.fit(dataclasses.replace(self.space, dtypes=[self.case.dtype]), recipe, 0)
-        return self.on(case) if case and self.op.policy(case).affords_more_references else None
+        is_cheap = case and self.op.policy(case).affords_more_references
+        return self.on(case.replace(configs=self.case.configs)) if case and is_cheap else None
 
     def ask(self, procedure: Callable[..., Any], **arguments: Any) -> list[Any]:
         """What `procedure(worker, case, **arguments)` returns on each rank. Raises `CallFailed` or `Unsupported`."""
@@ -139,6 +141,7 @@ class Trial:
         return Finding.of_wrong_values(check, self.case, wrong, results=results, **{"cause": found.cause} | details)
 
 
-def _rerun(runner: Runner, own: Oracle, case: Case) -> tuple[Oracle, Tensors]:
+def _rerun(runner: Runner, own: Oracle, configs: dict[str, str], case: Case) -> tuple[Oracle, Tensors]:
+    case = case.replace(configs=configs or case.configs)  # or another seed would choose others
     oracle = runner.oracle(case)
     return oracle, runner.results_on(case, own.sharding, oracle.inputs)

@@ -86,7 +86,6 @@ class _Run:
         self.declaration, self.op, self.settings = runner.declaration, runner.op, runner.executor.settings
         work = interpreter.WORK if self.settings.interpret else WORK[self.executor.device.partition(":")[0]]
         self.space = self.declaration.space(self.settings.ranks, unusual=self.settings.fuzz, work=work)
-        self.space = interpreter.narrowed(self.space) if self.settings.interpret else self.space
         self.failures = Failures(Shrinker(runner, self.space), report, lambda x: observer.failed(report, x))
         self.summary, self.schedule = Summary(self.failures), Schedule(runner, self.space, report.checks)
         self.history: list[Case] = []

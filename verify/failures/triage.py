@@ -16,6 +16,7 @@ from ..report.model import Failure, KernelReport
 from ..spec.slot import Tensors
 from ..worker.device import is_out_of_memory
 from .advice import caution, with_tried_advice
+from .diagnosis.configs import with_config_that_passes
 from .diagnosis.diagnose import diagnose
 from .diagnosis.patterns import needs, patterns
 from .repeats import Group, Repeats
@@ -166,7 +167,7 @@ class Failures:
         smallest = shrinker.shrink(again.finding)
         original = (larger and self.shrinker.same_failure(again.finding, larger)) or again.finding
         smallest = diagnose(self.shrinker, smallest, original, self.repeats.mix_ups)
-        smallest = with_tried_advice(self.shrinker, smallest, original.case)
+        smallest = with_config_that_passes(self.shrinker, with_tried_advice(self.shrinker, smallest, original.case))
         found = patterns(self.shrinker, [smallest, original])
         shrunk = not smallest.case.period
         failure = self.describe(smallest, shrunk, patterns=found, first_case=original.case, seconds=seconds)

@@ -47,7 +47,8 @@ class Executor:
     """Runs procedures on the ranks of one kernel, and starts workers as they are needed. Each thread has its own."""
 
     def __init__(self, target: Target, device: str, settings: Settings) -> None:
-        self.target, self.declaration, self.device, self.settings = target, target.declaration, device, settings
+        self.target, self.device, self.settings = target, device, settings
+        self.declaration = target.declaration.interpreted() if settings.interpret else target.declaration
         self.notes: list[str] = []
         self.passes = 0  # forwards and backwards
         self.slowest = 0.0  # seconds of a request

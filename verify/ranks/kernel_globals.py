@@ -123,4 +123,5 @@ def _describe(value: Any) -> str:
     if _is(value, types.FunctionType) and _is_own(value.__globals__):
         return value.__code__.co_qualname
     is_named = _is(value, types.FunctionType | types.BuiltinFunctionType | type)
-    return str(value.__name__ if is_named else type(value).__name__)
+    name = str(value.__name__ if is_named else type(value).__name__)
+    return "JITFunction" if name == "InterpretedFunction" else name  # with --interpret, only the workers interpret

@@ -1,6 +1,8 @@
 """Printing to the terminal: colours, progress and the table. What users wrote is always text, never markup."""
 
+import io
 import os
+import sys
 import time
 from collections.abc import Sequence
 
@@ -28,6 +30,8 @@ class _Console(Console):
 
 def console(stderr: bool = False) -> Console:
     """Returns a console that prints text as it is, and is at least 120 columns wide in a pipe or a log."""
+    if isinstance(stream := sys.stderr if stderr else sys.stdout, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")  # an ASCII locale must not end a run over a name
     made = _Console(stderr=stderr, highlight=False, markup=False, emoji=False)
     if not made.is_terminal:
         made.width = max(made.width, 120)

@@ -3,7 +3,7 @@
 import importlib.util
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ... import refs
@@ -131,6 +131,10 @@ class Declaration:
             **drawing,
         )
         return self.op.family.narrowed(space)
+
+    def interpreted(self) -> "Declaration":
+        """What is left for Triton's interpreter, which takes bfloat16's bits for integers in its arithmetic."""
+        return replace(self, dtypes=[x for x in self.dtypes if x != "bfloat16"])
 
     def known_bug(self, case: Case, check: str) -> Known | None:
         return next((known for known in self.known if known.check == check and known.applies(case)), None)

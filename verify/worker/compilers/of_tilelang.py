@@ -16,9 +16,14 @@ def _compile(watch: Watch, original: Callable[..., Any], _: Any, args: Any, kwar
     kernel = watch.compile(f"{text} {args[1:]} {options}", lambda: original(*args, **kwargs))
     parts = {"program": hashlib.sha256(text.encode()).hexdigest()}
     for buffer in function.buffer_map.values():
-        parts |= {f"{buffer.name}[{axis}]": str(n) for axis, n in enumerate(buffer.shape)}
-    kernel.kernvet_variant = Variant(str((function.attrs or {}).get("global_symbol", "main")), tuple(parts.items()))
+        parts |= {f"{buffer.name}[{axis}]": _text(n) for axis, n in enumerate(buffer.shape)}
+    kernel.kernvet_variant = Variant(_text((function.attrs or {}).get("global_symbol", "main")), tuple(parts.items()))
     return kernel
+
+
+def _text(value: Any) -> str:
+    """TVM's own subclass of `str` crashes the process that unpickles it."""
+    return "".join(str(value))
 
 
 @hook("tilelang.jit.kernel", "JITKernel.__call__")
