@@ -40,6 +40,8 @@ def compressed_mla(
     cmp_topk_length: Tensor | None = None,
     cmp_block_table: Tensor | None = None,
     lse_includes_sink: bool = True,
+    slots_read: str = "all",
+    empty_lse: float | None = None,
     rounds: Iterable[str] = (),
     ranks: int = 1,
 ) -> dict[str, Estimate]:
@@ -55,7 +57,7 @@ def compressed_mla(
         cmp_ratio is not None and cmp_ratio < 1
     ):
         raise ValueError("compressed keys need cmp_kv, cu_seqlens_cmp and a cmp_ratio of 1 or more")
-    check_common(q, grad_out, sinks, q.shape[-1])
+    check_common(q, grad_out, sinks, q.shape[-1], slots_read)
     Band.of(1, 1, causal, window, "bottom_right")  # raises for a bad window
     queries = _Packing.of("q", len(q), cu_seqlens_q, seqused_q)
     keys = _Packing.of("kv", len(kv), cu_seqlens_kv, seqused_kv, page_size, block_table)
@@ -80,13 +82,14 @@ def compressed_mla(
     results = attend_slots(
         q,
         kv if cmp_kv is None else torch.cat([kv, cmp_kv]),
-        lambda rows: torch.cat([branch.slots(rows) for branch in branches], -1),
+        lambda rows: torch.cat([branch.slots(rows, slots_read) for branch in branches], -1),
         sum(branch.width for branch in branches),
         grad_out=grad_out,
         scale=q.shape[-1] ** -0.5 if scale is None else scale,
         value_dim=q.shape[-1],
         sinks=sinks,
         lse_includes_sink=lse_includes_sink,
+        empty_lse=empty_lse,
         rounding=Rounding(q.dtype, rounds, ranks),
     )
     results["lse"].sigma[~used] = math.inf
@@ -167,12 +170,12 @@ class _Branch:
             return self.indices.shape[1]
         return int((self.end - self.first).clamp(min=0).max()) if len(self.end) else 0
 
-    def slots(self, rows: slice) -> Tensor:
+    def slots(self, rows: slice, slots_read: str) -> Tensor:
         """Returns the rows of the keys that the queries `rows` see, with -1 in the other slots."""
         first, end = self.first[rows, None], self.end[rows, None]
         if self.indices is None:
             token = first + torch.arange(max(1, int((end - first).max())), device=first.device)
         else:
-            token = leading(self.indices[rows], None if self.lengths is None else self.lengths[rows])
+            token = leading(self.indices[rows], None if self.lengths is None else self.lengths[rows], slots_read, end)
         allowed = (token >= first) & (token < end)
         return (self.packing.rows(self.document[rows, None], token * allowed) + self.offset).masked_fill(~allowed, -1)

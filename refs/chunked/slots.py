@@ -30,6 +30,7 @@ def attend_slots(
     value_dim: int,
     sinks: Tensor | None,
     lse_includes_sink: bool,
+    empty_lse: float | None,
     rounding: Rounding,
 ) -> dict[str, Estimate]:
     """Attention of `q [T,H,D]` over the rows of `kv [N,D]` that `slots` lists, at most `width` for each query.
@@ -43,6 +44,7 @@ def attend_slots(
     sink, key_sketch = None if sinks is None else sinks.double().view(-1, 1), sketch(kv)
     results = {"out": _zero(q, tokens, heads, value_dim), "lse": _zero(q, tokens, heads, 1)}
     results["lse"].value[:] = sink if sink is not None and lse_includes_sink else -math.inf
+    has_keys = torch.zeros(tokens, dtype=torch.bool, device=q.device)
     if grad_out is not None:
         q_sketch, grad_sketch = sketch(q), sketch(grad_out)
         query_copies, grad_copies = lookalikes(q_sketch, grad_sketch), lookalikes(grad_sketch)
@@ -60,6 +62,7 @@ def attend_slots(
     for rows in blocks:
         index = slots(rows)
         visible, q_rows = (index >= 0)[:, None], q[rows].double()
+        has_keys[rows] = (index >= 0).any(-1)
         k = kv[index.clamp(min=0)].masked_fill_(~visible.mT, 0).double()
         v = k[..., :value_dim]
         copies = lookalikes((key_sketch[index.clamp(min=0)] * visible.mT)[:, None])[:, 0]
@@ -95,6 +98,8 @@ def attend_slots(
             dkv_noise.add_terms(role, index, repeats, a, var_a, b, b_copies, soft.noise.tilt)
 
     results["lse"] = results["lse"].map(lambda x: x.squeeze(-1))
+    if empty_lse is not None:
+        results["lse"].value[~has_keys], results["lse"].sigma[~has_keys] = empty_lse, FLOOR
     if grad_out is None:
         return results
     if sink is not None:

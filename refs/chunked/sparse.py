@@ -10,6 +10,8 @@ from ..noise.estimate import Estimate
 from ..noise.rounding import Rounding
 from .slots import attend_slots
 
+SLOTS_READ = ("all", "until_empty", "cann")
+
 
 def sparse_mla(
     q: Tensor,
@@ -24,6 +26,8 @@ def sparse_mla(
     causal: bool = False,
     causal_align: str = "bottom_right",
     lse_includes_sink: bool = True,
+    slots_read: str = "all",
+    empty_lse: float | None = None,
     rounds: Iterable[str] = (),
     ranks: int = 1,
 ) -> dict[str, Estimate]:
@@ -32,6 +36,7 @@ def sparse_mla(
     Returns `out [B,S,H,value_dim]` and `lse [B,S,H]`; given `grad_out`, also `dq`, `dkv` and `dsinks`. The values are
     the keys' first `value_dim` channels. An index of -1 is an empty slot, and one that is listed twice counts twice.
     Slots past `topk_length [B,S]` are ignored, and with `causal` so are keys past the query's position.
+    docs/ops.md defines `slots_read` and `empty_lse`.
     """
     shapes = f"q {list(q.shape)}, kv {list(kv.shape)}, indices {list(indices.shape)}"
     if (
@@ -41,12 +46,12 @@ def sparse_mla(
     ):
         raise ValueError(f"q must be [B,S,H,D], kv [B,Skv,D] and indices [B,S,K]; got {shapes}")
     value_dim = q.shape[-1] if value_dim is None else value_dim
-    check_common(q, grad_out, sinks, value_dim)
+    check_common(q, grad_out, sinks, value_dim, slots_read)
     check_indices("indices", indices, topk_length)
     if indices.numel() and (largest := int(indices.max())) >= kv.shape[1]:
         raise ValueError(f"indices holds {largest}, but there are {kv.shape[1]} keys; an empty slot is -1")
 
-    slots = slots_in_use(indices, kv.shape[1], topk_length, causal, causal_align)
+    slots = slots_in_use(indices, kv.shape[1], topk_length, causal, causal_align, slots_read)
     first_key = torch.arange(len(q), device=q.device).view(-1, 1, 1) * kv.shape[1]
     rows_of_kv = (slots + first_key * (slots >= 0)).flatten(0, 1)
     results = attend_slots(
@@ -59,6 +64,7 @@ def sparse_mla(
         value_dim=value_dim,
         sinks=sinks,
         lse_includes_sink=lse_includes_sink,
+        empty_lse=empty_lse,
         rounding=Rounding(q.dtype, rounds, ranks),
     )
 
@@ -68,22 +74,29 @@ def sparse_mla(
     return {name: x if name == "dsinks" else batched(name, x) for name, x in results.items()}
 
 
-def slots_in_use(indices: Tensor, kv_len: int, topk_length: Tensor | None, causal: bool, causal_align: str) -> Tensor:
+def slots_in_use(
+    indices: Tensor, kv_len: int, topk_length: Tensor | None, causal: bool, causal_align: str, slots_read: str
+) -> Tensor:
     """Returns `indices` as int64, with -1 in every slot that is ignored."""
     q_len = indices.shape[1]
     last = torch.arange(q_len, device=indices.device)[:, None] + Band.of(q_len, kv_len, causal, None, causal_align).high
-    return leading(indices, topk_length).masked_fill(indices > last, -1)
+    return leading(indices, topk_length, slots_read, (last + 1).clamp(max=kv_len)).masked_fill(indices > last, -1)
 
 
-def leading(indices: Tensor, lengths: Tensor | None) -> Tensor:
-    """Returns `indices` as int64, with -1 past each row's length."""
-    if lengths is None:
-        return indices.long()
-    return indices.long().masked_fill(torch.arange(indices.shape[-1], device=indices.device) >= lengths[..., None], -1)
+def leading(indices: Tensor, lengths: Tensor | None, slots_read: str, end: Tensor) -> Tensor:
+    """Returns `indices` as int64, with -1 in the slots that are not read. A row may see keys below its `end [S,1]`."""
+    listed, slot = indices.long(), torch.arange(indices.shape[-1], device=indices.device)
+    if lengths is not None:
+        listed = listed.masked_fill(slot >= lengths[..., None], -1)
+    if slots_read != "all":
+        listed = listed.masked_fill((indices < 0).cumsum(-1) > 0, -1)
+    return listed.masked_fill(slot >= end, -1) if slots_read == "cann" else listed
 
 
-def check_common(q: Tensor, grad_out: Tensor | None, sinks: Tensor | None, value_dim: int) -> None:
+def check_common(q: Tensor, grad_out: Tensor | None, sinks: Tensor | None, value_dim: int, slots_read: str) -> None:
     """Raises ValueError for a bad argument among those that both MLA ops take."""
+    if slots_read not in SLOTS_READ:
+        raise ValueError(f"slots_read must be one of {', '.join(SLOTS_READ)}; got {slots_read!r}")
     if not q.is_floating_point():
         raise ValueError(f"q must be floating point; got {q.dtype}")
     if not 0 < value_dim <= q.shape[-1]:

@@ -20,21 +20,21 @@ def sparse_mla(
     causal: bool = False,
     causal_align: str = "bottom_right",
     lse_includes_sink: bool = True,
+    slots_read: str = "all",
+    empty_lse: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns `out [B,S,H,value_dim]` and `lse [B,S,H]` of `q [B,S,H,D]` over the listed rows of `kv [B,Sk,D]`.
 
     In `indices [B,S,K]`, -1 is an empty slot, and so is every slot past `topk_length [B,S]`.
     """
     batch, q_len, _, head_dim = q.shape
-    in_use = indices >= 0
-    if topk_length is not None:
-        in_use &= torch.arange(indices.shape[-1], device=q.device) < topk_length[..., None]
-    if causal:
-        in_use &= indices <= positions(q_len, kv.shape[1], causal_align, q.device)
+    allowed = visible(positions(q_len, kv.shape[1], causal_align, q.device), kv.shape[1], causal, None)
+    end = allowed.sum(-1, keepdim=True)
+    in_use = _read(indices, topk_length, slots_read, end) & (indices < end)
     keys = torch.stack([kv[b, indices[b]] for b in range(batch)]).where(in_use[..., None], 0)  # [B,S,K,D]
     scores = torch.einsum("bshd,bskd->bshk", q, keys) * (head_dim**-0.5 if scale is None else scale)
     p, lse = softmax(scores.where(in_use[:, :, None], -math.inf), sinks, lse_includes_sink)
-    return p @ keys[..., :value_dim], lse
+    return p @ keys[..., :value_dim], lse if empty_lse is None else lse.where(in_use.any(-1, keepdim=True), empty_lse)
 
 
 def compressed_mla(
@@ -61,6 +61,8 @@ def compressed_mla(
     cmp_topk_length: Tensor | None = None,
     cmp_block_table: Tensor | None = None,
     lse_includes_sink: bool = True,
+    slots_read: str = "all",
+    empty_lse: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns `out [T,H,D]` and `lse [T,H]` of `q [T,H,D]`: one softmax over a document's raw and compressed keys.
 
@@ -74,15 +76,20 @@ def compressed_mla(
         rows = cu_seqlens_q[b] + torch.arange(q_len, device=q.device)
         position, j = positions(q_len, kv_len, "bottom_right", q.device), torch.arange(kv_len, device=q.device)
         keys = kv[_stored_at(j, b, cu_seqlens_kv, page_size, block_table)]
-        counts = visible(position, kv_len, causal, window) * _times_listed(j, rows, indices, topk_length)
+        end = visible(position, kv_len, causal, window and (-1, window[1])).sum(-1, keepdim=True)
+        listed = _times_listed(j, rows, indices, topk_length, slots_read, end)
+        counts = visible(position, kv_len, causal, window) * listed
         if cmp_ratio and cmp_kv is not None and cu_seqlens_cmp is not None:
             j = torch.arange(kv_len // cmp_ratio, device=q.device)
             allowed = (j < (position + 1) // cmp_ratio) | (not cmp_causal)
             keys = torch.cat([keys, cmp_kv[_stored_at(j, b, cu_seqlens_cmp, page_size, cmp_block_table)]])
-            counts = torch.cat([counts, allowed * _times_listed(j, rows, cmp_indices, cmp_topk_length)], -1)
+            listed = _times_listed(j, rows, cmp_indices, cmp_topk_length, slots_read, allowed.sum(-1, keepdim=True))
+            counts = torch.cat([counts, allowed * listed], -1)
         scores = scale * q[rows] @ keys.T + counts.to(q.dtype).log()[:, None]  # n times exp(s) is exp(s + ln n)
         p, lse[rows] = softmax(scores, sinks, lse_includes_sink)
         out[rows] = p @ keys
+        if empty_lse is not None:
+            lse[rows[~counts.any(-1)]] = empty_lse
     return out, lse
 
 
@@ -93,11 +100,21 @@ def _stored_at(j: Tensor, b: int, cu_seqlens: Tensor, page_size: int | None, blo
     return block_table[b, j // page_size] * page_size + j % page_size
 
 
-def _times_listed(j: Tensor, rows: Tensor, indices: Tensor | None, lengths: Tensor | None) -> Tensor:
+def _times_listed(
+    j: Tensor, rows: Tensor, indices: Tensor | None, lengths: Tensor | None, slots_read: str, end: Tensor
+) -> Tensor:
     """Returns how often each query in `rows` lists each key in `j`. Without `indices`, it lists every key once."""
     if indices is None:
         return torch.ones_like(j)
-    listed = indices[rows]
+    read = _read(indices[rows], None if lengths is None else lengths[rows], slots_read, end)
+    return (indices[rows].where(read, -1)[:, :, None] == j).sum(1)
+
+
+def _read(indices: Tensor, lengths: Tensor | None, slots_read: str, end: Tensor) -> Tensor:
+    """Returns which slots hold a key and are read. The keys that a query may see lie below its `end`."""
+    slot, read = torch.arange(indices.shape[-1], device=indices.device), indices >= 0
     if lengths is not None:
-        listed = listed.where(torch.arange(listed.shape[-1], device=j.device) < lengths[rows, None], -1)
-    return (listed[:, :, None] == j).sum(1)
+        read &= slot < lengths[..., None]
+    if slots_read != "all":
+        read = read.cummin(-1).values
+    return read & (slot < end) if slots_read == "cann" else read

@@ -35,6 +35,8 @@ SIZE_KEYWORDS = {"sparse_mla": {"value_dim": "value_dim"}, "topk": {"k": "topk"}
 CONVENTIONS = {
     "causal_align": ("bottom_right", "top_left"),
     "lse_includes_sink": (True, False),
+    "slots_read": ("all", "until_empty", "cann"),
+    "empty_lse": (None, 0),
     "clamp_after_silu": (False, True),
     "alpha": (1.0, 1.702),
     "up_offset": (0.0, 1.0),
@@ -176,6 +178,7 @@ def test_the_chunked_reference_equals_the_definition(op, data):
 PAIRS = [
     *itertools.product(["causal_align"], ["causal", "window", "ratio"]),
     ("lse_includes_sink", "sinks"),
+    *itertools.product(["slots_read"], ["cmp_indices", "topk_length"]),
     ("weighted_origin", "weight"),
     ("clamp_after_silu", "clamp"),
     *itertools.product(["group_counts"], ["weight", "static_scale", "target_amax"]),

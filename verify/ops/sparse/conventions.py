@@ -1,7 +1,8 @@
-"""What marks an empty slot in a list of keys."""
+"""How a list of keys is written and read, and what a row without keys returns."""
 
 from torch import Tensor
 
+from ....refs.chunked.sparse import SLOTS_READ as _RULES
 from ...spec.convention import Convention, Encoding, Extents
 from ...spec.slot import Slot
 
@@ -15,3 +16,5 @@ def _decode(marker: int | str, slot: Slot, x: Tensor, extents: Extents) -> Tenso
 
 
 EMPTY_INDEX = Convention("empty_index", (-1, "kv_len"), encoding=Encoding(_encode, _decode))
+SLOTS_READ = Convention("slots_read", _RULES, in_reference=True, in_space=True)
+EMPTY_LSE = Convention("empty_lse", (None, 0), in_reference=True)

@@ -17,11 +17,18 @@ from ..attention.mix_ups import conventions, dropped_options, sink_of_zero, wind
 from ..attention.probes import MOST_SCORES, SECONDS, difference, empty_row_hypothesis
 from ..attention.visibility import zero_scores
 
+_READS = {
+    "all": "a row of indices is read past the point at which it is declared to end",
+    "until_empty": "a row of indices is read only up to its first -1, but -1 may stand anywhere in a row",
+    "cann": "a row of indices is read as by CANN: up to its first -1, and no more slots than there are keys in range",
+}
+
 
 def sparse_mix_ups(declaration: Declaration, case: Case, inputs: Tensors) -> Iterator[MixUp]:
     yield from conventions(declaration, case)
     yield from dropped_options(case, inputs)
     yield from sink_of_zero(declaration, case)
+    yield from _other_rules(declaration, inputs)
     yield from _of_indices(inputs, "")
     indices = inputs["indices"]
     if (empty := indices < 0).any():
@@ -38,6 +45,7 @@ def compressed_mix_ups(declaration: Declaration, case: Case, inputs: Tensors) ->
     yield from conventions(declaration, case)
     yield from dropped_options(case, inputs)
     yield from sink_of_zero(declaration, case)
+    yield from _other_rules(declaration, inputs)
     yield from windows(*case.window) if case.window else ()
     for prefix in ("", "cmp_"):
         if f"{prefix}indices" in inputs:
@@ -52,6 +60,18 @@ def compressed_mix_ups(declaration: Declaration, case: Case, inputs: Tensors) ->
         yield MixUp("the compressed keys are left out", none)
 
 
+def _other_rules(declaration: Declaration, inputs: Tensors) -> Iterator[MixUp]:
+    declared = declaration.conventions
+    if inputs.keys() & {"indices", "cmp_indices"}:
+        for rule, sentence in _READS.items():
+            if rule != declared["slots_read"]:
+                yield MixUp(sentence, {"slots_read": rule}, f'slots_read="{rule}"')
+    if declared["empty_lse"] is None:
+        yield MixUp("the lse of a row that sees no key is 0", {"empty_lse": 0}, "empty_lse=0")
+    else:
+        yield MixUp("the lse of a row that sees no key is not the declared 0", {"empty_lse": None}, "empty_lse=None")
+
+
 def _of_indices(inputs: Tensors, prefix: str) -> Iterator[MixUp]:
     name, length = f"{prefix}indices", f"{prefix}topk_length"
     indices = inputs[name]
@@ -62,7 +82,6 @@ def _of_indices(inputs: Tensors, prefix: str) -> Iterator[MixUp]:
     again = torch.zeros_like(indices, dtype=torch.bool).scatter(-1, places[..., 1:], ordered.diff() == 0)
     slot, width = torch.arange(indices.shape[-1]), indices.shape[-1]
     dropped = {
-        f"{name} is read only up to its first -1, but -1 may stand anywhere in a row": (indices < 0).cumsum(-1) > 0,
         "a key that is listed twice counts once, but must count once per slot": again,
     } | {f"the slots after the last whole tile of {n} are dropped": slot >= width // n * n for n in (16, 32, 64, 128)}
     for sentence, gone in dropped.items():
@@ -77,7 +96,12 @@ def probe(trial: Trial, mismatch: Mismatch) -> Hypothesis | None:
         return None
     batch, head = mismatch.index[0], 0 if mismatch.output == "dkv" else mismatch.index[2]
     slots = slots_in_use(
-        inputs["indices"], case.kv_len, inputs.get("topk_length"), case.causal, trial.space.causal_align
+        inputs["indices"],
+        case.kv_len,
+        inputs.get("topk_length"),
+        case.causal,
+        trial.space.causal_align,
+        trial.space.slots_read,
     )
     counts = torch.zeros(case.q_len, case.kv_len).scatter_add_(
         1, slots[batch].clamp(min=0), (slots[batch] >= 0).float()

@@ -18,7 +18,9 @@ def round_case(space: Space) -> Case | None:
 
 def eager(case: Case, space: Space, inputs: Tensors) -> Tensors:
     q, kv = (inputs[name].clone().requires_grad_() for name in ("q", "kv"))
-    slots = slots_in_use(inputs["indices"], case.kv_len, inputs.get("topk_length"), case.causal, space.causal_align)
+    slots = slots_in_use(
+        inputs["indices"], case.kv_len, inputs.get("topk_length"), case.causal, space.causal_align, space.slots_read
+    )
     keys, hidden = kv[torch.arange(case.batch).view(-1, 1, 1), slots], (slots < 0)[:, :, None]
     weights = (q * case.scale @ keys.mT).masked_fill(hidden, -math.inf).softmax(-1).masked_fill(hidden, 0)
     out = weights @ keys[..., : case.value_dim]

@@ -12,7 +12,7 @@ from ..attention.conventions import CAUSAL_ALIGN, EMPTY_ROWS, LSE_BASE, LSE_INCL
 from ..attention.lse import with_lse_tolerance
 from ..attention.weights import sum_of_weights
 from . import diagnosis, eager
-from .conventions import EMPTY_INDEX
+from .conventions import EMPTY_INDEX, EMPTY_LSE, SLOTS_READ
 from .work import LISTED_KEYS
 
 _WORDS = {
@@ -25,7 +25,7 @@ _WORDS = {
     "value_dim": ("channel", "channels"),
 }
 _SINKS = Slot(("heads",), differentiable=True, keyword=True, replicated=True, float32=True)
-_CONVENTIONS = (LSE_BASE, LSE_INCLUDES_SINK, EMPTY_INDEX, EMPTY_ROWS)
+_CONVENTIONS = (LSE_BASE, LSE_INCLUDES_SINK, EMPTY_INDEX, EMPTY_ROWS, SLOTS_READ, EMPTY_LSE)
 _BATCHED = Trait("batch > 1", lambda c: c.batch > 1, ("sizes", '"batch": [1]'))
 
 SPARSE_MLA = Op(
