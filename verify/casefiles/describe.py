@@ -82,7 +82,7 @@ def case_from(
         sizes, documents, dtypes = sizes | found.sizes, documents | found.documents, [found.dtype]
         options |= {name: options.get(name) or x if x else None for name, x in found.options.items()}
     extras = {
-        "values": tuple(re.findall(r"\w+", fields.get("values", cells.word, ""))),
+        "values": tuple(re.findall(r"\w+(?::[-.\de]+)?", fields.get("values", cells.word, ""))),
         "strides": fields.get("strides", functools.partial(_strides, op), {}),
         "dtypes": fields.get("dtypes", functools.partial(_dtypes, op), {}),
         "seed": fields.get("seed", lambda text: cells.whole(text, 0), seed),

@@ -32,6 +32,7 @@ class Request:
     problem: str = ""
     deterministic: bool | None = None
     cann_op: str | None = None
+    columns: Sequence[str] = ()  # the names that were read for it
 
     @property
     def title(self) -> str:
@@ -49,8 +50,7 @@ def read_rows(sheet: Sheet, overrides: Fields, targets: Sequence[Target], seed: 
         if (key := cells.key(title)) in columns:
             raise BadFile(f"columns {letters(columns[key])} and {letters(place)} are both named {title.strip()!r}")
         columns |= {key: place} if key in known else {}
-    labels = {cells.key(name): f"column {name}" for name in known_columns()}
-    labels |= {key: f"column {sheet.header[place].strip()} ({letters(place)})" for key, place in columns.items()}
+    labels = {key: f"column {sheet.header[place].strip()} ({letters(place)})" for key, place in columns.items()}
 
     requests, remarks, used = [], [], set(map(cells.key, _IN_ANY_ROW))
     for row in sheet.rows:
@@ -62,15 +62,21 @@ def read_rows(sheet: Sheet, overrides: Fields, targets: Sequence[Target], seed: 
         name = " ".join(fields.text(_first(fields, _NAME_COLUMNS)).split())
         try:
             op = _op(fields, targets)
-            used |= set(map(cells.key, names_of(op) if isinstance(op, Op) else cann.COLUMNS))
+            read = (*_IN_ANY_ROW, *(names_of(op) if isinstance(op, Op) else cann.COLUMNS))
+            used |= set(map(cells.key, read))
+            fields = Fields({}, {cells.key(x): f"column {x}" for x in read}) | fields  # to name a missing one
             if any(row.text(place).strip() for place in range(len(sheet.header), len(row.cells))):
                 raise BadField(
                     f"it has cells past the header's last column, {letters(len(sheet.header) - 1)}; a list that holds "
                     'commas needs quotes, as in "[7, 20]"'
                 )
-            case = _own_case(op, fields, targets, seed) if isinstance(op, Op) else _cann_case(fields, overrides, seed)
+            case = (
+                _own_case(op, fields, overrides, targets, seed)
+                if isinstance(op, Op)
+                else _cann_case(fields, overrides, seed)
+            )
             wanted = fields.get("deterministic", cells.flag)
-            requests.append(Request(row, name, case, "", wanted, None if isinstance(op, Op) else op))
+            requests.append(Request(row, name, case, "", wanted, None if isinstance(op, Op) else op, read))
         except BadField as problem:
             requests.append(Request(row, name, problem=str(problem)))
             used |= known
@@ -110,16 +116,16 @@ def _op(fields: Fields, targets: Sequence[Target]) -> Op | str:
     if (column := _first(fields, _OP_COLUMNS)) in fields:
         return _CANN_OPS.get(cells.key(fields.text(column))) or op_named(fields, column, also=_CANN_OPS.values())
     if "N1" in fields:
-        return cann.GRADIENT
+        return cann.FORWARD if cann.is_of_the_tests(fields) else cann.GRADIENT
     if len({target.declaration.op.name for target in targets}) == 1:
         return targets[0].declaration.op
     raise BadField("it names no op; fill in a column op, or give a TARGET")
 
 
-def _own_case(op: Op, fields: Fields, targets: Sequence[Target], seed: int) -> Case:
-    for name in known_columns():
-        foreign = name not in (*_IN_ANY_ROW, *names_of(op))
-        if foreign and name in fields and cells.as_flag(fields.text(name)) is not False:
+def _own_case(op: Op, fields: Fields, overrides: Fields, targets: Sequence[Target], seed: int) -> Case:
+    own = set(map(cells.key, (*_IN_ANY_ROW, *names_of(op))))
+    for name in (*overrides.texts, *cann.REPORT_COLUMNS, *(name for x in OPS.values() for name in names_of(x))):
+        if cells.key(name) not in own and fields.is_on(name):
             raise fields.problem(name, f"{op.name} has no such column; it has {', '.join(names_of(op))}")
     declared = [x for target in targets if target.declaration.op is op for x in target.declaration.space().narrow_first]
     return case_from(op, fields, declared or Space().narrow_first, seed)
@@ -128,7 +134,10 @@ def _own_case(op: Op, fields: Fields, targets: Sequence[Target], seed: int) -> C
 def _cann_case(fields: Fields, overrides: Fields, seed: int) -> Case:
     for key in overrides.texts.keys() - map(cells.key, (*cann.COLUMNS, *_IN_ANY_ROW)):
         raise overrides.problem(key, f"rows of CANN's operator have {', '.join(cann.COLUMNS)}")
-    return made(cann.describe(fields), seed=fields.get("seed", lambda text: cells.whole(text, 0), seed))
+    if "dtype" in overrides:  # it stands for the dtype of each tensor, too
+        fields |= Fields({cells.key(x): overrides.text("dtype") for x in cann.DTYPE_COLUMNS if x in fields})
+    description = cann.describe(fields)
+    return made(description, values=description.values, seed=fields.get("seed", cells.natural, seed))
 
 
 def chosen(requests: Sequence[Request], text: str | None) -> list[Request]:

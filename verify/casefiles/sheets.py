@@ -18,6 +18,7 @@ from .describe import flag_fields
 from .file_run import FileRun, Form, Result, Task, fail
 from .results import Results, claim, determinism
 from .rows import Request, chosen, known_columns, read_rows
+from .unread import unread_columns
 
 _MOST_PROBLEMS = 20  # that are printed
 
@@ -58,6 +59,8 @@ def run_sheet(
         for request in requests:
             if request.case:
                 result = _run_row(file_run, request, request.case, targets)
+                if not result.report.failures:
+                    result.report.missing += unread_columns(table, request, request.case.op)
                 results.add(request, result)
                 file_run.tell(result.report, request.title, _figures(result))
     except KeyboardInterrupt:
@@ -77,7 +80,12 @@ def run_sheet(
 
 def _window_hints(requests: Sequence[Request]) -> list[str]:
     for case in (x.case for x in requests if x.case and x.cann_op):
-        if case.indices and case.window and min(case.window) >= 0 and (width := sum(case.window) + 1) < case.topk:
+        if (
+            case.indices == "full"
+            and case.window
+            and min(case.window) >= 0
+            and (width := sum(case.window) + 1) < case.topk
+        ):
             return [
                 f"Under mask mode 4 only slots within the window count, such as {width:,} of {case.topk:,}. To use "
                 "every slot, run again with --set ori_mask_mode=3."
