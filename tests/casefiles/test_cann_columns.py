@@ -157,6 +157,7 @@ def test_a_sparse_mla_kernel_gets_the_same_row_or_none():
     torch.testing.assert_close(rewritten["out"].value[0], packed["out"].value)
 
 
+@pytest.mark.slow
 def test_a_kernel_that_drops_the_compressed_keys_fails_and_is_told_so(kernvet, kernel_file, results):
     file = kernel_file(
         """
