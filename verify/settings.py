@@ -32,6 +32,7 @@ class Settings:
     device: str | None = None
     jobs: int | None = None  # by default, as many as there is room for
     interpret: bool = False
+    transport: str | None = None  # by default NCCL where each rank has its own GPU
     huge: bool = False
     strict: bool = False
     exitfirst: bool = False
@@ -52,6 +53,8 @@ class Settings:
                 raise UsageError(f"{name}={value!r} must be a positive number of seconds")
         if not (self.jobs is None or (type(self.jobs) is int and 1 <= self.jobs <= MOST_RANKS)):
             raise UsageError(f"jobs={self.jobs!r} must be a whole number from 1 to {MOST_RANKS}")
+        if self.transport not in (None, "gloo", "nccl"):
+            raise UsageError(f"transport={self.transport!r} must be gloo or nccl")
         if self.interpret and (self.huge or self.device not in (None, "cpu")):
             raise UsageError("--interpret runs small cases on the CPU, so leave out --huge and --device")
         if not all(isinstance(x, str) or hasattr(x, "one_period") for x in self.case):  # Case would import torch

@@ -19,6 +19,7 @@ from ..worker.device import memory_free
 R = TypeVar("R")
 
 _BYTES_PER_PROCESS = 2 * 2**30  # a framework's imports on the host; a context and small cases on a GPU
+_JOBS_PER_SPARE = 4
 _MOST_BY_DEFAULT = 16  # the driver judges them all, and more would only wait for it
 
 
@@ -103,7 +104,7 @@ class Jobs(Generic[R]):
         if not self._executor.has_workers(case):
             self._count = 1
             return
-        self._executor.waiting = self._giving_way
+        self._executor.waiting, self._executor.spares = self._giving_way, self._count // _JOBS_PER_SPARE
         gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         self._threads = [threading.Thread(target=self._work, args=(n, gpu), daemon=True) for n in range(self._count)]
         for thread in self._threads:

@@ -31,7 +31,7 @@ _PAUSES = (0.5, 2.0, 5.0)  # a GPU can turn new processes away for a moment, as 
 _MAKE_IT_IMPORTABLE = "Define it at the top level of a file that can be imported, and leave isolate on"
 _ON_GPUS = {
     "gloo": "Collectives were staged through the host, which hides races between CUDA streams.",
-    "nccl": "Where each rank had its own GPU, collectives ran on NCCL, and no result was held back until wait().",
+    "nccl": "Collectives ran on NCCL, where no result is held back until wait().",
 }
 
 
@@ -56,6 +56,9 @@ class Executor:
         self.on_compiling: Callable[[Compiling], None] = lambda event: None
         self.waiting: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
         self._pools: dict[tuple[int, int, bool], Pool] = {}  # by thread, ranks and subgroup
+        self.spares = 0  # pools to start ahead, where there are cores for that
+        self._spares: dict[tuple[int, bool], list[Pool]] = {}
+        self._has_started: set[tuple[int, int, bool]] = set()
         self._guard_fronts = True
         self._in_process: Worker | None = None
         self._shipment: Shipment | None = None
@@ -63,6 +66,8 @@ class Executor:
         self._torch_state = torch_state.without(torch_state.current(), "number of threads")  # as the kernel sees it
         self._compares_globals = settings.inherit
         self._variables = INTERPRETER if settings.interpret else {}
+        if settings.transport == "nccl" and device == "cpu" and self.declaration.partition is not None:
+            raise UsageError(f"--transport nccl needs a GPU, and {target.name} would run on the CPU")
         if not settings.isolate:
             self._run_in_this_process("isolate=False was given")
 
@@ -78,6 +83,9 @@ class Executor:
 
     def restart(self, case: Case | None = None, every_job: bool = False) -> None:
         """Ends this thread's workers, or only those that would run `case`. New processes remember no earlier call."""
+        while every_job and self._spares:
+            for pool in self._spares.popitem()[1]:
+                pool.close()
         for key in list(self._pools):
             if every_job or (key == _key(case) if case else key[0] == threading.get_ident()):
                 self._pools.pop(key).close()
@@ -157,10 +165,10 @@ class Executor:
             by_name = self._import_name
             try:
                 inherited = self._torch_state if self.settings.inherit else None
-                self._shipment = self._shipment or Shipment.of(self.target, by_name, inherited, self._variables)
-                self._pools[key] = Pool(
-                    self.declaration, self._shipment, self.device, *key[1:], self._guard_fronts, self
+                self._shipment = self._shipment or Shipment.of(
+                    self.target, by_name, inherited, self._variables, self.settings.transport
                 )
+                self._pools[key] = self._started_pool(key, self._shipment)
                 if self.device != "cpu" and (backend := self._pools[key].backend):
                     self._note(_ON_GPUS[backend])
                 if self._compares_globals:
@@ -178,12 +186,23 @@ class Executor:
                 self._shipment = self._import_name = None
         return self._in_process or self._pools[key]
 
+    def _started_pool(self, key: tuple[int, int, bool], shipment: Shipment) -> Pool:
+        """Once a thread needs new workers a second time, as in shrinking a crash, the next ones start ahead."""
+        spares = self._spares.setdefault(key[1:], [])
+        wanted = 1 + (self.spares if key in self._has_started else 0)
+        while len(spares) < wanted:
+            spares.append(Pool(self.declaration, shipment, self.device, *key[1:], self._guard_fronts, self))
+        (pool := spares.pop(0)).await_start()
+        self._has_started.add(key)
+        return pool
+
     def _compare_globals(self, pool: Pool, shipment: Shipment) -> None:
         """Gives up the workers if they would verify something other than what the caller has patched together."""
         if changed := differing(globals_read(self.declaration), pool.globals):
             # A value that differs between any two imports, such as a rank or a temporary folder, is no patch.
             alone = dataclasses.replace(self.declaration, partition=None, mesh=None)
             with contextlib.closing(Pool(alone, shipment, self.device, 1, False, self._guard_fronts, self)) as other:
+                other.await_start()
                 changed = [name for name in changed if other.globals.get(name) == pool.globals[name]]
         self._compares_globals = False
         if changed:

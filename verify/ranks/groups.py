@@ -47,6 +47,10 @@ def join(job: Assignment, device: torch.device) -> dict[str, Any]:
         usable = job.rank is not None and dist.is_nccl_available()
         gpu = str(torch.cuda.get_device_properties(device).uuid) if usable else ""
         backend = choose_backend(store, len(job.members), job.rank, gpu)
+        if job.shipment.transport == "nccl" and backend == "gloo":
+            # NCCL refuses two ranks on one GPU, unless each seems to be on a machine of its own.
+            os.environ.update(NCCL_HOSTID=f"rank-{job.world_rank}", NCCL_NET="Socket", NCCL_IB_DISABLE="1")
+        backend = job.shipment.transport or backend
     grid = torch.tensor(job.members).view(*(job.mesh_shape or {"": -1}).values())
     with _silenced():
         # Without device_id NCCL connects a group at its first use, so the ranks outside never need a GPU.

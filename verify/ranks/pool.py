@@ -93,7 +93,15 @@ class Pool:
                 self._everyone.append(worker := host.fork())
                 with contextlib.suppress(OSError):  # a dead worker is noticed below
                     worker.connection.send_bytes(encode(job._replace(world_rank=rank)))
-            self.backend, self.globals = self._collect(self._everyone, _START)[members[0]].value
+        except BaseException:
+            self.close()
+            raise
+        self._members = [self._everyone[rank] for rank in members]
+
+    def await_start(self) -> None:
+        """Waits until the workers have loaded the kernel, which they do meanwhile."""
+        try:
+            replies = self._collect(self._everyone, _START)
         except BaseException as error:
             self.close()
             if isinstance(error, CallFailed) and error.kind == "no_device":
@@ -101,7 +109,7 @@ class Pool:
             if isinstance(error, CallFailed):
                 raise Unshippable(error.sentence(before_exception="")) from error
             raise
-        self._members = [self._everyone[rank] for rank in members]
+        self.backend, self.globals = replies[self._everyone.index(self._members[0])].value
 
     def ask(self, request: Request, timeout: float) -> list[Reply]:
         """Every rank's reply. Raises `CallFailed` or `Unsupported` unless all are done."""

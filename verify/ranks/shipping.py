@@ -43,6 +43,7 @@ class Shipment:
     at_launch: Mapping[str, str] | None  # the environment that torchrun gave the driver
     last_line: int | None  # that the driver has come to in the kernel's file, if it is still importing that
     inherited: torch_state.State | None  # the caller's, if the kernel must see what that has changed
+    transport: str | None  # the back end that was asked for
 
     @classmethod
     def of(
@@ -51,6 +52,7 @@ class Shipment:
         by_name: tuple[str, str] | None,
         inherited: torch_state.State | None,
         variables: Mapping[str, str],
+        transport: str | None,
     ) -> "Shipment":
         """Packs the kernel with this process's state. Raises `Unshippable` if it has no name and cannot be pickled."""
         try:
@@ -71,6 +73,7 @@ class Shipment:
             at_launch,
             last_line,
             inherited,
+            transport,
         )
 
     def apply_environment(self) -> None:
