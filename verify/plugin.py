@@ -22,6 +22,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "ranks": {"help": "rank counts for context-parallel kernels, such as 2,4"},
     "device": {"help": "cpu, cuda or cuda:N"},
     "jobs": {"type": int, "help": "cases of one kernel to run at once"},
+    "transport": {"help": "gloo or nccl"},
     "interpret": {"action": "store_true", "help": "run Triton kernels on the CPU, in Triton's interpreter"},
     "huge": {"action": "store_true", "help": "add cases past 2^31 and 2^32 elements"},
     "strict": {"action": "store_true", "help": "fail on imprecise, and on every incomplete"},

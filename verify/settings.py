@@ -69,6 +69,14 @@ class Settings:
         return self.compile_timeout or COMPILE_FACTOR * self.timeout
 
     @property
+    def replay_flags(self) -> list[str]:
+        """The flags without which a saved failure may not show."""
+        return [
+            *(["--interpret"] if self.interpret else []),
+            *(["--transport", self.transport] if self.transport else []),
+        ]
+
+    @property
     def covers(self) -> bool:
         """Whether the run gets covering cases, as a check does unless it is told which or how many to run."""
         return self.cases is None and self.seconds is None and not self.fuzz and not self.case

@@ -34,6 +34,7 @@ from .shared import (
     Seed,
     Strict,
     Timeout,
+    Transport,
     Verbose,
     prepare,
     verify_and_exit,
@@ -81,6 +82,7 @@ def check(
     ranks: Ranks = None,
     device: Device = None,
     jobs: Jobs = None,
+    transport: Transport = None,
     interpret: Interpret = False,
     huge: Huge = False,
     strict: Strict = False,
@@ -103,6 +105,7 @@ def check(
         case=case_names(case),
         seed=seed,
         device=device,
+        transport=transport,
         interpret=interpret,
         huge=huge,
         strict=strict,
@@ -127,6 +130,7 @@ def fuzz(
     ranks: Ranks = None,
     device: Device = None,
     jobs: Jobs = None,
+    transport: Transport = None,
     interpret: Interpret = False,
     huge: Huge = False,
     strict: Strict = False,
@@ -145,6 +149,7 @@ def fuzz(
         ranks,
         seed=seed,
         device=device,
+        transport=transport,
         interpret=interpret,
         huge=huge,
         strict=strict,
@@ -167,6 +172,7 @@ def replay(
     timeout: Timeout = DEFAULT_TIMEOUT,
     compile_timeout: CompileTimeout = None,
     device: Device = None,
+    transport: Transport = None,
     interpret: Interpret = False,
     strict: Strict = False,
     verbose: Verbose = False,
@@ -186,7 +192,12 @@ def replay(
     saved = saved.for_kernel(chosen.declaration)
     limits: dict[str, Any] = {"timeout": timeout, "compile_timeout": compile_timeout, "fuzz": saved.check == "nan"}
     settings = Settings(
-        ranks=(saved.case.ranks,), device=device or saved_device, interpret=interpret, strict=strict, **limits
+        ranks=(saved.case.ranks,),
+        device=device or saved_device,
+        transport=transport,
+        interpret=interpret,
+        strict=strict,
+        **limits,
     )
     verify_and_exit([chosen], settings, files, verbose, [*saved.after, saved.case])
 

@@ -53,6 +53,9 @@ Jobs = Annotated[
 Interpret = Annotated[
     bool, typer.Option("--interpret", help="Run a Triton kernel on the CPU, in Triton's interpreter.")
 ]
+Transport = Annotated[
+    str | None, typer.Option(metavar="NAME", help="gloo or nccl. By default NCCL where each rank has its own GPU.")
+]
 Huge = Annotated[bool, typer.Option("--huge", help="Add cases past 2^31 and 2^32 elements.")]
 Strict = Annotated[
     bool, typer.Option("--strict", help="Count imprecise as a failure, and every incomplete as an error.")

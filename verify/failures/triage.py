@@ -138,8 +138,7 @@ class Failures:
     def save(self, failure: Failure) -> None:
         try:
             save(failure, self.executor.target, self.executor.device, self.executor.settings.failures_folder)
-            if self.executor.settings.interpret:
-                failure.replay_command = f"{failure.replay_command} --interpret"
+            failure.replay_command = " ".join([failure.replay_command or "", *self.executor.settings.replay_flags])
         except OSError as error:
             self.report.notes.append(
                 f"A failure could not be saved in {self.executor.settings.failures_folder}: {error.strerror}."
