@@ -76,8 +76,8 @@ def test_a_failure_names_its_configuration_and_replays_with_it(tuned, cli):
 def test_a_configuration_that_another_call_chose_under_the_same_key_is_tried(tuned, seed):
     report = check(tuned(forgets=64, prunes=True), interpret=True, exitfirst=True, seed=seed, raises=False)
     (failure,) = report.failures
-    assert failure.check == "history" and failure.symptom.startswith("after a call with clamp=None")
-    assert "the autotuner of rows may choose [BLOCK=64," in failure.cause
+    assert failure.check == "autotune" and failure.symptom.startswith("in a next call with clamp=")
+    assert "the autotuner of rows prunes [BLOCK=64," in failure.cause and "rows[BLOCK=64," in str(failure.case)
 
 
 def test_the_interpreter_refuses_what_it_cannot_do(tuned):

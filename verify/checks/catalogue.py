@@ -2,6 +2,7 @@
 
 from ..spec.declaration import Declaration
 from . import (
+    autotune,
     backward_twice,
     batch_invariant,
     cuda_graph,
@@ -27,6 +28,7 @@ CHECKS = {
         determinism.CHECK,
         strides.CHECK,
         memory.CHECK,
+        autotune.CHECK,
         backward_twice.CHECK,
         requires_grad.CHECK,
         history.CHECK,

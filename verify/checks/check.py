@@ -20,3 +20,4 @@ class Check:
     takes_turns: bool = False  # costly, so most cases get only one such check
     unusual_input: str = ""  # what it gives the kernel that many do not promise to handle
     is_promise: bool = False  # only for kernels that list it in `promises`
+    concerns: Callable[[Trial], bool] | None = None  # if it is only for some kernels; no other's report mentions it

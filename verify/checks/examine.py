@@ -36,6 +36,8 @@ def examine(trial: Trial, checks: Collection[str] = CHECKS) -> Outcome:
     for name, check in checks_of(declaration).items():
         if name != "values" and (name not in checks or name in declaration.skip or trial.case.period):
             continue
+        if check.concerns and not check.concerns(trial):
+            continue
         if reason := check.why_not(trial):
             outcome.not_run[name] = reason
             continue
@@ -69,6 +71,6 @@ def examine(trial: Trial, checks: Collection[str] = CHECKS) -> Outcome:
 
 def _with_configs(finding: Finding, trial: Trial) -> Finding:
     """Names the autotune configurations in the finding's case, which then keeps them as it is shrunk and replayed."""
-    if finding.case != trial.case or finding.check == "history" or not trial.configs:
+    if finding.case != trial.case or not trial.configs:
         return finding
     return replace(finding, case=finding.case.replace(configs={**finding.case.configs, **trial.configs}))

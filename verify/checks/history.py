@@ -8,7 +8,7 @@ from ..errors import BrokenContract, CallFailed
 from ..numerics.oracle import Oracle
 from ..worker.call import Call, Setup
 from ..worker.state import Packed, Worker
-from . import poison, reused_config, values
+from . import poison, values
 from .check import Check
 from .finding import Finding
 from .trial import Trial
@@ -83,8 +83,6 @@ def _scenarios(trial: Trial) -> list[tuple[Scenario, Oracle]]:
 
 
 def run(trial: Trial) -> Finding | None:
-    if finding := reused_config.run(trial):
-        return finding
     for scenario, other in _scenarios(trial):
         if finding := _run_scenario(trial, scenario, other):
             return _on_its_own(trial, other.case) or finding
@@ -130,7 +128,7 @@ def why_not(trial: Trial) -> str | None:
 
 CHECK = Check(
     "history",
-    "calls A, B, A; two forwards before their backwards; inputs changed in place; autotune keys",
+    "calls A, B, A; two forwards before their backwards; inputs changed in place",
     run,
     why_not,
     takes_turns=True,

@@ -100,6 +100,7 @@ def verify_and_exit(
                     if report.interrupted:
                         break
     finally:
+        gc.unfreeze()  # or Triton's bindings list every object as leaked at exit
         if reports:
             print_closing(console(), reports, len(targets), verbose)
             files.write(reports)

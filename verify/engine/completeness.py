@@ -124,7 +124,9 @@ class Completeness:
         cases = self.judged or self.excused
         on = Counter(name for x in cases for name in family.options if _is_on(self.op, x, name))
         flags = [name for name, option in family.options.items() if not option.default]
-        checks = checks_of(self.declaration)
+        checks = {
+            name: x for name, x in checks_of(self.declaration).items() if not x.concerns or name in self.report.not_run
+        }
         gradients = [
             name for name, source in self.op.gradients.items() if source not in self.declaration.differentiated
         ]

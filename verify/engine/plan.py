@@ -24,7 +24,7 @@ from .variants import BUDGET, Variants
 
 _MOST_HUGE_WORK = 2**41
 _LARGEST_QUICK_CASE = 64  # times the size of a drawn one; a larger one takes a CPU seconds
-_LARGEST_INTERPRETED_CASE = 4
+_LARGEST_INTERPRETED_CASE = 16
 _MOST_REJECTIONS = 2000  # in a row
 # In drawn cases' worth of work. A check's is about twice that of the longest directed case of attention.
 _WORK_FOR_AN_END, _WORK_FOR_AN_END_IN_FUZZ = 2**8, 2**11

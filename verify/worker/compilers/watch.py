@@ -32,17 +32,18 @@ class Watch:
         self._failed: dict[str, Exception] = {}
         self._told: set[Event] = set()
         self._is_compiling = False
-        self._case: Case | None = None
+        self._configs: Mapping[str, str] = {}  # these two are the request's case's
+        self._seed = 0
         self.chooses = False  # False while a kernel is timed, which needs its autotuners' real choice
         self.choices: list[Choice] = []  # since the latest forward began
         self.tuned: dict[Any, dict[Any, Any]] = {}  # by autotuner, in place of its own cache
         self.keeps_choices = False  # from one forward to the next, as the autotuners themselves do
-        self.pinned: Mapping[str, str] = {}
         self.awaited: Collection[str] = ()  # the call ends when these autotuners have been reached
 
     @contextlib.contextmanager
     def request(self, case: Case, chooses: bool) -> Iterator[None]:
-        self._case, self.chooses, self.pinned, self.keeps_choices, self.awaited = case, chooses, case.configs, False, ()
+        self._configs, self._seed = case.configs, case.seed
+        self.chooses, self.keeps_choices, self.awaited = chooses, False, ()
         self._told.clear()
         before, Watch.active = Watch.active, self
         try:
@@ -105,8 +106,8 @@ class Watch:
         """
         names = list(offered)
         used = next((x.config for x in self.choices if x.tuner == tuner), None)
-        first = next((x for x in (self.pinned.get(tuner), used) if x in offered), None)
-        start = names.index(first) if first else (self._case.seed if self._case else 0) % len(names)
+        first = next((x for x in (self._configs.get(tuner), used) if x in offered), None)
+        start = names.index(first) if first else self._seed % len(names)
         for config in names[start:] + names[:start]:
             self.choices.append(choice := Choice(tuner, str(key), config, tuple(names), declared, prunes))
             if self.awaited and {x.tuner for x in self.choices}.issuperset(self.awaited):
