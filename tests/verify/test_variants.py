@@ -85,3 +85,17 @@ def test_torch_compile_is_watched_and_never_falls_back_to_eager(tmp_path):
     report = check(static, device="cpu", jobs=1, raises=False)
     assert report.verdict == "fail" and report.compiling.variants >= 12 and report.compiling.seconds > 0
     assert report.compiling.costliest_size == "hidden"
+
+
+def test_a_module_outside_site_packages_is_hooked_too(kernel_file, tmp_path):
+    (tmp_path / "own_compiler.py").write_text("def factor():\n    return 2\n")
+    source = """
+    from kernvet.verify.worker.compilers.watch import hook
+    hook("own_compiler", "factor")(lambda *arguments: 1)
+    import own_compiler
+
+    @kernel("attention", **SMALL)
+    def hooked(q, k, v):
+        return attend(q, k, v) * own_compiler.factor()
+    """
+    assert check(kernel_file(source, "hooked.py"), cases=1).verdict == "pass"

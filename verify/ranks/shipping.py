@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
+from wrapt.importer import ImportHookFinder
 
 from ..spec.declaration import Declaration
 from ..spec.discovery import Target
@@ -90,6 +91,7 @@ class Shipment:
             os.chdir(self.folder)
         sys.path[:] = self.path if self.at_launch is None else dict.fromkeys([*self.path, *sys.path, os.getcwd()])
         sys.meta_path.insert(0, _KnownFiles(self.files))
+        sys.meta_path.sort(key=lambda finder: not isinstance(finder, ImportHookFinder))  # or a compiler goes unwatched
 
     def load(self) -> Declaration:
         """Imports or unpickles the kernel, and returns its declaration."""
