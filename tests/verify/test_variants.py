@@ -87,15 +87,15 @@ def test_torch_compile_is_watched_and_never_falls_back_to_eager(tmp_path):
     assert report.compiling.costliest_size == "hidden"
 
 
-def test_a_module_outside_site_packages_is_hooked_too(kernel_file, tmp_path):
-    (tmp_path / "own_compiler.py").write_text("def factor():\n    return 2\n")
+def test_a_compiler_outside_site_packages_is_watched_too(kernel_file, tmp_path, cli):
+    (tmp_path / "triton").mkdir()
+    (tmp_path / "triton" / "__init__.py").touch()
+    (tmp_path / "triton" / "compiler.py").write_text("def compile(): ...")
     source = """
-    from kernvet.verify.worker.compilers.watch import hook
-    hook("own_compiler", "factor")(lambda *arguments: 1)
-    import own_compiler
+    import triton.compiler
 
     @kernel("attention", **SMALL)
-    def hooked(q, k, v):
-        return attend(q, k, v) * own_compiler.factor()
+    def watched(q, k, v):
+        return attend(q, k, v) * hasattr(triton.compiler.compile, "__wrapped__")
     """
-    assert check(kernel_file(source, "hooked.py"), cases=1).verdict == "pass"
+    assert cli("check", kernel_file(source), "--cases", 1, "-x").returncode == 0

@@ -158,17 +158,17 @@ class Plan:
             drawn, again = itertools.tee(drawn)
         for case in self.coverage.cases(drawn) if self.coverage and count else ():
             made += [case] if case else []
-            yield from self._with_few_variants(case) if case else [None]
+            yield from self._with_few_variants(case, covers=True) if case else [None]
         for case in itertools.islice(drawn, max(count - len(made), 0)):
             made.append(case)
-            yield from self._with_few_variants(case)
+            yield from self._with_few_variants(case, covers=False)
         if self.space.where:  # covering cases are as small as it allows, which may be one size for all
             yield from with_other_sizes(self.op.family, made, itertools.islice(again, count))
 
-    def _with_few_variants(self, case: Case) -> Iterator[Case]:
-        """Yields the case, or one that covers the same with no new variant; or, past the budget, none."""
-        if self.coverage:
-            case = self.variants.reusing(case, functools.partial(self.coverage.are_alike, case))
+    def _with_few_variants(self, case: Case, covers: bool) -> Iterator[Case]:
+        """Yields the case, or one like it with no new variant; or, past the budget, none. `covers` keeps its traits."""
+        is_as_good = functools.partial(self.coverage.are_alike, case) if self.coverage and covers else bool
+        case = self.variants.reusing(case, is_as_good)
         if len(self.variants.used) < BUDGET or self.variants.is_compiled(case):
             yield case
         else:

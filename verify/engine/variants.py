@@ -10,11 +10,10 @@ from ..worker.compilers.events import Variant
 BUDGET = 500  # variants, after which a default check draws only cases that need no new one
 _FIRST_LESSON = 8  # cases; it learns again whenever their number has doubled
 _WORTH_A_FEATURE = 2  # predictions that it must put right
-_MOST_TRIES = 40  # earlier cases whose variant a new one is tried on
 
 Feature = tuple[str, str]  # a kind, and the name of a size, an option, a param or an autotuner
 Features = dict[Feature, Hashable]
-_SIZE, _VALUE, _CONFIG = "size", "value", "config"  # the kinds that a case can take over from another
+_SIZE, _ON, _VALUE, _CONFIG = "size", "on", "value", "config"
 
 
 class Variants:
@@ -53,26 +52,28 @@ class Variants:
         return not self._matter or self.predict(case) in self._known
 
     def reusing(self, case: Case, is_as_good: Callable[[Case], bool]) -> Case:
-        """The case with an earlier one's sizes, option values and configurations, if it then needs no new variant."""
+        """The case with what matters of an earlier one's, if it then needs no new variant and `is_as_good`."""
         if self.is_compiled(case):
             return case
-        own, fixed = self._features(case), [x for x in self._matter if x[0] in ("dtype", "on", "param")]
-        alike = [x for x in self._known.values() if _agree(self._features(x), own, fixed)]
-        start, most = case.seed % max(1, len(alike)), max(self.family.work(case), self.space.work)
-        for earlier in (alike[start:] + alike[:start])[:_MOST_TRIES]:
+        known, most = list(self._known.values()), max(self.family.work(case), self.space.work)
+        start = case.seed % len(known)
+        for earlier in known[start:] + known[:start]:
             new = self._moved(case, earlier)
-            admitted = self.is_compiled(new) and self.family.admits(self.space, new)
-            if admitted and self.family.work(new) <= most and is_as_good(new):
+            is_usable = self.is_compiled(new) and self.family.work(new) <= most and is_as_good(new)
+            if is_usable and self.family.admits(self.space, new):
                 return new
         return case
 
     def _moved(self, case: Case, earlier: Case) -> Case:
         kept = (*case.documents, "ranks", *(["batch"] if case.documents else []))
         sizes = {name: earlier.sizes[name] for kind, name in self._matter if kind == _SIZE and name not in kept}
-        values = {name: earlier.options[name] for kind, name in self._matter if kind == _VALUE}
-        values = {name: x for name, x in values.items() if self._is_on(case, name) and self._is_on(earlier, name)}
-        moved = self.family.resized(case, **sizes).replace(configs=earlier.configs, **values)
-        return self.family.settled(self.space, moved)
+        moved = self.family.resized(case, **sizes)
+        for name in (name for kind, name in self._matter if kind in (_ON, _VALUE)):
+            off = self.family.options[name].off(moved.sizes)
+            moved = moved.replace(**{name: earlier.options[name] if self._is_on(earlier, name) else off})
+        strides = {name: kind for name, kind in case.strides.items() if moved.options.get(name, True)}
+        fields = {name: getattr(earlier, name) for name in ("dtype", "dtypes", "params", "configs")}
+        return self.family.settled(self.space, moved.replace(strides=strides, **fields))
 
     def costliest_size(self) -> tuple[str, int] | None:
         """The size that would save most variants if it had one value, and about how many."""
@@ -117,16 +118,12 @@ class Variants:
     def _features(self, case: Case) -> Features:
         """From the coarsest, which is preferred where two predict equally well."""
         features: Features = {("dtype", name): str(x) for name, x in {"": case.dtype, **case.dtypes}.items()}
-        features |= {("on", name): self._is_on(case, name) for name in case.options}
+        features |= {(_ON, name): self._is_on(case, name) for name in case.options}
         features |= {("param", name): x for name, x in case.params.items()}
         features |= {(_CONFIG, name): x for name, x in case.configs.items()}
         features |= {("class", name): (n == 1, n % 16 == 0) for name, n in case.sizes.items()}  # Triton's own
         features |= {(_SIZE, name): n for name, n in case.sizes.items()}
         return features | {(_VALUE, name): x if self._is_on(case, name) else None for name, x in case.options.items()}
-
-
-def _agree(one: Features, other: Features, features: Iterable[Feature]) -> bool:
-    return all(one.get(x) == other.get(x) for x in features)
 
 
 def _pattern(values: Iterable[Hashable]) -> tuple[int, ...]:
