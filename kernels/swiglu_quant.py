@@ -75,7 +75,7 @@ class Quantising:
         if mx or scheme.round_scale:
             scale = (exponent << 23).view(torch.float32)
         data = self.cast(self.scaled(blocks, scale).flatten(1)[:, : y.shape[1]], dtype)
-        return data, exponent.byte().view(torch.float8_e8m0fnu) if mx else scale
+        return data, exponent.byte().view(getattr(torch, "float8_e8m0fnu", torch.uint8)) if mx else scale
 
     def fp4(self, p: Rows, scheme: Scheme, y: Tensor) -> tuple[Tensor, Tensor]:
         """Quantises to two values a byte, with a power-of-two scale for every 32 channels."""

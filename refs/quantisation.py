@@ -114,7 +114,7 @@ def _hifloat8(code: int) -> float:
 
 
 _E4M3, _E5M2 = _float8(torch.float8_e4m3fn), _float8(torch.float8_e5m2)
-_E2M1 = Element((0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0), torch.float4_e2m1fn_x2)
+_E2M1 = Element((0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0), getattr(torch, "float4_e2m1fn_x2", torch.uint8))
 _E1M2 = Element(tuple(code / 4 for code in range(8)))
 _HIFLOAT8 = Element(tuple(map(_hifloat8, range(128))), symmetric=False)
 _INT8 = _Int8(tuple(map(float, range(128))), torch.int8)

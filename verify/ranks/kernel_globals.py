@@ -121,7 +121,7 @@ def _describe(value: Any) -> str:
     if _is(value, dict):  # a flag may have been added; the entries of a cache are seldom plain
         return repr(sorted(key for key, x in _named_items(value) if _is(x, _PLAIN)))
     if _is(value, types.FunctionType) and _is_own(value.__globals__):
-        return value.__code__.co_qualname
+        return getattr(value.__code__, "co_qualname", value.__code__.co_name)  # Python 3.10 has only the name
     is_named = _is(value, types.FunctionType | types.BuiltinFunctionType | type)
     name = str(value.__name__ if is_named else type(value).__name__)
     return "JITFunction" if name == "InterpretedFunction" else name  # with --interpret, only the workers interpret

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ...fixtures.case import dtype_name
+from .original_kernels import originals
 
 # 32-bit words that mean the same in float32, bfloat16 and float16.
 ZERO = 0
@@ -127,8 +128,8 @@ class GuardedMemory:
                 "resize_": self._resizing,
             }
             with _first_override():
-                for name, wrap in wrappers.items():
-                    override = wrap(torch.library.get_kernel(f"aten::{name}", key))
+                for name, original in originals(wrappers, self.device).items():
+                    override = wrappers[name](original)
                     if "torch._dynamo" in sys.modules:
                         override = torch.compiler.disable(override)
                     library.impl(name, override, key, with_keyset=True)
@@ -139,9 +140,9 @@ class GuardedMemory:
     def _allocating(self, original: Any) -> Callable[..., Tensor]:
         def allocate(keys: Any, *args: Any, **kwargs: Any) -> Tensor:
             if self._busy:
-                return original.call_boxed(keys, *args, **kwargs)
+                return original(keys, *args, **kwargs)
             with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-                tensor = original.call_boxed(keys, *args, **kwargs)
+                tensor = original(keys, *args, **kwargs)
                 if not kwargs.get("pin_memory") and tensor.device == self.device:
                     self._busy = True
                     try:
@@ -156,7 +157,7 @@ class GuardedMemory:
         def resize(keys: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             if tensor.numel() > 1:  # it may grow into its band
                 self._guarded = [g for g in self._guarded if g.tensor.data_ptr() != tensor.data_ptr()]
-            return original.call_boxed(keys, tensor, *args, **kwargs)
+            return original(keys, tensor, *args, **kwargs)
 
         return resize
 
@@ -195,6 +196,7 @@ class GuardedMemory:
     def _suspects(self) -> list[_Guarded]:
         """The tensors whose bands are worth reading: on a GPU, only those that have changed."""
         kept = [g for g in self._guarded if g.raw.untyped_storage().nbytes() == g.raw.shape[0]]  # not regrown
+        kept = [g for g in kept if g.name or g.tensor.nbytes <= g.stop - g.start]  # nor resized into its band
         if self.device.type == "cpu" or not kept:
             return kept
         patterns = {
@@ -211,9 +213,15 @@ class GuardedMemory:
 _overrides = itertools.count()
 
 
-def _first_override() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def _first_override() -> Iterator[None]:
     """Hides torch's warning about the first override. Doing so each time would make the kernel's warnings repeat."""
-    return contextlib.nullcontext() if next(_overrides) else warnings.catch_warnings(action="ignore")
+    if next(_overrides):
+        yield
+        return
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
 
 
 def overwrite(target: Tensor, source: Tensor) -> None:

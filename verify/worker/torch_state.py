@@ -40,8 +40,8 @@ def _matmul_precision() -> tuple[str | None, str, str]:
         older = torch.get_float32_matmul_precision()
     except RuntimeError:  # a newer one has been set to something else
         older = None
-    newer = (x.fp32_precision.replace("none", "ieee") for x in _MATMULS)
-    return older, next(newer), next(newer)
+    gpu, cpu = [x.fp32_precision.replace("none", "ieee") for x in _MATMULS] or ("ieee", "ieee")
+    return older, gpu, cpu
 
 
 def _set_matmul_precision(state: tuple[str | None, str, str]) -> None:
@@ -50,7 +50,7 @@ def _set_matmul_precision(state: tuple[str | None, str, str]) -> None:
         backend.fp32_precision = precision
 
 
-_MATMULS: tuple[Any, Any] = cuda.matmul, mkldnn.matmul  # type: ignore[attr-defined]
+_MATMULS: list[Any] = [cuda.matmul, mkldnn.matmul] if hasattr(mkldnn, "matmul") else []  # since torch 2.9
 _SETTINGS = {
     "default dtype": _Setting(torch.get_default_dtype, torch.set_default_dtype),
     "default device": _Setting(_default_device, torch.set_default_device),

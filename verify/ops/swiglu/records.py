@@ -38,7 +38,7 @@ def _element_dtypes(case: Case) -> list[torch.dtype]:
 
 
 def _scale_dtypes(case: Case) -> list[torch.dtype]:
-    return [torch.float8_e8m0fnu, torch.uint8] if scheme_of(case).e8m0 else [torch.float32]
+    return [getattr(torch, "float8_e8m0fnu", torch.uint8), torch.uint8] if scheme_of(case).e8m0 else [torch.float32]
 
 
 def _shared(family: SwiGLU, differentiable: bool, **inputs: Slot) -> dict[str, Any]:
