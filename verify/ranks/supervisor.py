@@ -17,21 +17,24 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import recv_handle
 
 from ..errors import UsageError
+from .build_locks import BuildLocks
 from .server import ExitInfo, signal_when_orphaned
 from .torchrun.launch import Launch
 from .trace.journal import Journal, Snapshot, Status
 
 
 class _Child:
-    """A worker's journal and stack dumps. Neither has a name in the file system, so neither can be left behind."""
+    """A worker's journal, stack dumps and list of locks. None has a name, so none can be left behind."""
 
     def __init__(self) -> None:
         self.journal, self.stacks = Journal(), tempfile.TemporaryFile()  # noqa: SIM115
+        self.locks = BuildLocks()
         self.code: int | None = None
 
     def close(self) -> None:
         self.journal.close()
         self.stacks.close()
+        self.locks.close()
 
 
 class Supervisor:
@@ -74,6 +77,10 @@ class Supervisor:
                 importlib.import_module(name)
         gc.freeze()
 
+    def resume(self, goes_on: bool) -> None:
+        """Tells the rank that started this server that the driver is done with the kernels."""
+        self._to_parent.send(("resume", goes_on))
+
     def fork(self) -> int:
         """Forks a worker in a process group of its own, connected to the driver, and returns its pid."""
         if self._connect:
@@ -91,6 +98,7 @@ class Supervisor:
                     sibling.close()
                 for target, descriptor in enumerate(outputs, 1):
                     os.dup2(descriptor, target)
+                child.locks.watch()
                 if os.getppid() == parent:
                     self._main(connection, child.journal, child.stacks.fileno())
             finally:
@@ -130,6 +138,7 @@ class Supervisor:
         codes = [self._reap(pid, 0) or 0 for pid in pids]
         exit_info = list(map(ExitInfo, codes, self.stacks(pids)))
         for pid in pids:
+            self._children[pid].locks.remove_held()
             self._children.pop(pid).close()
         return exit_info
 

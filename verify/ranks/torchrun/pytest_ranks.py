@@ -1,5 +1,6 @@
 """`torchrun -m pytest`: rank 0 runs the kernels on all ranks, and reports. Other tests run on every rank, as usual.
 
+The kernels come first, and the other ranks wait for them outside any test: a collective of the user's would time out.
 A session without kernels is somebody's own distributed test suite, and is left as it is.
 """
 
@@ -24,6 +25,7 @@ class OnTorchrun:
         self._launch, self._kernel_item = launch, kernel_item
         self._world: World | None = None
         self._follower: Follower | None = None
+        self._others_wait = False  # for this rank's kernels
         self._writer: Any = None  # pytest's, while its output is buffered
 
     @pytest.hookimpl(tryfirst=True)
@@ -47,8 +49,9 @@ class OnTorchrun:
         from .world import Follower, World
 
         if self._launch.rank == 0:
+            session.items.sort(key=lambda item: not isinstance(item, self._kernel_item))
             try:
-                self._world = World(self._launch)
+                self._world, self._others_wait = World(self._launch), True
             except UsageError as error:
                 raise pytest.UsageError(f"kernvet: {error}") from error
             return None
@@ -63,6 +66,27 @@ class OnTorchrun:
         else:
             self._follower = Follower(self._launch)
         return None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        """If rank 0 stops before the other tests, as with -x, no rank runs them."""
+        if self._follower and not self._follower.await_kernels():
+            session.items.clear()
+        try:
+            return (yield)
+        finally:
+            self._resume_others(goes_on=False)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        if not isinstance(item, self._kernel_item):
+            self._resume_others(goes_on=True)
+        return (yield)
+
+    def _resume_others(self, goes_on: bool) -> None:
+        if self._world and self._others_wait:
+            self._others_wait = False
+            self._world.resume(goes_on)
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if isinstance(item, self._kernel_item) and _uses_xdist(item.config):

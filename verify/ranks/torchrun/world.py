@@ -63,6 +63,12 @@ class World:
                 "--nproc-per-node or --nnodes, or run without torchrun, where kernvet starts any number itself"
             )
 
+    def resume(self, goes_on: bool) -> None:
+        """Ends every other rank's `await_kernels`, which returns `goes_on`."""
+        for server in self._others.values():
+            with contextlib.suppress(ServerLost):  # `finish` reports it
+                server.request("resume", goes_on)
+
     def finish(self, status: int) -> int:
         """Sends every rank the exit status, and returns it.
 
@@ -125,6 +131,22 @@ class Follower:
         _attach(launch)
         self._rank = launch.rank
         self._process, self._to_supervisor = start_supervisor(stdout=None)
+        self._status: int | str | None = None  # the driver's, or the reason why there is none
+
+    def await_kernels(self) -> bool:
+        """Waits until the driver is done with the kernels, and returns whether it goes on to other work."""
+        return self._receive(None)
+
+    def _receive(self, timeout: float | None) -> bool:
+        """Reads a message of the fork server's: a status, which is kept, or whether the driver goes on."""
+        try:
+            message = self._to_supervisor.recv() if self._to_supervisor.poll(timeout) else _INTERRUPTED
+        except (EOFError, OSError):
+            message = "its fork server was killed, or failed with the error above"
+        if isinstance(message, tuple):
+            return bool(message[1])
+        self._status = message
+        return False
 
     def finish(self, interrupted: bool = False) -> int:
         """Waits for the driver's exit status, and returns it.
@@ -132,12 +154,11 @@ class Follower:
         After a signal it waits only briefly: the driver has most likely had the signal too, and is about to end.
         """
         with contextlib.suppress(KeyboardInterrupt):
-            self._to_supervisor.poll(0 if interrupted else None)
+            while self._status is None and not interrupted:
+                self._receive(None)
         _ignore_signals()
-        try:
-            status = self._to_supervisor.recv() if self._to_supervisor.poll(_STATUS_SECONDS) else _INTERRUPTED
-        except (EOFError, OSError):
-            status = "its fork server was killed, or failed with the error above"
+        while (status := self._status) is None:
+            self._receive(_STATUS_SECONDS)
         self._to_supervisor.close()
         self._process.terminate()
         self._process.wait()
