@@ -55,6 +55,8 @@ def kernel(
     quantises: Mapping[str, Any] | None = None,
     promises: Iterable[str] | None = None,
     params: Mapping[str, Iterable[Any]] | None = None,
+    setup: Callable[..., Any] | None = None,
+    refuses: Iterable[type[Exception] | tuple[type[Exception], str]] | None = None,
     **conventions: Any,
 ) -> Callable[[F], F]:
     """Declares a function to be a kernel for `op`: a name, or a function under `@define_op`. It stays callable.
@@ -95,6 +97,8 @@ def kernel(
         "conventions": followed,
         "foreign_conventions": [name for name in conventions if name not in followed],
         "context": valid.function("context", context),
+        "setup": valid.function("setup", setup),
+        "refuses": valid.refusals(refuses),
         "partition": partition
         if partition is None or callable(partition)
         else valid.one_of("partition", partition, PARTITIONS),
@@ -118,7 +122,7 @@ def kernel(
 
     def declare(function: F) -> F:
         distributed, switches = partition is not None, keywords["params"]
-        parameters = read_parameters(function, record, keywords["options"], distributed, context, switches)
+        parameters = read_parameters(function, record, keywords["options"], distributed, context, setup, switches)
         keywords["tensors"] = per_input.settled(record, limits, parameters.named)
         for name in sized.keys() - parameters.named.keys():
             if len(keywords["sizes"][record.size_keywords[name]]) > 1:

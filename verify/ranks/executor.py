@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,11 +28,21 @@ from .torchrun.world import current_world
 from .transport import decode, encode
 
 _PAUSES = (0.5, 2.0, 5.0)  # a GPU can turn new processes away for a moment, as when many share it
+_MOST_SETUPS = 4  # pools that are kept of one rank count, for different params of the set-up
 _MAKE_IT_IMPORTABLE = "Define it at the top level of a file that can be imported, and leave isolate on"
 _ON_GPUS = {
     "gloo": "Collectives were staged through the host, which hides races between CUDA streams.",
     "nccl": "Collectives ran on NCCL, where no result is held back until wait().",
 }
+
+
+class _Key(NamedTuple):
+    """What a pool serves."""
+
+    thread: int
+    ranks: int
+    subgroup: bool
+    params: tuple[tuple[str, Any], ...]  # that the set-up names: it runs once in a process
 
 
 class _Heard(threading.local):
@@ -55,10 +65,12 @@ class Executor:
         self.heard = _Heard()
         self.on_compiling: Callable[[Compiling], None] = lambda event: None
         self.waiting: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-        self._pools: dict[tuple[int, int, bool], Pool] = {}  # by thread, ranks and subgroup
+        self._pools: dict[_Key, Pool] = {}
+        self._refused_setups: dict[tuple[int, Any], str] = {}  # the reason, by ranks and params
+        self._not_on_subgroups: dict[tuple[int, Any], str] = {}  # likewise
         self.spares = 0  # pools to start ahead, where there are cores for that
         self._spares: dict[tuple[int, bool], list[Pool]] = {}
-        self._has_started: set[tuple[int, int, bool]] = set()
+        self._has_started: set[_Key] = set()
         self._guard_fronts = True
         self._in_process: Worker | None = None
         self._shipment: Shipment | None = None
@@ -87,7 +99,7 @@ class Executor:
             for pool in self._spares.popitem()[1]:
                 pool.close()
         for key in list(self._pools):
-            if every_job or (key == _key(case) if case else key[0] == threading.get_ident()):
+            if every_job or (key == self._key(case) if case else key.thread == threading.get_ident()):
                 self._pools.pop(key).close()
 
     def has_workers(self, case: Case) -> bool:
@@ -134,15 +146,20 @@ class Executor:
         self.passes += replies[0].passes
         for setting in (name for reply in replies for name in reply.changed_settings):
             self._note(f"The kernel changed torch's {setting} and did not restore it.")
+        self._pass_on_notes(replies)
         return [reply.value for reply in replies]
+
+    def _pass_on_notes(self, replies: list[Reply]) -> None:
+        for note in sorted({note for reply in replies for note in reply.notes}):
+            self._note(note)
 
     def _had_guarded_fronts(self, case: Case) -> bool:
         """Another thread may have given them up since these workers started."""
-        return (self._in_process or self._pools[_key(case)]).guard_fronts
+        return (self._in_process or self._pools[self._key(case)]).guard_fronts
 
     def _replies(self, request: Request, may_compile: bool, allowance: float) -> list[Reply]:
         case, self.heard.latest = request.case, []
-        if isinstance(pool := self._pool(case), Worker):
+        if isinstance(pool := self._set_up_pool(case, allowance), Worker):
             with torch_state.applied(self._torch_state):
                 reply = perform(pool, request)
                 self._torch_state = torch_state.current()
@@ -159,8 +176,38 @@ class Executor:
         self.slowest = max(self.slowest, time.monotonic() - start)
         return replies
 
+    def _key(self, case: Case) -> _Key:
+        params = self.declaration.setup_params(case)
+        subgroup = case.subgroup and (case.ranks, params) not in self._not_on_subgroups
+        return _Key(threading.get_ident(), case.ranks, subgroup, params)
+
+    def _set_up_pool(self, case: Case, allowance: float) -> Pool | Worker:
+        """The case's workers, after their set-up. If that fails on a subgroup, they are the whole world instead."""
+        key = self._key(case)
+        if reason := self._refused_setups.get(setup := (key.ranks, key.params)):
+            raise Unsupported(reason)
+        if isinstance(pool := self._pool(case), Pool) and pool.needs_setup:
+            for other in [x for x in list(self._pools) if x[:3] == key[:3] and x != key][::-1][_MOST_SETUPS - 1 :]:
+                self._pools.pop(other).close()
+            try:
+                self._pass_on_notes(pool.set_up(case, self.settings.first_call_timeout * allowance))
+            except (CallFailed, Unsupported) as error:
+                if key.subgroup:
+                    self._not_on_subgroups[setup] = error.detail if isinstance(error, CallFailed) else str(error)
+                    return self._set_up_pool(case, allowance)
+                if isinstance(error, Unsupported):
+                    self._refused_setups[setup] = str(error)
+                else:
+                    error.detail += " (in its setup)"
+                raise
+        if case.subgroup and not key.subgroup:
+            self._note(
+                f"Cases for a subgroup ran on a whole world, for the setup's sake: {self._not_on_subgroups[setup]}."
+            )
+        return pool
+
     def _pool(self, case: Case) -> Pool | Worker:
-        key, pauses = _key(case), list(_PAUSES)
+        key, pauses = self._key(case), list(_PAUSES)
         while self._in_process is None and (key not in self._pools or self._pools[key].closed):
             by_name = self._import_name
             try:
@@ -186,12 +233,12 @@ class Executor:
                 self._shipment = self._import_name = None
         return self._in_process or self._pools[key]
 
-    def _started_pool(self, key: tuple[int, int, bool], shipment: Shipment) -> Pool:
+    def _started_pool(self, key: _Key, shipment: Shipment) -> Pool:
         """Once a thread needs new workers a second time, as in shrinking a crash, the next ones start ahead."""
-        spares = self._spares.setdefault(key[1:], [])
+        spares = self._spares.setdefault(shape := (key.ranks, key.subgroup), [])
         wanted = 1 + (self.spares if key in self._has_started else 0)
         while len(spares) < wanted:
-            spares.append(Pool(self.declaration, shipment, self.device, *key[1:], self._guard_fronts, self))
+            spares.append(Pool(self.declaration, shipment, self.device, *shape, self._guard_fronts, self))
         (pool := spares.pop(0)).await_start()
         self._has_started.add(key)
         return pool
@@ -225,7 +272,3 @@ class Executor:
         device = torch.empty(0, device=self.device).device
         self._in_process = Worker(self.declaration, device)
         self._in_process.watch = Watch(self.hear)
-
-
-def _key(case: Case) -> tuple[int, int, bool]:
-    return threading.get_ident(), case.ranks, case.subgroup

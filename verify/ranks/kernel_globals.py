@@ -37,7 +37,7 @@ def globals_read(declaration: Declaration) -> Globals:
     while True:  # an object may be met before the code that names its attributes
         known = len(walk.names), len(walk.assigned)
         walk.seen, walk.values = {}, {}
-        for name in ("function", "backward", "context", "partition"):
+        for name in ("function", "backward", "context", "setup", "partition"):
             walk.visit(name, getattr(declaration, name), 0)
         if known == (len(walk.names), len(walk.assigned)):
             return {path: " or ".join(sorted(values)) for path, values in walk.values.items()}

@@ -12,14 +12,14 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from typing import Any, Protocol, cast
 
+from ...fixtures import Case
 from ..errors import BrokenContract, CallFailed, NoDevice, TorchError, Unsupported
 from ..spec.declaration import Declaration
 from ..spec.discovery import BUILT_IN
-from ..spec.signature import keywords_of
 from ..stacks import places_in_dump
 from ..worker.compilers.events import Event
 from .kernel_globals import Globals
-from .requests import HARNESS, Reply, Request
+from .requests import HARNESS, Reply, Request, only_set_up
 from .server import ServerLost, WorkerHandle, ask_hosts, shared_server
 from .shipping import Assignment, Shipment, Unshippable
 from .torchrun.world import current_world
@@ -68,7 +68,7 @@ class Pool:
         self.closed = False
         self.compiled: set[Any] = set()  # the sizes that these processes have seen
         self._given_token: str | None = None  # of the inputs that they hold
-        asked = {*declaration.parameters.named, *(keywords_of(declaration.context) if declaration.context else ())}
+        self.needs_setup = declaration.setup is not None
         stride = 2 if subgroup else 1
         members = list(range(stride - 1, stride * ranks, stride))
         job = Assignment(
@@ -81,7 +81,7 @@ class Pool:
             world_size=ranks * stride,
             members=members,
             distributed=declaration.partition is not None,
-            mesh_shape=declaration.mesh_shape(ranks) if "mesh" in asked else None,
+            mesh_shape=declaration.mesh_shape(ranks) if declaration.takes_mesh else None,
             guard_fronts=guard_fronts,
         )
         try:
@@ -111,15 +111,28 @@ class Pool:
             raise
         self.backend, self.globals = replies[self._everyone.index(self._members[0])].value
 
+    def set_up(self, case: Case, timeout: float) -> list[Reply]:
+        """Has every rank of the world run the declaration's set-up. One that does not finish closes the pool."""
+        try:
+            replies = self._ask(self._everyone, Request(only_set_up, case), timeout)
+        except (CallFailed, Unsupported):
+            self.close()
+            raise
+        self.needs_setup = False
+        return replies
+
     def ask(self, request: Request, timeout: float) -> list[Reply]:
         """Every rank's reply. Raises `CallFailed` or `Unsupported` unless all are done."""
+        return self._ask(self._members, request, timeout)
+
+    def _ask(self, workers: list[WorkerHandle], request: Request, timeout: float) -> list[Reply]:
         message = encode(self._without_held_inputs(request))
         self._requests += 1
         try:
-            for worker in self._members:
+            for worker in workers:
                 with contextlib.suppress(OSError):
                     worker.connection.send_bytes(message)
-            replies = self._collect(self._members, timeout)
+            replies = self._collect(workers, timeout)
         except KeyboardInterrupt:
             self.close()
             raise
@@ -223,6 +236,7 @@ class Pool:
         snapshots = dict(zip(silent, ask_hosts("snapshots", [workers[rank] for rank in silent])))
         snapshots |= {rank: reply.snapshot for rank, reply in replies.items() if reply.snapshot}
         current = {rank: x for rank, x in snapshots.items() if x.status.request == self._requests}
+        current = current if len(workers) == len(self._members) else {}  # journals number ranks within the group
         return Traffic(len(workers), current, set(replies), shows_waits=self.backend != "nccl")
 
     def _crash(self, workers: list[WorkerHandle], replies: dict[int, Reply], rank: int) -> CallFailed:

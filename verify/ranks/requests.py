@@ -12,6 +12,7 @@ import torch
 from ...fixtures import Case
 from ..errors import BrokenContract, CallFailed, TorchError, Unsupported
 from ..stacks import places_of_exception
+from ..worker.notes import collected_notes
 from ..worker.state import Given, Worker
 from ..worker.torch_errors import recognise
 from .trace.journal import Snapshot
@@ -55,6 +56,7 @@ class Reply:
     passes: int = 0  # forwards and backwards
     snapshot: Snapshot | None = None  # what it asked of the other ranks
     changed_settings: Collection[str] = ()  # of torch's, by the kernel so far
+    notes: Collection[str] = ()  # that the kernel logged for its report
     in_flight: bool = False  # it may have left a collective or a message unfinished
 
 
@@ -63,9 +65,10 @@ def perform(worker: Worker, request: Request) -> Reply:
     try:
         worker.follow(request.conditions.advice)
         worker.begin(request.conditions.given)
-        with worker.watch.request(request.case, chooses=not request.conditions.timing):
+        with worker.watch.request(request.case, chooses=not request.conditions.timing), collected_notes() as notes:
+            worker.set_up(request.case)
             value = request.procedure(worker, request.case, **request.arguments)
-        return Reply(value, passes=worker.passes, changed_settings=sorted(worker.changed_settings))
+        return Reply(value, passes=worker.passes, changed_settings=sorted(worker.changed_settings), notes=notes)
     except Unsupported as refusal:
         return Reply(refusal=str(refusal) or "no reason given")
     except BrokenContract as error:
@@ -75,10 +78,12 @@ def perform(worker: Worker, request: Request) -> Reply:
         if torch_error is TorchError.REENTRANT_CHECKPOINT and not worker.accumulates:
             worker.accumulates = True
             return perform(worker, request)
-        frames = _kernels_frames(error)
+        frames, detail = _kernels_frames(error), next(iter(str(error).strip().splitlines()), "")[:_LONGEST_DETAIL]
+        if frames and torch_error is not TorchError.LOST_PEER and worker.declaration.is_refusal(error):
+            return Reply(refusal=detail or type(error).__name__)
         failure = CallFailed(
             "exception",
-            next(iter(str(error).strip().splitlines()), "")[:_LONGEST_DETAIL],
+            detail,
             "".join([*traceback.format_list(frames), *traceback.format_exception_only(error)]).rstrip(),
             places=places_of_exception(frames),
             error_type=type(error).__name__,
@@ -86,6 +91,10 @@ def perform(worker: Worker, request: Request) -> Reply:
             context_lost=_context_is_lost(worker.device),
         )
         return Reply(failure=failure)
+
+
+def only_set_up(worker: Worker, case: Case) -> None:
+    """The procedure of a request that goes to every rank of the world, as `perform` runs the set-up first."""
 
 
 def _kernels_frames(error: BaseException) -> list[traceback.FrameSummary]:

@@ -23,9 +23,10 @@ from ..worker.device import release_gpu_memory
 from ..worker.state import Worker
 from ..worker.torch_errors import recognise
 from .groups import join
+from .idle_ranks import join_idle_ranks, sides_kept_apart
 from .kernel_globals import globals_read
 from .many_ranks import is_many
-from .requests import Reply, perform
+from .requests import Reply, only_set_up, perform
 from .shipping import Assignment
 from .trace.collectives import Tracer
 from .trace.functional import reroute
@@ -52,8 +53,8 @@ def main(connection: Connection, journal: Journal, stacks: int) -> None:
         send(connection, Reply(failure=dataclasses.replace(failure, torch_error=recognise(error))))
         return
     send(connection, Reply((tracer and tracer.backend, read)))
-    while worker is None:
-        signal.pause()
+    if worker is None:
+        return _stay_idle(connection, job)
     worker.watch = Watch(functools.partial(send, connection), None if job.launch else os.path.dirname(job.rendezvous))
     while True:
         request = receive(connection)
@@ -63,7 +64,8 @@ def main(connection: Connection, journal: Journal, stacks: int) -> None:
             tracer.reset(request.conditions.hold_back, request.conditions.timing)
         if job.launch is None and is_many(len(job.members)):
             _build_in_turn(worker, request.case, os.path.dirname(job.rendezvous))
-        reply = perform(worker, request)
+        with sides_kept_apart(job) if request.procedure is only_set_up else contextlib.nullcontext():
+            reply = perform(worker, request)
         sys.stdout.flush()
         if not (reply.failure and reply.failure.context_lost):
             release_gpu_memory()
@@ -72,6 +74,18 @@ def main(connection: Connection, journal: Journal, stacks: int) -> None:
             dataclasses.replace(reply, snapshot=journal.snapshot(), in_flight=bool(tracer and tracer.in_flight)),
         )
         del reply
+
+
+def _stay_idle(connection: Connection, job: Assignment) -> None:
+    """A rank outside the group under test gets one request at most: to take part in the set-up."""
+    request, device = receive(connection), torch.device(job.device)
+    if device.type == "cuda":
+        device = _open_gpu(device.index, int(os.environ["LOCAL_RANK"]) if job.launch else job.world_rank // 2)
+    worker = Worker(job.shipment.load(), device, distributed=join_idle_ranks(job, device))
+    with sides_kept_apart(job):
+        send(connection, perform(worker, request))
+    while True:
+        signal.pause()
 
 
 def _build_in_turn(worker: Worker, case: Case, folder: str) -> None:

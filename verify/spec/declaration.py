@@ -13,7 +13,7 @@ from ..errors import UsageError
 from .convention import Convention
 from .look_alikes import meant_keyword
 from .op import Op
-from .signature import Parameters
+from .signature import Parameters, keywords_of
 
 PARTITIONS = {"zigzag": refs.zigzag, "striped": refs.striped, "contiguous": refs.contiguous}
 DEFAULT_RANKS = (1, 2, 3, 4, 8)
@@ -48,6 +48,8 @@ class Declaration:
     conventions: Mapping[str, Any]  # each of the op's, with its declared or default value
     foreign_conventions: Sequence[str]  # declared, but of other ops
     context: Callable[..., Any] | None
+    setup: Callable[..., Any] | None
+    refuses: Sequence[tuple[type[Exception], str]]  # each with a part of the message
     partition: str | Callable[..., Any] | None
     partition_inputs: Sequence[str]  # that a partition function names
     pad_multiple: Callable[[int], int] | None
@@ -65,6 +67,17 @@ class Declaration:
     def differentiated(self) -> list[str]:
         """The inputs that get a gradient, if there is a backward."""
         return [name for name in self.op.gradients.values() if name not in self.tensors or self.tensors[name].grad]
+
+    @property
+    def takes_mesh(self) -> bool:
+        return "mesh" in self.parameters.named or any("mesh" in keywords_of(x) for x in (self.context, self.setup) if x)
+
+    def setup_params(self, case: Case) -> tuple[tuple[str, Any], ...]:
+        """The case's values of the params that the set-up names."""
+        return tuple(x for x in sorted(case.params.items()) if self.setup and x[0] in keywords_of(self.setup))
+
+    def is_refusal(self, error: BaseException) -> bool:
+        return any(isinstance(error, kind) and text in str(error) for kind, text in self.refuses)
 
     def followed(self) -> list[tuple[Convention, Any]]:
         """Each of the op's conventions, with the value that the kernel follows."""

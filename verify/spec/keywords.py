@@ -149,6 +149,21 @@ def guarded(keyword: str, value: Any) -> Any:
     return call
 
 
+def refusals(declared: Any) -> list[tuple[type[Exception], str]]:
+    """Each class of exception, with the text that its message must contain."""
+    is_lone_pair = isinstance(declared, tuple) and len(declared) == 2 and isinstance(declared[1], str)
+    entries = [declared] if is_lone_pair else listed("refuses", declared) if declared else []
+    pairs = [entry if isinstance(entry, tuple | list) else (entry, "") for entry in entries]
+    for entry, pair in zip(entries, pairs):
+        kind, text = pair if len(pair) == 2 else (None, None)
+        if not (isinstance(kind, type) and issubclass(kind, Exception) and isinstance(text, str)):
+            raise UsageError(
+                f"refuses holds {entry!r}; each entry must be a class of exception, or one with part of its message, "
+                'as in (AssertionError, "must be divisible")'
+            )
+    return [(kind, text) for kind, text in pairs]
+
+
 def reason(text: Any) -> str:
     if not isinstance(text, str) or not text.strip():
         raise UsageError(f"a skipped check or a known bug needs a reason in words; got {text!r}")

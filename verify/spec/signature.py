@@ -26,6 +26,7 @@ def read_parameters(
     options: Mapping[str, Sequence[Any]],
     distributed: bool,
     context: Callable[..., Any] | None,
+    setup: Callable[..., Any] | None,
     params: Collection[str],
 ) -> Parameters:
     """Sorts the parameters of a kernel, and raises `UsageError` if they do not fit its op or its declaration."""
@@ -64,7 +65,10 @@ def read_parameters(
             raise UsageError(
                 f"options gives {name} the values {values}, but {title} has no parameter {name} to take them"
             )
-    for name in (name for name in params if name not in named):
+    of_setup = keywords_of(setup) if setup else set()
+    if setup and (needed := _required(setup) - {"group", "mesh", *params}):
+        raise UsageError(f"setup takes {', '.join(sorted(needed))}; it may only name group, mesh and the params")
+    for name in (name for name in params if name not in named and name not in of_setup):
         raise UsageError(f"params has {name!r}, but {title} has no parameter {name} to take it")
     for name, slot in op.inputs.items():
         if slot.comes_with in named and name not in named and any(options.get(slot.comes_with or "", [True])):
@@ -76,7 +80,7 @@ def read_parameters(
         raise UsageError("context must be a function that returns a context manager, not the manager itself")
     if context and (needed := _required(context) - {"group", "mesh"}):
         raise UsageError(f"context takes {', '.join(sorted(needed))}; it may only name group or mesh")
-    asked = [name for name in DISTRIBUTED if name in named or name in of_context & {"group", "mesh"}]
+    asked = [name for name in DISTRIBUTED if name in named or name in (of_context | of_setup) & {"group", "mesh"}]
     if distributed and not {"group", "mesh"} & {*asked}:
         raise UsageError(f"a partition is declared, but {title} names neither group nor mesh; add that parameter")
     if not distributed and asked:

@@ -58,12 +58,20 @@ class Worker:
         self._built = Recent(declaration.op, self._build, most=3)
         self._given: Given | None = None  # with this rank's share
         self._declared, self._advice = declaration, ""
+        self._set_up_with: object = None  # the params of the latest set-up
 
     def follow(self, advice: str) -> None:
         """Adds `advice` to the kernel's own declaration, in place of any earlier advice."""
         if advice != self._advice:
             self.declaration, self._advice = amended(self._declared, advice), advice
             self.forget()
+
+    def set_up(self, case: Case) -> None:
+        """Runs the declaration's set-up, unless it has run with this case's params."""
+        if (setup := self.declaration.setup) and (params := self.declaration.setup_params(case)) != self._set_up_with:
+            self._set_up_with = None
+            setup(**{name: x for name, x in self.distributed.items() if name in keywords_of(setup)}, **dict(params))
+            self._set_up_with = params
 
     def begin(self, given: Given | None) -> None:
         """Starts a request, which may bring the inputs of a case."""

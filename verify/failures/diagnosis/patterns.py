@@ -42,6 +42,11 @@ def among_ranks(shrinker: Shrinker, finding: Finding, original: Finding) -> Find
             "it is right when its group is the whole world: somewhere it uses the global rank or the default group, "
             "not those of the group that it was given"
         )
+        if finding.kind == "hang" and finding.failed_call and " in new_group" in finding.failed_call.stack:
+            cause = (
+                "it calls new_group, which every rank of the world must call, and ranks outside its group run no "
+                "kernel: move that call into the declaration's setup"
+            )
         return dataclasses.replace(finding, cause=cause)
     at_once = shrinker.under(hold_back=False)
     if finding.mismatches and not any(at_once.attempt(x.case, x.check, fresh=False) for x in both):
