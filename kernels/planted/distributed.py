@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -111,6 +112,14 @@ class MergeOverflows(Ring):
         merged = (out + ratio * part) / (1 + ratio), lse + ratio.log1p()
         safe = super().merge(out, lse, part, part_lse)
         return tuple(x.where(lse.isfinite(), y) for x, y in zip(merged, safe))  # type: ignore[return-value]
+
+
+@plant(RANGE, r"merged without their lse", using=declare_ring)
+class MergeByZeroLse(Ring):
+    """The local attention gives no lse, so each block is merged as if that were zero."""
+
+    def merge(self, out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> tuple[Tensor, Tensor]:
+        return super().merge(out, lse, part, torch.zeros_like(part_lse).where(part_lse.isfinite(), part_lse))
 
 
 @plant(GRADIENTS, using=declare_ring)

@@ -77,11 +77,12 @@ class Trial:
         return self.runner.has_kernel and not self.runner.conditions.given
 
     def on_usual_sizes(self, **sizes: int) -> "Trial | None":
-        """A trial with the same options on the op's usual sizes, apart from `sizes`; None if there can be none."""
+        """A trial with the same options and params on the op's usual sizes, apart from `sizes`, if there is one."""
         if not self.can_try_other_cases:
             return None
         recipe = Recipe({"ranks": self.case.ranks, **sizes}, self.case.active_options)
-        case = self.op.family.fit(dataclasses.replace(self.space, dtypes=[self.case.dtype]), recipe, 0)
+        params = {**self.space.params, **{name: [x] for name, x in self.case.params.items()}}
+        case = self.op.family.fit(dataclasses.replace(self.space, dtypes=[self.case.dtype], params=params), recipe, 0)
         is_cheap = case and self.op.policy(case).affords_more_references
         return self.on(case.replace(configs=self.case.configs)) if case and is_cheap else None
 

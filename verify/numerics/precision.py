@@ -80,7 +80,10 @@ class Precision:
 
         alone = [frozenset([term]) for term in spare if term not in self.needed]
         if single := next(filter(enough, alone), None):
-            self.needed = single
+            # Rounded scores cover a merge by a rounded lse too, so no later case would correct that guess.
+            narrower = frozenset(["lse"])
+            merges = oracle.case.ranks > 1 and single == {"scores"} and narrower in alone
+            self.needed = narrower if merges and enough(narrower) else single
             return
         terms = next(filter(enough, (self.needed | term for term in alone if self.needed)), frozenset(spare))
         for term in reversed(spare):

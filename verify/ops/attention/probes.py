@@ -16,6 +16,7 @@ from ...spec.mismatch import Mismatch
 from ...spec.op import Hypothesis
 from ...spec.slot import GRAD_OUT, Tensors
 from . import dropout
+from .merges import wrong_merge
 from .visibility import all_visible, zero_scores
 
 SECONDS = 12.0
@@ -43,6 +44,8 @@ def probe(trial: Trial, mismatch: Mismatch) -> Hypothesis | None:
     token = mismatch.index[-1 if mismatch.output == "lse" else -3]
     if stray := _not_its_own_values(trial, batch, heads[0]):
         return Hypothesis("", seen=stray) if mismatch.output == "out" else None
+    if merge := wrong_merge(trial, mismatch):
+        return merge
     for result in dict.fromkeys(("out", name)):
         deadline = time.monotonic() + SECONDS
         for query_head in heads:
