@@ -32,6 +32,7 @@ def install(*names: str) -> None:
 def _module(name: str, contents: Mapping[str, Any]) -> types.ModuleType:
     module = sys.modules[name] = types.ModuleType(name, "kernvet's stand-in")
     vars(module).update(contents, __spec__=ModuleSpec(name, None, is_package=True), __path__=[])
+    module.__file__ = f"<stand-in for {name}>"  # builders of extensions read it as they are imported
     return module
 
 

@@ -150,6 +150,28 @@ def test_pytest_runs_kernels_once_and_other_tests_on_every_rank(torchrun, kernel
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_users_own_collectives_do_not_wait_for_a_kernel(torchrun, kernel_file, fails):
+    source = f"""
+    import datetime
+
+    def test_before():
+        dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=4))
+
+    @kernel("attention", setup=lambda: time.sleep(5), **SMALL)
+    def lengthy(q, k, v):
+        return attend(q, k, v) + {fails}
+
+    def test_after():
+        dist.all_reduce(torch.ones(1))
+        open(f"reduced-{{dist.get_rank()}}", "w").close()
+    """
+    assert statuses(torchrun([2], "pytest", kernel_file(source, "test_mine.py"), "--kernvet-cases=0", "-x")) == [fails]
+    assert ("1 failed in" if fails else "3 passed in") in Path("out-0").read_text()
+    assert len(list(Path().glob("reduced-*"))) == (0 if fails else 2)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("blow", ["rank", "driver", "Ctrl-C", "launcher"])
 def test_a_kill_leaves_the_failures_so_far_and_nothing_else(torchrun, kernel_file, blow):
     file = kernel_file(KERNELS + STUCK)

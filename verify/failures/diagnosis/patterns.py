@@ -34,7 +34,8 @@ def call_order(shrinker: Shrinker, finding: Finding) -> Finding:
 
 def among_ranks(shrinker: Shrinker, finding: Finding, original: Finding) -> Finding:
     """Gives the finding a cause that only context parallelism has, if one fits both it and the `original`."""
-    if finding.cause or finding.case.ranks == 1:
+    makes_group = finding.kind == "hang" and finding.failed_call and " in new_group" in finding.failed_call.stack
+    if finding.cause or (finding.case.ranks == 1 and not makes_group):
         return finding
     both = {x.case: x for x in (finding, original)}.values()
     if all(x.case.subgroup and not shrinker.same_failure(x, x.case.replace(subgroup=False)) for x in both):
@@ -42,7 +43,7 @@ def among_ranks(shrinker: Shrinker, finding: Finding, original: Finding) -> Find
             "it is right when its group is the whole world: somewhere it uses the global rank or the default group, "
             "not those of the group that it was given"
         )
-        if finding.kind == "hang" and finding.failed_call and " in new_group" in finding.failed_call.stack:
+        if makes_group:
             cause = (
                 "it calls new_group, which every rank of the world must call, and ranks outside its group run no "
                 "kernel: move that call into the declaration's setup"
