@@ -166,7 +166,7 @@ def test_the_users_own_collectives_do_not_wait_for_a_kernel(torchrun, kernel_fil
         dist.all_reduce(torch.ones(1))
         open(f"reduced-{{dist.get_rank()}}", "w").close()
     """
-    assert statuses(torchrun([2], "pytest", kernel_file(source, "test_mine.py"), "--kernvet-cases=0", "-x")) == [fails]
+    assert statuses(torchrun([2], "pytest", kernel_file(source, "test_mine.py"), "--kernvet-cases=1", "-x")) == [fails]
     assert ("1 failed in" if fails else "3 passed in") in Path("out-0").read_text()
     assert len(list(Path().glob("reduced-*"))) == (0 if fails else 2)
 
