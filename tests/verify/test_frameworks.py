@@ -45,8 +45,10 @@ SOURCE = """
     @kernel("attention", setup=by_blocks, refuses=[(AssertionError, "power of two"), NotImplementedError], **CP)
     def blocks(q, k, v):
         if q.shape[2] == 3:
+            STATE["sent"] = dist.isend(q, group=STATE["group"], group_dst=1 - STATE["group"].rank())  # it is never received
             raise NotImplementedError
         assert q.shape[2] != 5, "something else"
+        assert not STATE.get("sent"), "these workers have a message on its way"
         return gathered(q, k, v, STATE["group"])
 
     @kernel("attention", setup=lambda: 1 / 0, **CP)
@@ -122,7 +124,7 @@ def test_a_setup_runs_once_on_every_rank_of_the_world_for_each_of_its_params(run
 
 
 def test_a_setup_that_lays_out_the_world_itself_gets_a_whole_one(run):
-    report = run("blocks", case(subgroup=True), case(heads=3), case(ranks=3))
+    report = run("blocks", case(heads=3), case(subgroup=True), case(ranks=3))
     assert not report.failures and report.cases == 1
     assert any("ran on a whole world" in note for note in report.notes)
     assert sorted(report.refused) == ["NotImplementedError", "ranks must be a power of two"]

@@ -179,6 +179,8 @@ class Pool:
         elif mismatch := self._traffic(workers, replies).mismatch():
             failure = CallFailed("hang", mismatch)  # gloo let it pass, but the next call may not, nor NCCL
         elif refusals:
+            if any(reply.in_flight for reply in replies.values()):
+                self.close()  # a ring that refuses after its first send would leave the next call that message
             raise Unsupported(refusals[0])
         else:
             return [replies[rank] for rank in range(len(workers))]
