@@ -45,7 +45,7 @@ SOURCE = """
     @kernel("attention", setup=by_blocks, refuses=[(AssertionError, "power of two"), NotImplementedError], **CP)
     def blocks(q, k, v):
         if q.shape[2] == 3:
-            STATE["sent"] = dist.isend(q, group=STATE["group"], group_dst=1 - STATE["group"].rank())  # it is never received
+            STATE["sent"] = dist.isend(q, group=STATE["group"], group_dst=1 - STATE["group"].rank())
             raise NotImplementedError
         assert q.shape[2] != 5, "something else"
         assert not STATE.get("sent"), "these workers have a message on its way"

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...checks.trial import Trial
+from ...numerics.precision import NONE
 from ...spec.mismatch import Mismatch
 from ...spec.op import Hypothesis
 from .visibility import all_visible, zero_scores
@@ -68,7 +69,7 @@ def _responses(trial: Trial, raised: Tensor) -> Tensor | None:
     inputs["v"][..., 0], inputs["v"][..., 1] = raised[:, None], ~raised[:, None]
     for rise in (0, _RISE):
         inputs["k"][..., 0] = raised[:, None] * rise / trial.case.scale
-        got, right = trial.run_on(inputs, backward=False)["out"], trial.oracle.compute(**inputs)["out"].value
+        got, right = trial.run_on(inputs, backward=False)["out"], trial.oracle.compute(NONE, **inputs)["out"].value
         weights = torch.stack([x[..., :2].cpu().double() for x in (got, right)])
         moves.append(weights[..., 0].log() - weights[..., 1].log())
     got, right = moves[1] - moves[0]
