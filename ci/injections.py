@@ -1,8 +1,9 @@
 """Injects crashes, kills and hangs, one after another, and checks every report and that nothing is left behind.
 
-    python ci/injections.py [--count 200] [--seed 0]
+    python ci/injections.py [--count 200] [--seed 0] [--nccl]
 
 Most strike one rank of a `check` in this process. Every twentieth strikes a whole `kernvet check` command instead.
+With --nccl the ranks run on a GPU, and talk through NCCL.
 Linux only: it finds the processes through /proc.
 """
 
@@ -41,7 +42,7 @@ ONE_SIZE = {
     "head_dim": [8],
     "value_dim": [8],
 }
-DECLARED: dict[str, Any] = {"partition": "contiguous", "dtypes": ["float32"], "devices": ["cpu"], "sizes": ONE_SIZE}
+DECLARED: dict[str, Any] = {"partition": "contiguous", "dtypes": ["float32"], "sizes": ONE_SIZE}
 
 
 def leave_a_child_and_die(group: Any) -> None:
@@ -50,8 +51,12 @@ def leave_a_child_and_die(group: Any) -> None:
     os._exit(7)
 
 
+def zeros(size: int) -> Tensor:
+    return torch.zeros(size, device="cuda" if dist.get_backend() == "nccl" else "cpu")
+
+
 def wait_for_a_message(group: Any) -> None:
-    dist.recv(torch.zeros(1), group=group, group_src=(group.rank() + 1) % group.size())
+    dist.recv(zeros(1), group=group, group_src=(group.rank() + 1) % group.size())
 
 
 # What one rank does, the fewest ranks for it, and the kind and message of the right report.
@@ -72,7 +77,7 @@ FAULTS: dict[str, tuple[Callable[[Any], object], int, str, str]] = {
     "deadlock": (wait_for_a_message, 2, "hang", r"deadlocked: .*rank {rank} is in recv from rank \d \(injections.py"),
     "other collective": (dist.barrier, 2, "hang", "do not match: .*rank {rank} calls barrier #"),
     "other size": (
-        lambda group: dist.all_reduce(torch.zeros(999), group=group),
+        lambda group: dist.all_reduce(zeros(999), group=group),
         2,
         "hang",
         "do not match: .*rank {rank} calls all_reduce #.* of 999 float32",
@@ -127,13 +132,13 @@ def stuck(q: Tensor, k: Tensor, v: Tensor, *, group: Any) -> Tensor:
     return q
 
 
-def strike_a_rank(fault: str, rng: random.Random) -> list[str]:
+def strike_a_rank(fault: str, rng: random.Random, flags: dict[str, Any]) -> list[str]:
     _, fewest, kind, pattern = FAULTS[fault]
     ranks = rng.randint(fewest, 4)
     plan = {"fault": fault, "rank": rng.randrange(ranks), "phase": rng.choice(["forward", "backward"])}
     os.environ[PLAN] = json.dumps(plan)
-    timeout = TIMEOUT if pattern is HUNG else 600
-    report = check(victim, ranks=ranks, exitfirst=True, raises=False, timeout=timeout, compile_timeout=timeout)
+    limits = dict.fromkeys(("timeout", "compile_timeout"), TIMEOUT if pattern is HUNG else 600)
+    report = check(victim, ranks=ranks, exitfirst=True, raises=False, **limits, **flags)
     if len(report.failures) != 1:
         return [f"{len(report.failures)} failures were reported for {plan} on {ranks} ranks"]
     (failure,) = report.failures
@@ -144,11 +149,12 @@ def strike_a_rank(fault: str, rng: random.Random) -> list[str]:
     return problems + ([] if failure.replay and Path(failure.replay).is_file() else ["the failure was not saved"])
 
 
-def strike_a_command(blow: str) -> list[str]:
+def strike_a_command(blow: str, flags: dict[str, Any]) -> list[str]:
     """One kernel has failed, and the next is stuck, when the signal comes."""
     number, target, reports = BLOWS[blow]
     os.environ[PLAN] = json.dumps({"phase": None, "rank": None})
     command = [sys.executable, "-m", "kernvet.verify", "check", f"{__file__}:wrong", f"{__file__}:stuck"]
+    command += [f"--{name}={value}" for name, value in flags.items()]
     with subprocess.Popen(
         [*command, "--ranks", "2", "-x", "--json", "report.json"], stdout=subprocess.DEVNULL
     ) as driver:
@@ -185,19 +191,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--nccl", action="store_true")
     options = parser.parse_args()
+    flags = {"device": "cuda", "transport": "nccl", "jobs": 1} if options.nccl else {"device": "cpu"}
     signal.signal(signal.SIGINT, signal.default_int_handler)  # in a background job the commands would ignore it
     rng, right, faults = random.Random(options.seed), Counter[str](), []
     with tempfile.TemporaryDirectory() as root:
         (temporary := Path(root, "tmp")).mkdir()
         os.environ["TMPDIR"] = tempfile.tempdir = str(temporary)
         for number in range(1, options.count + 1):
-            with contextlib.chdir(tempfile.mkdtemp(dir=root)):
-                if number % 20:
-                    faults = faults or rng.sample(list(FAULTS), len(FAULTS))
-                    problems = strike_a_rank(name := faults.pop(), rng)
-                else:
-                    problems = strike_a_command(name := list(BLOWS)[number // 20 % len(BLOWS)])
+            os.chdir(tempfile.mkdtemp(dir=root))
+            if number % 20:
+                faults = faults or rng.sample(list(FAULTS), len(FAULTS))
+                problems = strike_a_rank(name := faults.pop(), rng, flags)
+            else:
+                problems = strike_a_command(name := list(BLOWS)[number // 20 % len(BLOWS)], flags)
             if number == options.count:
                 close_shared_server()
             problems += left_behind(temporary, servers=number < options.count)

@@ -3,7 +3,7 @@
 python ci/long_faults.py [NAME...]
 """
 
-import contextlib
+import os
 import sys
 import tempfile
 
@@ -43,7 +43,8 @@ def main(names: list[str]) -> int:
             continue
         sizes = {name: [size] for name, size in _SHAPE.items()}
         kernel = declare(without_lse(variant), dtypes=["bfloat16"], sizes=sizes, options=_OPTIONS)
-        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        with tempfile.TemporaryDirectory() as folder:
+            os.chdir(folder)  # where failures are saved
             report = check(kernel, cases=1, exitfirst=True, raises=False)
         first = report.failures[0] if report.failures else report.imprecision
         missed += report.verdict not in ("fail", mildest)

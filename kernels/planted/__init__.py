@@ -7,11 +7,11 @@ import importlib
 import pkgutil
 from typing import Any
 
-from .catalogue import CORRECT, FAULTS, Fault
+from .catalogue import CORRECT, FAULTS, GPU_FAULTS, Fault
 
 for _module in pkgutil.iter_modules(__path__):  # each enters its kernels in the catalogue
     importlib.import_module(f"{__name__}.{_module.name}")
-globals().update({name: fault.kernel for name, fault in FAULTS.items()} | CORRECT)
+globals().update({name: fault.kernel for name, fault in (FAULTS | GPU_FAULTS).items()} | CORRECT)
 
 __all__ = ["CORRECT", "FAULTS", "Fault"]
 

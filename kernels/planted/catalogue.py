@@ -16,7 +16,7 @@ class Fault:
     kind: str
     description: str
     cause: str | None  # a pattern that a correct diagnosis matches; None where kernvet has no sentence for it
-    needs: str  # check, fuzz or huge
+    needs: str  # check, fuzz, huge or gpu
     verdict: str  # the mildest that counts as caught: fail, or imprecise for a kernel that only rounds too much
 
     @property
@@ -26,6 +26,7 @@ class Fault:
 
 
 FAULTS: dict[str, Fault] = {}
+GPU_FAULTS: dict[str, Fault] = {}  # apart, since the scorecard runs on the CPU
 CORRECT: dict[str, Callable[..., Any]] = {}  # correct kernels: any complaint about one is a false alarm
 
 
@@ -45,7 +46,8 @@ def plant(
 
     def register(variant: type[T]) -> type[T]:
         name = re.sub(r"(?<=.)([A-Z])", r"_\1", variant.__name__).lower()
-        FAULTS[name] = Fault(using(variant(), **keywords), kind, variant.__doc__ or "", cause, needs, verdict)
+        table = GPU_FAULTS if needs == "gpu" else FAULTS
+        table[name] = Fault(using(variant(), **keywords), kind, variant.__doc__ or "", cause, needs, verdict)
         return variant
 
     return register

@@ -171,7 +171,7 @@ def _flash_attn_varlen_backward(
     """Overwrites the documents' rows of `dq`, `dk` and `dv`, and with `zero_tensors` clears the rest."""
     for target in (x for x in (dq, dk, dv) if zero_tensors and x is not None):
         target.detach().zero_()
-    options: tuple[Any, ...] = dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap
+    options = dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap
     for rows, keys, slopes in _documents(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, alibi_slopes):
         inputs = dout[None, rows], q[None, rows], k[None, keys], v[None, keys], out[None, rows]
         own_dq, own_dk, own_dv = (x if x is None else x[None, at] for x, at in ((dq, rows), (dk, keys), (dv, keys)))

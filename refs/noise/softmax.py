@@ -46,8 +46,12 @@ def narrowed_score_variance(s: Tensor, scaled_q: Tensor, k: Tensor, scale: float
     return variance
 
 
-def cap_variances(tanh: Tensor, slope: Tensor, var_s: Tensor, softcap: float, r: Rounding) -> tuple[Tensor, Tensor]:
-    """Returns the variances of `softcap * tanh` and of its `slope = 1 - tanh ** 2`, for `tanh` of `s / softcap`."""
+def cap_variances(s: Tensor, tanh: Tensor, var_s: Tensor, softcap: float, r: Rounding) -> tuple[Tensor, Tensor]:
+    """Returns the variances of `softcap * tanh` and of its slope `1 - tanh ** 2`, for `tanh` of `s / softcap`."""
+    slope = 1 - tanh * tanh
+    if r.narrowed:  # an error as large as the cap can take a score from where tanh is flat to where it is steep
+        reach = (_SECANT * var_s.sqrt() / softcap).clamp_(min=_LINEAR**0.5)
+        slope = slope.maximum((tanh.abs() - (s.abs() / softcap - reach).tanh()) / reach)
     var_tanh = slope**2 * var_s / softcap**2 + r.accumulator * EXP
     var_tanh += (r.tanh + 3 * r.storage * r.count("scores")) * tanh * tanh  # the quotient, the tanh and the product
     return softcap**2 * var_tanh, 4 * tanh * tanh * var_tanh

@@ -12,7 +12,7 @@ import torch.distributed._functional_collectives as functional
 from kernvet.verify import kernel
 from kernvet.verify.errors import CallFailed, NoDevice, UsageError
 from kernvet.verify.ranks.executor import Executor
-from kernvet.verify.ranks.groups import choose_backend
+from kernvet.verify.ranks.groups import choose_backend, describe_backends
 from kernvet.verify.ranks.pool import Pool
 from kernvet.verify.ranks.trace.deadlock import Traffic, name_ranks
 from kernvet.verify.ranks.trace.journal import Entry, Journal
@@ -120,7 +120,8 @@ def functional_calls(group, mesh, device):
 @pytest.mark.parametrize(("body", "subgroup"), [(plain_calls, True), (functional_calls, True), (plain_calls, False)])
 def test_users_calls_work_unchanged(body, subgroup, device):
     executor = on_ranks(body, 4, subgroup, device, mesh=lambda ranks: {"ring": 2, "ulysses": 2})
-    assert any("NCCL" in note for note in executor.notes) == (device == "cuda" and torch.cuda.device_count() >= 4)
+    on_nccl = (device != "cpu" and not subgroup) or (device == "cuda" and torch.cuda.device_count() >= 4)
+    assert any("NCCL" in note for note in executor.notes) == on_nccl
 
 
 @pytest.mark.parametrize("device", DEVICES[:2])
@@ -228,25 +229,37 @@ def test_a_long_wait_that_can_end_is_no_deadlock(body):
 
 
 @pytest.mark.parametrize(
-    ("gpus", "backend"), [("abc", "nccl"), ("aba", "gloo"), ("a", "gloo"), (["a", ""], "gloo"), (["", ""], "gloo")]
+    ("gpus", "is_subgroup", "backend"),
+    [
+        ("abcde", True, "nccl"),
+        ("aaaa", False, "nccl"),
+        ("aaaa", True, "gloo"),
+        ("abcda", False, "gloo"),
+        ("a", False, "gloo"),
+        (["a", ""], False, "gloo"),
+    ],
 )
-def test_nccl_needs_a_gpu_for_each_rank(gpus, backend):
-    store = dist.HashStore()
-    for rank, gpu in enumerate(gpus):
-        threading.Thread(target=choose_backend, args=(store, len(gpus), rank, gpu)).start()
-    assert choose_backend(store, len(gpus), None, "") == backend
+def test_nccl_is_for_ranks_with_their_own_gpus_and_for_a_few_that_share(gpus, is_subgroup, backend):
+    assert choose_backend(gpus, is_subgroup) == backend
 
 
-@pytest.mark.parametrize("shows_waits", [True, False], ids=["gloo", "nccl"])
-def test_a_rank_that_has_only_begun_an_operation_is_not_blocked_in_it(shows_waits):
+def test_the_report_says_which_ranks_ran_on_nccl():
+    used = {(1, False): "gloo", (4, False): "nccl", (2, False): "nccl"}
+    assert describe_backends(used) == "Collectives ran on NCCL."
+    assert "NCCL with 2, 4 ranks. Those of the other cases were staged" in describe_backends(
+        used | {(8, False): "gloo"}
+    )
+    assert describe_backends({(8, False): "gloo"}).startswith("Collectives were staged")
+
+
+def test_a_rank_that_has_only_begun_an_operation_is_not_blocked_in_it():
     journals = [Journal() for _ in range(3)]
     for rank in (0, 1):
         journals[rank].append(Entry(f"{rank}>{1 - rank}", 1, "send", [1 - rank], "send", ""))
     journals[0].append(Entry("all", 1, "barrier", [0, 1, 2], "barrier #1", ""))
-    traffic = Traffic(3, {rank: journal.snapshot() for rank, journal in enumerate(journals)}, {2}, shows_waits)
+    traffic = Traffic(3, {rank: journal.snapshot() for rank, journal in enumerate(journals)}, {2})
     assert not traffic.deadlocked() and traffic.describe_ranks().startswith("rank 0 is still running, after barrier #1")
-    left_alone = "the ranks' collectives do not match: rank 0 calls barrier #1; rank 2 has returned without it"
-    assert traffic.mismatch() == (None if shows_waits else left_alone)
+    assert traffic.mismatch() is None
 
 
 def dtensor_and_compiled_calls(group, mesh, device):
@@ -278,12 +291,13 @@ def test_a_gpu_that_cannot_be_opened_is_named_as_the_cause(monkeypatch):
 def test_a_gpu_that_is_busy_for_a_moment_is_tried_again(monkeypatch):
     refusals = [NoDevice("busy")]
 
-    def busy_at_first(*arguments):
-        if refusals:
-            raise refusals.pop()
-        return Pool(*arguments)
+    class BusyAtFirst(Pool):
+        def __init__(self, *arguments):
+            if refusals:
+                raise refusals.pop()
+            super().__init__(*arguments)
 
-    monkeypatch.setattr("kernvet.verify.ranks.executor.Pool", busy_at_first)
+    monkeypatch.setattr("kernvet.verify.ranks.executor.Pool", BusyAtFirst)
     assert on_ranks(lambda group, mesh, device: dist.barrier(group), 2).passes == 1 and not refusals
 
 

@@ -19,7 +19,7 @@ def test_a_former_name_finds_the_kernel():
 
 
 def test_former_names_are_not_listed():
-    assert {target.name for target in resolve(PLANTED)} == {*planted.FAULTS, *planted.CORRECT}
+    assert {target.name for target in resolve(PLANTED)} == {*planted.FAULTS, *planted.GPU_FAULTS, *planted.CORRECT}
     assert not [name for name in planted.CORRECT if "honest" in name]
 
 

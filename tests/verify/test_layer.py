@@ -159,7 +159,7 @@ def test_covering_cases_vary_the_number_of_documents_under_any_name():
     declaration = doubled.__kernvet__
     space, family = declaration.space(), declaration.op.family
     cases = Coverage(declaration, space, 0).cases(examples(family.strategy(space), 0))
-    assert {case.sizes["documents"] > 1 for case in cases} == {False, True}
+    assert {case.sizes["documents"] > 1 for case in cases if case} == {False, True}
 
 
 @pytest.mark.parametrize("name", ["synced", "averaged"])

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from kernvet.fixtures import inputs
+from kernvet.fixtures import Case, inputs
 from kernvet.fixtures.catalogue import FAMILIES
+from kernvet.kernels import planted
 from kernvet.kernels.declared import serving
 from kernvet.kernels.declared.serving import EIGHT_BIT_CACHES, declare_paged
 from kernvet.kernels.paged import Paged
@@ -201,3 +202,11 @@ def test_assert_close_takes_paged_tensors_and_quantises():
     assert_close(out, "attention", q, k, v, quantises=narrow)
     with pytest.raises(KernelFault):
         assert_close(out, "attention", q, k, v)
+
+
+def test_an_fp8_score_may_leave_the_flat_part_of_a_cap():
+    sizes = {"batch": 1, "q_len": 532, "kv_len": 532, "heads": 4, "kv_heads": 2, "head_dim": 16, "value_dim": 16}
+    options = dict.fromkeys(FAMILIES["attention"].options) | {"scale": 0.5, "causal": False, "softcap": 0.5}
+    options |= {"window": (100, -1), "mask": ("holes", "1hqk"), "bias": ("normal", "b1qk"), "sinks": True}
+    case = Case("attention", "bfloat16", sizes | {"ranks": 1}, options, values=("offset_k",), seed=624189638)
+    assert check(planted.correct_fp8, case=case, device="cpu", isolate=False).verdict == "pass"

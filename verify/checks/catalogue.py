@@ -11,8 +11,10 @@ from . import (
     inputs_intact,
     memory,
     nan,
+    nccl,
     poison,
     requires_grad,
+    streams,
     strides,
     values,
 )
@@ -22,11 +24,13 @@ CHECKS = {
     check.name: check
     for check in (
         values.CHECK,
+        streams.CHECK,
         inputs_intact.CHECK,
         poison.POISON,
         poison.GUARDS,
         determinism.CHECK,
         strides.CHECK,
+        nccl.CHECK,
         memory.CHECK,
         autotune.CHECK,
         backward_twice.CHECK,

@@ -5,10 +5,11 @@ import dataclasses
 from ...fixtures.strides import STRIDE_KINDS, allowed_strides
 from ..errors import CallFailed
 from ..spec.slot import GRAD_OUT
+from ..worker.call import Setup
 from .check import Check
 from .finding import Finding
 from .inputs_intact import overwritten
-from .trial import Trial
+from .trial import Run, Trial
 
 
 def _strides(trial: Trial) -> dict[str, str]:
@@ -17,9 +18,16 @@ def _strides(trial: Trial) -> dict[str, str]:
     return {name: kind for name, kind in allowed.items() if trial.declaration.backward or name != GRAD_OUT}
 
 
+def _setup(trial: Trial) -> Setup:
+    return dataclasses.replace(trial.memory.plain, strided=True)
+
+
+def strided_run(trial: Trial) -> Run:
+    return trial.run(_setup(trial), may_compile=True, inspect=True)
+
+
 def run(trial: Trial) -> Finding | None:
-    strides = _strides(trial)
-    setup = dataclasses.replace(trial.memory.plain, strided=True)
+    strides, setup = _strides(trial), _setup(trial)
     when = "when " + " and ".join(f"{name} is {STRIDE_KINDS[kind]}" for name, kind in strides.items())
     needs_dense_rows = set(strides.values()) <= {"offset", "scattered"}
     declaration = 'contiguous="last"' if needs_dense_rows else "contiguous=True"
@@ -31,7 +39,7 @@ def run(trial: Trial) -> Finding | None:
         declaration = f"tensors={{{', '.join(entries)}}}"
     cause = f"it fails only on strided inputs: it mishandles the layout of {' or '.join(strides)}"
     try:
-        strided = trial.run(setup, may_compile=True, inspect=True)
+        strided = strided_run(trial)
     except CallFailed as error:
         return Finding.of_failed_call("strides", trial.case, error, when=when, cause=cause, declaration=declaration)
     finding = trial.judge("strides", strided.results, when=when, cause=cause, declaration=declaration, setup=setup)

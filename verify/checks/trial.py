@@ -10,6 +10,7 @@ from ...fixtures import Case
 from ...fixtures.recipe import Recipe
 from ..numerics.oracle import Oracle
 from ..numerics.pass_rule import PassRule
+from ..ranks.trace.journal import Snapshot
 from ..spec.slot import Tensors
 from ..worker.call import Observation, Setup, run_once
 from ..worker.compilers.events import Choice, Variant
@@ -25,6 +26,7 @@ class Run:
 
     results: Tensors  # whole; without those that repeat the first call's bits
     by_rank: list[Observation]
+    journals: list[Snapshot]
 
 
 class Trial:
@@ -59,6 +61,10 @@ class Trial:
         """The configuration that each autotuner had in the first call."""
         unfit = {(x.tuner, x.config) for x in self.choices if not x.fits}
         return {x.tuner: x.config for x in self.choices[::-1] if (x.tuner, x.config) not in unfit}
+
+    @property
+    def has_results(self) -> bool:
+        return bool(self._first)
 
     def on(self, case: Case) -> "Trial":
         """A trial of the same kernel on another case."""
@@ -101,16 +107,18 @@ class Trial:
             heard = self.runner.executor.heard.latest
             self.choices = [x for x in heard if isinstance(x, Choice)]
             self.variants = {x for x in heard if isinstance(x, Variant)}
+        journals = self.runner.executor.heard.journals
         self.opening, self._first = setup, [seen.results for seen in by_rank]
-        self.first: Run = Run(self.whole(self._first), by_rank)
-        self._runs[setup] = Run({}, by_rank)
+        self.first: Run = Run(self.whole(self._first), by_rank, journals)
+        self._runs[setup] = Run({}, by_rank, journals)
         return self.first
 
     def run(self, setup: Setup, may_compile: bool = False, inspect: bool = False) -> Run:
         """Calls the kernel on the case's inputs, unless it has been called in this way already."""
         if setup not in self._runs:
             by_rank = self.ask(run_once, setup=setup, may_compile=may_compile, inspect=inspect)
-            self._runs[setup] = Run(self.whole([seen.results for seen in by_rank]), by_rank)
+            journals = self.runner.executor.heard.journals
+            self._runs[setup] = Run(self.whole([seen.results for seen in by_rank]), by_rank, journals)
         return self._runs[setup]
 
     def strided_arguments(self) -> list[tuple[str, ...]]:

@@ -12,7 +12,7 @@ from ..ranks.many_ranks import checks_for_many, is_many
 from ..spec.declaration import Known
 
 _ENOUGH_FOR_LARGE_CASES = 3  # runs of a check, after which slow cases are spared it
-_CHEAP_ON_THE_CPU = ("inputs_intact", "determinism", "strides", "memory", "autotune")
+_CHEAP_ON_THE_CPU = ("inputs_intact", "determinism", "strides", "memory", "autotune", "nccl")
 _COSTLY_ON_A_GPU = ("history", "nan")
 
 

@@ -19,21 +19,19 @@ from ..worker.compilers.events import Compiling, Event, Variant
 from ..worker.compilers.watch import Watch
 from ..worker.device import release_gpu_memory
 from ..worker.state import Worker
+from .groups import describe_backends
 from .kernel_globals import differing, globals_read
 from .pool import Pool
 from .requests import USUAL, Conditions, Reply, Request, perform
 from .server import ServerLost
 from .shipping import Shipment, Unshippable
 from .torchrun.world import current_world
+from .trace.journal import Snapshot
 from .transport import decode, encode
 
 _PAUSES = (0.5, 2.0, 5.0)  # a GPU can turn new processes away for a moment, as when many share it
 _MOST_SETUPS = 4  # pools that are kept of one rank count, for different params of the set-up
 _MAKE_IT_IMPORTABLE = "Define it at the top level of a file that can be imported, and leave isolate on"
-_ON_GPUS = {
-    "gloo": "Collectives were staged through the host, which hides races between CUDA streams.",
-    "nccl": "Collectives ran on NCCL, where no result is held back until wait().",
-}
 
 
 class _Key(NamedTuple):
@@ -50,6 +48,7 @@ class _Heard(threading.local):
 
     def __init__(self) -> None:
         self.latest: list[Event] = []  # during the latest request
+        self.journals: list[Snapshot] = []  # likewise, by rank
         self.variants: set[Variant] = set()  # since it was last emptied
 
 
@@ -59,7 +58,8 @@ class Executor:
     def __init__(self, target: Target, device: str, settings: Settings) -> None:
         self.target, self.device, self.settings = target, device, settings
         self.declaration = target.declaration.interpreted() if settings.interpret else target.declaration
-        self.notes: list[str] = []
+        self._notes: list[str] = []
+        self._backends: dict[tuple[int, bool], str] = {}  # on a GPU, by the ranks and whether they are a subgroup
         self.passes = 0  # forwards and backwards
         self.slowest = 0.0  # seconds of a request
         self.heard = _Heard()
@@ -92,6 +92,10 @@ class Executor:
     def __exit__(self, *_: object) -> None:
         torch_state.apply(self._state_before)
         self.restart(every_job=True)
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self._notes, *filter(None, [describe_backends(self._backends)])]
 
     def restart(self, case: Case | None = None, every_job: bool = False) -> None:
         """Ends this thread's workers, or only those that would run `case`. New processes remember no earlier call."""
@@ -143,6 +147,7 @@ class Executor:
             if self._in_process:
                 self._in_process.guard_fronts = False
             return self.ask(procedure, case, arguments, conditions, may_compile)
+        self.heard.journals = [reply.snapshot for reply in replies if reply.snapshot]
         self.passes += replies[0].passes
         for setting in (name for reply in replies for name in reply.changed_settings):
             self._note(f"The kernel changed torch's {setting} and did not restore it.")
@@ -217,7 +222,7 @@ class Executor:
                 )
                 self._pools[key] = self._started_pool(key, self._shipment)
                 if self.device != "cpu" and (backend := self._pools[key].backend):
-                    self._note(_ON_GPUS[backend])
+                    self._backends[key.ranks, key.subgroup] = backend
                 if self._compares_globals:
                     self._compare_globals(self._pools[key], self._shipment)
             except NoDevice as error:
@@ -260,8 +265,8 @@ class Executor:
             )
 
     def _note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)
+        if text not in self._notes:
+            self._notes.append(text)
 
     def _run_in_this_process(self, reason: str, remedy: str = _MAKE_IT_IMPORTABLE) -> None:
         if self.declaration.partition is not None:

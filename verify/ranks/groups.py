@@ -4,28 +4,49 @@ import contextlib
 import datetime
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from ..errors import NoDevice
 from .shipping import Assignment
 from .torchrun.rendezvous import open_store
 
 _TIMEOUT = datetime.timedelta(days=1)  # in effect none: the driver has its own
+_MOST_SHARING = 4  # ranks
+_STAGED = "staged through the host for gloo, which hides races with communication"
 
 
-def choose_backend(store: dist.Store, ranks: int, rank: int | None, gpu: str) -> str:
-    """Returns "nccl" if each of several ranks has a GPU of its own, and otherwise "gloo".
+def choose_backend(gpus: Sequence[str], is_subgroup: bool) -> str:
+    """`gpus` identifies each rank's GPU, and has an empty string where there is no NCCL.
 
-    `gpu` identifies this rank's GPU, and is empty where there is no NCCL.
+    On a shared GPU NCCL is slow, so there it gets only a few ranks that are the whole world.
     """
-    if rank is not None:
-        store.set(f"gpu/{rank}", gpu or "none")
-    gpus = {store.get(f"gpu/{other}") for other in range(ranks)}
-    return "nccl" if len(gpus) == ranks > 1 and b"none" not in gpus else "gloo"
+    if len(gpus) == 1 or not all(gpus):
+        return "gloo"
+    return "nccl" if len(set(gpus)) == len(gpus) or (len(gpus) <= _MOST_SHARING and not is_subgroup) else "gloo"
+
+
+def describe_backends(used: Mapping[tuple[int, bool], str]) -> str:
+    """Says which ranks ran on what. The keys are rank counts, and whether those were a subgroup."""
+    on_nccl = [key for key, backend in sorted(used.items()) if backend != "gloo"]
+    if not on_nccl:
+        return f"Collectives were {_STAGED}." if any(ranks > 1 for ranks, _ in used) else ""
+    name = used[on_nccl[0]].upper()
+    if all(key in on_nccl or key[0] == 1 for key in used):
+        return f"Collectives ran on {name}."
+    counts = ", ".join(dict.fromkeys(str(ranks) for ranks, _ in on_nccl))
+    return f"Collectives ran on {name} with {counts} ranks. Those of the other cases were {_STAGED}."
+
+
+def _gpus(store: dist.Store, job: Assignment, device: torch.device) -> list[str]:
+    if job.rank is not None:
+        own = torch.cuda.get_device_properties(device).uuid if dist.is_nccl_available() else ""
+        store.set(f"gpu/{job.rank}", f"gpu {own}")
+    return [store.get(f"gpu/{rank}").decode().removeprefix("gpu ") for rank in range(len(job.members))]
 
 
 def join(job: Assignment, device: torch.device) -> dict[str, Any]:
@@ -44,13 +65,11 @@ def join(job: Assignment, device: torch.device) -> dict[str, Any]:
         store = dist.FileStore(job.rendezvous, job.world_size)
     backend = "gloo"
     if device.type == "cuda":
-        usable = job.rank is not None and dist.is_nccl_available()
-        gpu = str(torch.cuda.get_device_properties(device).uuid) if usable else ""
-        backend = choose_backend(store, len(job.members), job.rank, gpu)
-        if job.shipment.transport == "nccl" and backend == "gloo":
+        gpus = _gpus(store, job, device)
+        backend = job.shipment.transport or choose_backend(gpus, len(job.members) < job.world_size)
+        if backend == "nccl" and len(set(gpus)) < len(gpus):
             # NCCL refuses two ranks on one GPU, unless each seems to be on a machine of its own.
             os.environ.update(NCCL_HOSTID=f"rank-{job.world_rank}", NCCL_NET="Socket", NCCL_IB_DISABLE="1")
-        backend = job.shipment.transport or backend
     grid = torch.tensor(job.members).view(*(job.mesh_shape or {"": -1}).values())
     with _silenced():
         # Without device_id NCCL connects a group at its first use, so the ranks outside never need a GPU.
@@ -66,7 +85,11 @@ def join(job: Assignment, device: torch.device) -> dict[str, Any]:
     if job.rank is None:
         return {}
     for own in (group, *axes) if backend == "nccl" else ():  # or a barrier would guess the GPU from the global rank
-        dist.all_reduce(torch.zeros(1, device=device), group=own)
+        try:
+            dist.all_reduce(torch.zeros(1, device=device), group=own)
+        except RuntimeError as error:
+            reason = str(error).strip().splitlines()[-1]
+            raise NoDevice(f"NCCL could not connect the ranks ({reason}); --transport gloo does without it") from error
     if job.mesh_shape is None:
         return {"group": group}
     groups: Any = axes or group

@@ -239,7 +239,7 @@ class Pool:
         snapshots |= {rank: reply.snapshot for rank, reply in replies.items() if reply.snapshot}
         current = {rank: x for rank, x in snapshots.items() if x.status.request == self._requests}
         current = current if len(workers) == len(self._members) else {}  # journals number ranks within the group
-        return Traffic(len(workers), current, set(replies), shows_waits=self.backend != "nccl")
+        return Traffic(len(workers), current, set(replies))
 
     def _crash(self, workers: list[WorkerHandle], replies: dict[int, Reply], rank: int) -> CallFailed:
         mismatch = self._traffic(workers, replies).mismatch()  # gloo aborts on a message that is too long

@@ -118,8 +118,8 @@ def _prepare(job: Assignment, journal: Journal) -> tuple[Worker | None, Tracer |
     if job.rank is None:
         return None, None
     declaration = job.shipment.load()
-    tracer = None
+    worker, tracer = Worker(declaration, device, job.rank, distributed, job.guard_fronts), None
     if distributed:
-        tracer = Tracer(journal, **distributed)
+        tracer = Tracer(journal, worker.streams, **distributed)
         reroute(tracer)
-    return Worker(declaration, device, job.rank, distributed, job.guard_fronts), tracer
+    return worker, tracer

@@ -17,6 +17,7 @@ from ..spec.slot import GRAD_OUT, Tensors, incoming_gradient
 from . import contract, conventions
 from .guarded_memory import ZERO, GuardedMemory, StrayWrite, overwrite
 from .state import Packed, Worker
+from .streams import Timing
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Setup:
     fresh: int | None = None
     strided: bool = False
     needs_grad: tuple[str, ...] | None = None  # by default, every differentiable input
+    timing: Timing = Timing.USUAL
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Observation:
     unconnected: list[str] = field(default_factory=list)  # gradients that autograd gave as None
     strided: tuple[str, ...] = ()  # the arguments that were not contiguous
     with_history: tuple[str, ...] = ()  # the outputs that autograd can differentiate
+    delays: Timing = Timing.USUAL  # that would have affected it
 
 
 class Call:
@@ -60,6 +63,7 @@ class Call:
         self, worker: Worker, case: Case, setup: Setup, inputs: Tensors | None = None, copy: bool = True
     ) -> None:
         self.worker, self.case, self.declaration = worker, case, worker.declaration
+        self.timing = setup.timing
         self.sources = worker.inputs(case) if inputs is None else inputs
         self.memory = GuardedMemory(worker.device, setup.bands, setup.fresh, worker.guard_fronts)
         self.tensors = dict(self.sources) | (self._placed(setup) if copy else {})
@@ -103,7 +107,7 @@ class Call:
             self._seeded(),
             torch.set_grad_enabled(self.uses_autograd),
             self.memory.watching("forward"),
-            self.worker.calling(),
+            self.worker.calling(self.timing, list(self.tensors.values())),
         ):
             self.returned = self.declaration.function(*self.positional, **keywords)
         self.outputs = contract.outputs_of(self.declaration, self.case, self.returned, self.tensors)
@@ -122,11 +126,12 @@ class Call:
         wanted = {name: self.tensors[name] for name in self.wanted}
         if not wanted:
             return self
+        calling = self.worker.calling(self.timing, [self.tensors[GRAD_OUT]])
         if callable(backward := self.declaration.backward):
             takes = keywords_of(backward)
             takes |= set(self.declaration.parameters.named) if "**" in takes else set()
             keywords = {name: x for name, x in self.keywords.items() if name in takes}
-            with torch.no_grad(), self.memory.watching("backward"), self.worker.calling():
+            with torch.no_grad(), self.memory.watching("backward"), calling:
                 returned = backward(self.tensors[GRAD_OUT], self.returned, *self.positional, **keywords)
             self.gradients = contract.gradients_of(self.declaration, returned, wanted)
             return self
@@ -139,7 +144,7 @@ class Call:
                 "kernel declare backward=False, or pass its backward function as backward=",
                 f"d{self.wanted[0]}",
             )
-        with self.memory.watching("backward"), self.worker.calling():
+        with self.memory.watching("backward"), calling:
             gradients = self._differentiate(list(wanted.values()), retain)
         self.unconnected = [f"d{name}" for name, x in zip(wanted, gradients) if x is None]
         self.gradients = {
@@ -206,12 +211,14 @@ def run_once(
         worker.first_results = None
     call = Call(worker, case, setup, None if inputs is None else worker.share(case, inputs))
     strided = tuple(name for name, x in call.tensors.items() if not x.is_contiguous())
+    worker.streams.seen = Timing.USUAL
     with worker.context():
         outputs = call.forward().results()
         in_forward = call.changed_inputs() if inspect else []
         results = call.backward().results() if backward else outputs
     with_history = tuple(name for name, x in call.outputs.items() if x.requires_grad)
     seen = Observation({}, unconnected=call.unconnected, strided=strided, with_history=with_history)
+    seen.delays = worker.streams.seen
     if inspect:
         in_backward = [name for name in call.changed_inputs() if name not in in_forward]
         in_backward += [name for name, x in outputs.items() if not same_bits(x, results[name])]

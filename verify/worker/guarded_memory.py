@@ -118,7 +118,7 @@ class GuardedMemory:
             yield
             return
         if self.device.type == "cuda":
-            _poison_cuda_cache(self.device, self.fresh)
+            poison_cuda_cache(self.device, self.fresh)
         self._phase, self._count, self._room = phase, 0, _GUARDED_BYTES
         library, key = torch.library.Library("aten", "IMPL"), self.device.type.upper()
         try:
@@ -240,12 +240,15 @@ def _band(nbytes: int) -> int:
     return min(_WIDEST_BAND, max(2 * _PAGE, nbytes + -nbytes % _PAGE))
 
 
-def _poison_cuda_cache(device: torch.device, word: int) -> None:
+def poison_cuda_cache(device: torch.device, word: int, every_stream: bool = False) -> None:
     """Fills the caching allocator's free blocks, for compiled code that allocates without the dispatcher."""
     for segment in torch.cuda.memory_snapshot():
         address = segment["address"]
+        is_wanted = not segment["stream"] or (every_stream and not any(segment["segment_pool_id"]))  # not a graph's
         for block in segment["blocks"]:
-            if block["state"] == "inactive" and segment["device"] == device.index and not segment["stream"]:
+            if block["state"] == "inactive" and segment["device"] == device.index and is_wanted:
                 free: Any = torch._C._construct_storage_from_data_pointer(address, device, block["size"])
                 free.fill_(word & 0xFF)
             address += block["size"]
+    if every_stream:
+        torch.cuda.synchronize(device)

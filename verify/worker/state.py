@@ -23,6 +23,7 @@ from ..spec.slot import Tensors
 from . import conventions, torch_state
 from .compilers import of_tilelang, of_torch, of_triton  # noqa: F401  each registers its hooks
 from .compilers.watch import Watch
+from .streams import Streams, Timing
 
 Packed = dict[str, Tensor | None]  # None stands for the bits that the case's first call gave
 
@@ -50,7 +51,7 @@ class Worker:
     ) -> None:
         self.declaration, self.device, self.rank, self.guard_fronts = declaration, device, rank, guard_fronts
         self.distributed = distributed or {}
-        self.watch = Watch()
+        self.watch, self.streams = Watch(), Streams()
         self.passes = 0
         self.changed_settings: set[str] = set()  # of torch's, by a pass of the kernel
         self.accumulates = False  # gradients go through .grad, as reentrant checkpoints demand
@@ -126,11 +127,12 @@ class Worker:
         return {name: None if name in first and same_bits(x, first[name]) else x for name, x in results.items()}
 
     @contextlib.contextmanager
-    def calling(self) -> Iterator[None]:
+    def calling(self, timing: Timing = Timing.USUAL, inputs: Sequence[Tensor] = ()) -> Iterator[None]:
         """Surrounds a forward or a backward, counts it, notes which settings it changes, and waits for the device."""
         self.passes += 1
         before = torch_state.current()
-        yield
+        with self.streams.watching(self.device, timing, inputs):
+            yield
         self.changed_settings.update(name for name, value in torch_state.current().items() if value != before[name])
         if self.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
             torch.cuda.synchronize(self.device)  # an asynchronous error belongs to this call

@@ -2,9 +2,10 @@
 
 It writes each operation into the journal, so that a hang can be explained. On gloo it also holds back the results of
 asynchronous operations until `wait()`, so that a missing wait always shows, and stages CUDA tensors through the host,
-since gloo cannot send them. NCCL gets every call as it was made.
+since gloo cannot send them. NCCL gets the kernel's own tensors, and a `wait()` holds the host too, so that it shows.
 """
 
+import contextlib
 import functools
 import time
 from collections import defaultdict, deque
@@ -16,12 +17,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from ...worker.streams import Streams, Timing
 from .deadlock import ANY_SOURCE
 from .journal import NO_ENTRY, Journal
-from .operations import METHODS, Recorder, tensors_in
+from .layouts import in_memory_order, tensors_in
+from .operations import METHODS, Recorder
 
 _IN_PLACE = ("all_reduce", "broadcast", "reduce")
 _DELAY_SECONDS = 0.05  # meant to be far longer than a small transfer over loopback takes
+_LONGEST_TRANSFER = 1.0  # seconds; one that takes longer may need a call that the kernel has yet to make
 
 Deliveries = list[tuple[Tensor, Tensor]]  # the kernel's buffer, and the one that gloo fills instead
 
@@ -29,9 +33,13 @@ Deliveries = list[tuple[Tensor, Tensor]]  # the kernel's buffer, and the one tha
 class Tracer:
     """Patches `ProcessGroup`'s methods for the rest of the process's life."""
 
-    def __init__(self, journal: Journal, group: dist.ProcessGroup, mesh: DeviceMesh | None = None) -> None:
+    def __init__(
+        self, journal: Journal, streams: Streams, group: dist.ProcessGroup, mesh: DeviceMesh | None = None
+    ) -> None:
         self.journal, self.backend = journal, str(dist.get_backend(group))
-        self._holds_back, self._delays = True, False
+        self._holds_back, self._delays, self._streams = True, False, streams
+        self._batch: list[tuple[int, object]] = []  # the entries and tokens of the batch that NCCL is being given
+        self._connected: set[tuple[str, int]] = set()  # the groups and peers of unbatched messages
         self.unwaited: defaultdict[int, list[tuple[Tensor, Any]]] = defaultdict(list)  # of functional collectives
         self._recorder = Recorder(group, mesh, tagged=self.backend == "gloo")
         self._to_self: defaultdict[tuple[str, int], deque[Tensor]] = defaultdict(deque)  # by group and tag
@@ -41,6 +49,8 @@ class Tracer:
             for method in methods:
                 if original := getattr(dist.ProcessGroup, method, None):
                     setattr(dist.ProcessGroup, method, self._wrap(kind, original))
+        if self.backend != "gloo":
+            dist.ProcessGroup._end_coalescing = self._wrap_batch(dist.ProcessGroup._end_coalescing)  # type: ignore[method-assign]
 
     def reset(self, hold_back: bool, timing: bool) -> None:
         """Starts a request, and chooses how gloo's asynchronous operations behave during it.
@@ -52,11 +62,12 @@ class Tracer:
         self.unwaited.clear()
         self._to_self.clear()
         self._issued.clear()
+        self._batch.clear()
         self._recorder.reset()
 
     @property
     def in_flight(self) -> bool:
-        """Whether an operation of this request has not been seen to finish. Under NCCL none is."""
+        """Whether an operation of this request has not been seen to finish."""
         return bool(self._issued)
 
     def _wrap(self, kind: str, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -68,9 +79,12 @@ class Tracer:
                 return _SelfMessage(queue, arguments[0][0], sending=kind == "send")
             index = self.journal.append(self._recorder.entry(kind, group, arguments))
             self._issued.add(token := object())
-            if self.backend != "gloo":
-                return original(group, *args, **kwargs)
             asynchronous = kind in ("recv", ANY_SOURCE) or any(getattr(x, "asyncOp", False) for x in arguments)
+            if self.backend != "gloo":
+                call = functools.partial(original, group, **kwargs)
+                return self._on_device(kind, call, group, args, asynchronous or kind == "send", (index, token))
+            if kind in ("send", "recv") and args:
+                args = ([x if (view := in_memory_order(x)) is None else view for x in args[0]], *args[1:])
             args, deliveries = _staged(kind, args, hold=asynchronous and self._holds_back)
             if _needs_emulation(kind, args):
                 work, deliveries = self._emulate(group, kind, args, deliveries)
@@ -81,6 +95,51 @@ class Tracer:
             return _HeldWork(work, deliveries, self.journal, index, functools.partial(self._issued.discard, token))
 
         return issue
+
+    def _on_device(
+        self,
+        kind: str,
+        call: Callable[..., Any],
+        group: dist.ProcessGroup,
+        args: tuple[Any, ...],
+        asynchronous: bool,
+        issued: tuple[int, object],
+    ) -> Any:
+        """Starts an operation on NCCL, or on another device's own back end."""
+        batched = group in dist.distributed_c10d._world.pg_coalesce_state
+        if Timing.COPY_SENT in self._streams.timing and asynchronous and kind not in ("recv", *_IN_PLACE):
+            place = int(kind != "send")
+            args = tuple(_copies(x, self._streams) if at == place else x for at, x in enumerate(args))
+        if kind in ("send", "recv") and not batched and (group.group_name, *args[1:2]) not in self._connected:
+            self._connected.add((group.group_name, *args[1:2]))
+            self.journal.set_waiting(issued[0])  # the call itself waits for the peer
+        try:
+            with self._streams.communicating() if asynchronous else contextlib.nullcontext():
+                work = call(*args)
+        finally:
+            self.journal.set_waiting(NO_ENTRY)
+        if batched:
+            self._batch.append(issued)
+            return work
+        return self._watched(work, [issued])
+
+    def _wrap_batch(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def end(*args: Any, **kwargs: Any) -> Any:
+            batch, self._batch = self._batch, []
+            work = original(*args, **kwargs)
+            return self._watched(work, batch) if batch else work
+
+        return end
+
+    def _watched(self, work: Any, issued: list[tuple[int, object]]) -> Any:
+        """Wraps a device's work, which is None where the operation runs on the current stream."""
+        deadline = time.monotonic() + _LONGEST_TRANSFER
+        if self._delays or Timing.IN_ORDER in self._streams.timing:
+            while work and not work.is_completed() and time.monotonic() < deadline:
+                time.sleep(0.001)
+        holds_host = (self._holds_back or self._delays) and not self._streams.timing
+        finished = functools.partial(self._issued.difference_update, [token for _, token in issued])
+        return _HeldWork(_DeviceWork(work, holds_host), [], self.journal, issued[-1][0], finished)
 
     def _emulate(
         self, group: dist.ProcessGroup, kind: str, args: tuple[Any, ...], deliveries: Deliveries
@@ -132,8 +191,30 @@ def _poison(targets: list[Tensor], inputs: list[Tensor]) -> None:
             target.data.fill_(torch.nan)
 
 
+def _copies(x: Any, streams: Streams) -> Any:
+    if isinstance(x, list):
+        return [_copies(part, streams) for part in x]
+    return streams.kept(x.clone()) if isinstance(x, Tensor) else x
+
+
+class _DeviceWork:
+    """With `holds_host`, `wait()` returns only once the operation has finished, so that a deadlock can be proved."""
+
+    def __init__(self, work: Any, holds_host: bool) -> None:
+        self._work, self._holds_host = work, holds_host
+
+    def wait(self, *args: Any, **kwargs: Any) -> None:
+        if self._work:
+            self._work.wait(*args, **kwargs)
+        if self._holds_host and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream().synchronize()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._work, name)
+
+
 class _HeldWork(dist.Work):
-    """Wraps gloo's work: `wait()` is noted in the journal, and then copies the results into the kernel's buffers."""
+    """Wraps a back end's work: `wait()` is noted in the journal, and then fills the kernel's buffers."""
 
     def __init__(
         self, work: Any, deliveries: Deliveries, journal: Journal, index: int, finished: Callable[[], None]
@@ -153,9 +234,13 @@ class _HeldWork(dist.Work):
             finally:
                 self._journal.set_waiting(NO_ENTRY)
             self._deliver()
+        elif isinstance(self._work, _DeviceWork):  # it holds the current stream, which may be another one by now
+            self._work.wait(*args, **kwargs)
         return True
 
     def is_completed(self) -> bool:
+        if isinstance(self._work, _DeviceWork):
+            return bool(self._work.is_completed())
         return self._done or (self._work.is_completed() and self.wait())
 
     def get_future(self) -> Any:

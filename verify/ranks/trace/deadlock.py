@@ -11,15 +11,10 @@ _MOST_CLAUSES = 8
 
 
 class Traffic:
-    """The operations of all ranks during one request. `snapshots` leaves out the ranks that have not begun it.
+    """The operations of all ranks during one request. `snapshots` leaves out the ranks that have not begun it."""
 
-    `shows_waits` is False under NCCL, where the GPU waits and the host cannot see it.
-    """
-
-    def __init__(
-        self, ranks: int, snapshots: Mapping[int, Snapshot], returned: Collection[int], shows_waits: bool
-    ) -> None:
-        self.ranks, self.snapshots, self.returned, self.shows_waits = ranks, snapshots, returned, shows_waits
+    def __init__(self, ranks: int, snapshots: Mapping[int, Snapshot], returned: Collection[int]) -> None:
+        self.ranks, self.snapshots, self.returned = ranks, snapshots, returned
         self.complete = not any(snapshot.status.overflowed for snapshot in snapshots.values())
         self.entries = {rank: snapshot.entries() for rank, snapshot in sorted(snapshots.items())}
         self.operations: defaultdict[tuple[str, int], dict[int, Entry]] = defaultdict(dict)
@@ -37,8 +32,8 @@ class Traffic:
         for calls in self.operations.values():
             if found := self._disagreement(calls) or self._split_mismatch(calls):
                 return f"the ranks' collectives do not match: {found}"
-        # Where waits show, a rank that waits for one that has returned is reported as deadlocked instead.
-        if self.complete and (len(self.returned) == self.ranks or not self.shows_waits):
+        # A rank that waits for one that has returned is reported as deadlocked instead.
+        if self.complete and len(self.returned) == self.ranks:
             for calls in self.operations.values():
                 if found := self._missing_ranks(calls):
                     return f"the ranks' collectives do not match: {found}"

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from ..requests import HARNESS
 from .deadlock import ANY_SOURCE
 from .journal import OUTSIDER, Entry
+from .layouts import on_nccl, tensors_in
 
 # Methods of ProcessGroup, in any supported torch, by the name that users know. The first argument is what they fill.
 METHODS = {
@@ -38,13 +39,6 @@ METHODS = {
     **{name: (name,) for name in ("broadcast", "reduce", "gather", "scatter", "barrier", "send", "recv")},
 }
 _LIBRARY_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
-
-
-def tensors_in(x: Any) -> list[Tensor]:
-    """Returns the tensors in `x`, which may be nested lists and tuples."""
-    if isinstance(x, list | tuple):
-        return [tensor for part in x for tensor in tensors_in(part)]
-    return [x] if isinstance(x, Tensor) else []
 
 
 class Recorder:
@@ -82,7 +76,9 @@ class Recorder:
             label = f"{kind} {'to' if kind == 'send' else 'from'} rank {peer}{where}"
             signature = "" if self._takes_any_source else _in_bytes(args[0])
             peer_in_group = members[peer] if 0 <= peer < len(members) else OUTSIDER
-            return Entry(channel, self._messages[channel], kind, [peer_in_group], label, signature)
+            entry = Entry(channel, self._messages[channel], kind, [peer_in_group], label, signature)
+            batched = group in dist.distributed_c10d._world.pg_coalesce_state or _is_in("batch_isend_irecv")
+            return entry._replace(strided=on_nccl(kind, args), group=f"{name} {members[0]}", tag=tag, batched=batched)
         if kind == ANY_SOURCE:
             self._takes_any_source = True  # from now on, which send matches which receive is not known
             return Entry(f"{name} any>{own}", 0, kind, members, kind + where, "")
@@ -90,7 +86,8 @@ class Recorder:
         number = self._collectives[name]
         label = kind + ("" if OUTSIDER in members else f" #{number}") + where
         split_bytes = _all_to_all_bytes(args, len(members)) if kind == "all_to_all" else ()
-        return Entry(f"{name} {members[0]}", number, kind, members, label, _signature(kind, args), split_bytes)
+        signature = _signature(kind, args)
+        return Entry(f"{name} {members[0]}", number, kind, members, label, signature, split_bytes, on_nccl(kind, args))
 
 
 def _signature(kind: str, args: Sequence[Any]) -> str:
@@ -122,6 +119,14 @@ def _all_to_all_bytes(args: Sequence[Any], ranks: int) -> list[list[int]]:
 
 def _bytes_per_rank(x: Tensor, rows: Sequence[int], ranks: int) -> list[int]:
     return [int(n) * x.shape[1:].numel() * x.element_size() for n in rows] if rows else [x.nbytes // ranks] * ranks
+
+
+def _is_in(function: str) -> bool:
+    """Whether the operation was started from within this function of torch's."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS) and frame.f_code.co_name != function:
+        frame = frame.f_back
+    return frame.f_code.co_name == function
 
 
 def _caller() -> str:
