@@ -174,9 +174,9 @@ def _flash_attn_varlen_backward(
     options = dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap
     for rows, keys, slopes in _documents(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, alibi_slopes):
         inputs = dout[None, rows], q[None, rows], k[None, keys], v[None, keys], out[None, rows]
-        own_dq, own_dk, own_dv = (x if x is None else x[None, at] for x, at in ((dq, rows), (dk, keys), (dv, keys)))
-        lse = softmax_lse[None, :, rows]
-        _flash_attn_backward(*inputs, lse, own_dq, own_dk, own_dv, *options, slopes, deterministic)
+        gradients = [x if x is None else x[None, at] for x, at in ((dq, rows), (dk, keys), (dv, keys))]
+        arguments: list[Any] = [*inputs, softmax_lse[None, :, rows], *gradients, *options, slopes, deterministic]
+        _flash_attn_backward(*arguments)
 
 
 class _Attention(torch.autograd.Function):

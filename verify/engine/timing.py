@@ -79,7 +79,7 @@ class _Laps:
     launch_ms: float = 0.0
 
     @contextlib.contextmanager
-    def __call__(self) -> Iterator[None]:
+    def __call__(self, *_: object) -> Iterator[None]:
         if group := self.worker.distributed.get("group"):
             dist.barrier(group)
         with self.worker.calling(), _stopwatch(self.worker.device, self.ms, self.head_start_ms):
@@ -115,7 +115,7 @@ def _timed_calls(
     timed, laps, first, varying = copy.copy(worker), [], None, set()
     call = Call(timed, case, Setup())
     for _ in range(calls):
-        timed.calling = passes = _Laps(worker, head_start_ms)  # type: ignore[method-assign]
+        timed.calling = passes = _Laps(worker, head_start_ms)  # type: ignore[method-assign, assignment]
         call.outputs, call.gradients, call.returned = {}, {}, None
         with worker.context():
             results = call.forward().backward().results(copy=first is None)

@@ -39,7 +39,7 @@ class Tracer:
         self.journal, self.backend = journal, str(dist.get_backend(group))
         self._holds_back, self._delays, self._streams = True, False, streams
         self._batch: list[tuple[int, object]] = []  # the entries and tokens of the batch that NCCL is being given
-        self._connected: set[tuple[str, int]] = set()  # the groups and peers of unbatched messages
+        self._connected: set[tuple[Any, ...]] = set()  # the groups and peers of unbatched messages
         self.unwaited: defaultdict[int, list[tuple[Tensor, Any]]] = defaultdict(list)  # of functional collectives
         self._recorder = Recorder(group, mesh, tagged=self.backend == "gloo")
         self._to_self: defaultdict[tuple[str, int], deque[Tensor]] = defaultdict(deque)  # by group and tag
