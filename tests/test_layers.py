@@ -17,6 +17,7 @@ VERIFY = [
         "stacks",
         "errors",
         "settings",
+        "accelerator",
         "spec",
         "numerics",
         "worker",

@@ -20,7 +20,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "compile_timeout": {"type": float, "help": "the same for the first call at a new size"},
     "seed": {"type": int, "help": "the same seed gives the same cases"},
     "ranks": {"help": "rank counts for context-parallel kernels, such as 2,4"},
-    "device": {"help": "cpu, cuda or cuda:N"},
+    "device": {"help": "cpu, cuda, cuda:N or any other torch device"},
     "jobs": {"type": int, "help": "cases of one kernel to run at once"},
     "transport": {"help": "gloo or nccl"},
     "interpret": {"action": "store_true", "help": "run Triton kernels on the CPU, in Triton's interpreter"},

@@ -17,6 +17,10 @@ _QUICK_CASES = 20
 DEFAULT_TIMEOUT = 60.0
 COMPILE_FACTOR = 5
 MOST_RANKS = 256
+# Kinds of device that a machine may have, each with the package that torch needs for it.
+DEVICES = dict.fromkeys(("cpu", "cuda", "xpu", "mps", "hpu", "mtia"), "") | {
+    kind: f"torch_{kind}" for kind in ("npu", "musa", "mlu", "gcu", "sdaa", "xla")
+}
 INTERPRETER = {"TRITON_INTERPRET": "1"}  # the environment in which Triton interprets
 
 
@@ -61,8 +65,8 @@ class Settings:
             raise UsageError(f"case={self.case!r} must be Case objects or names of cases; `kernvet list` shows them")
         for name in (x for x in self.case if isinstance(x, str) and x.isdigit()):
             raise UsageError(f"case={name!r} must be the name of a case; did you mean --cases {name}?")
-        if self.device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", self.device):
-            raise UsageError(f"device={self.device!r} must be cpu, cuda or cuda:N")
+        if self.device is not None and not re.fullmatch(r"cpu|(?!cpu:)[a-z_]+(:\d+)?", self.device):
+            raise UsageError(f"device={self.device!r} must be a torch device, such as cpu, cuda, cuda:1 or npu")
 
     @property
     def first_call_timeout(self) -> float:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ...fixtures import Case
+from ..accelerator import kind_of
 from ..errors import CallFailed
 from ..numerics.oracle import Oracle
 from ..spec.slot import Tensors
@@ -121,6 +122,8 @@ def _plainly_wrong(trial: Trial, others: Sequence[Oracle]) -> Finding | None:
 def why_not(trial: Trial) -> str | None:
     if trial.declaration.partition is not None:
         return "collectives are not captured"
+    if (kind := kind_of(trial.runner.executor.device)) not in ("cpu", "cuda"):
+        return f"{kind} has no CUDA graphs"
     if option := trial.op.random_option(trial.case):
         return f"under {option}, a replay draws another pattern"
     return (

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ...fixtures import Case
 from ...fixtures.space import offsets_of
+from ..accelerator import module_of
 from ..errors import CallFailed, TorchError, Unsupported
 from ..spec.op import Op
 from ..spec.slot import GRAD_OUT, Tensors
@@ -89,9 +90,9 @@ def _repeated(worker: Worker, name: str, x: Tensor, axis: int | None, repeats: i
 def _within_memory(device: torch.device, needed: int) -> Iterator[None]:
     """Turns running out of memory into a refusal. On the CPU a limit is set, or Linux would kill the process."""
     limits = resource.getrlimit(resource.RLIMIT_DATA)
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        free = torch.cuda.mem_get_info(device)[0]
+    if hasattr(module := module_of(device), "mem_get_info"):
+        module.empty_cache()
+        free = module.mem_get_info(device)[0]
     else:
         free = memory_free("cpu")
         if limits[1] == resource.RLIM_INFINITY:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from ...fixtures import Case
+from ..accelerator import kind_of
 from ..errors import UsageError
 from ..spec.slot import Tensors
 from ..worker.call import Call, Setup
@@ -86,7 +87,10 @@ def run(trial: Trial) -> Finding | None:
 
 
 def why_not(trial: Trial) -> str | None:
-    return None if trial.declaration.memory else "no memory budget is declared"
+    if not trial.declaration.memory:
+        return "no memory budget is declared"
+    kind = kind_of(trial.runner.executor.device)
+    return None if kind in ("cpu", "cuda") else f"the bytes asked of {kind}'s allocator cannot be read"
 
 
 CHECK = Check("memory", "peak memory stays within the declared budget", run, why_not)

@@ -5,19 +5,21 @@ import functools
 import operator
 from typing import NamedTuple
 
-from ..worker.call import Setup
+from ..worker.call import Setup, run_once
 from ..worker.streams import Timing
 from .check import Check
 from .finding import Finding
 from .trial import Trial
+
+_TRIES = 3  # of a remedy, since a race may be won by chance
 
 
 class _Race(NamedTuple):
     delay: Timing
     late: str
     cause: str
-    remedy: Timing = Timing.USUAL  # if this makes it right, the cause is the other one
-    other_cause: str = ""
+    remedy: Timing  # if this makes it right, the cause is the other one
+    other_cause: str
 
 
 _RACES = (
@@ -51,11 +53,13 @@ def _seen(trial: Trial) -> Timing:
 
 def run(trial: Trial) -> Finding | None:
     def wrong(timing: Timing) -> Finding | None:
-        return trial.judge("streams", trial.run(Setup(timing=timing)).results)
+        by_rank = trial.ask(run_once, setup=Setup(timing=timing))
+        return trial.judge("streams", trial.whole([seen.results for seen in by_rank]))
 
     for race in (x for x in _RACES if x.delay in _seen(trial)):
         if (finding := wrong(race.delay)) and not wrong(Timing.IN_ORDER):
-            cause = race.other_cause if race.remedy and not wrong(race.delay | race.remedy) else race.cause
+            is_remedied = not any(wrong(race.delay | race.remedy) for _ in range(_TRIES))
+            cause = race.other_cause if is_remedied else race.cause
             return dataclasses.replace(finding, when=f"when {race.late} is delayed", cause=cause)
     return None
 

@@ -44,7 +44,7 @@ Ranks = Annotated[
     str | None, typer.Option(metavar="N,N", help="Rank counts for context-parallel kernels, such as 2,4.")
 ]
 Device = Annotated[
-    str | None, typer.Option(metavar="D", help="cpu, cuda or cuda:N. By default a GPU, if there is one.")
+    str | None, typer.Option(metavar="D", help="cpu, cuda, cuda:N, npu, xpu... By default a GPU, if there is one.")
 ]
 Jobs = Annotated[
     int | None,

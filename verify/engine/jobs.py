@@ -20,6 +20,7 @@ R = TypeVar("R")
 
 _BYTES_PER_PROCESS = 2 * 2**30  # a framework's imports on the host; a context and small cases on a GPU
 _JOBS_PER_SPARE = 4
+_POLL = 0.5  # seconds; a signal that reaches another thread does not end a wait
 _MOST_BY_DEFAULT = 16  # the driver judges them all, and more would only wait for it
 
 
@@ -93,7 +94,8 @@ class Jobs(Generic[R]):
         self._is_awaited = True
         try:
             self._turn.notify_all()
-            self._turn.wait_for(lambda: not self._threads or not (first.is_running or self._is_due(first)))
+            while self._threads and (first.is_running or self._is_due(first)):
+                self._turn.wait(_POLL)
         finally:
             self._is_awaited = False
         if isinstance(result := self.tasks.popleft().result, BaseException):

@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 
 from ...fixtures import Case
+from ..accelerator import reference_device
 from ..checks.catalogue import CHECKS
 from ..checks.examine import Outcome, examine, runner_for
 from ..checks.runner import Runner
@@ -49,7 +50,10 @@ def verify(target: Target, settings: Settings, observer: Observer, replayed: Seq
         report.skipped = f"its declaration allows none of the rank counts {list(settings.ranks or ())}"
     else:
         report.notes += [interpreter.NOTE] if settings.interpret else []
+        if reference_device(device) != device:
+            report.notes.append(f"The reference ran on the CPU, and on its sizes, since {device} has no float64.")
         with Executor(target, device, settings) as executor, _ending_if_out_of_memory(report):
+            report.skipped_checks = dict(executor.declaration.skip)
             _Run(Runner(executor), report, observer).go(replayed)
     observer.finished(report)
     return report
@@ -84,7 +88,8 @@ class _Run:
     def __init__(self, runner: Runner, report: KernelReport, observer: Observer) -> None:
         self.runner, self.executor, self.report, self.observer = runner, runner.executor, report, observer
         self.declaration, self.op, self.settings = runner.declaration, runner.op, runner.executor.settings
-        work = interpreter.WORK if self.settings.interpret else WORK[self.executor.device.partition(":")[0]]
+        self._judge = reference_device(self.executor.device)  # it bounds the size of a case
+        work = interpreter.WORK if self.settings.interpret else WORK["cpu" if self._judge == "cpu" else "cuda"]
         self.space = self.declaration.space(self.settings.ranks, unusual=self.settings.fuzz, work=work)
         self.failures = Failures(Shrinker(runner, self.space), report, lambda x: observer.failed(report, x))
         self.summary, self.schedule = Summary(self.failures), Schedule(runner, self.space, report.checks)
@@ -97,7 +102,7 @@ class _Run:
             if replayed:
                 self._replay(replayed)
             else:
-                plan = Plan(self.op, self.space, self.executor.device, self.settings)
+                plan = Plan(self.op, self.space, self._judge, self.settings)
                 if plan.draws != 0:
                     plan.coverage = self.summary.coverage = Coverage(self.declaration, plan.space, self.settings.seed)
                 self.schedule.expect(plan.directed)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...fixtures import Case
+from ..accelerator import synchronize
 from ..checks.memory import scratch
 from ..checks.runner import Runner
 from ..numerics.compare import same_bits
@@ -91,8 +92,10 @@ class _Laps:
 @contextlib.contextmanager
 def _stopwatch(device: torch.device, laps: list[float], head_start_ms: float = 0) -> Iterator[None]:
     if device.type != "cuda":
+        synchronize(device)
         began = time.perf_counter()
         yield
+        synchronize(device)
         laps.append((time.perf_counter() - began) * 1e3)
         return
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -179,7 +182,7 @@ class Timer:
         self.runner, self.case, self.threads = runner.under(timing=True), case, threads
         self.ranks = self._ask(warm_up)
         launch_ms = max(facts.launch_ms for facts in self.ranks)
-        self.head_start_ms = 0 if runner.executor.device == "cpu" else min(2 * launch_ms, _MOST_HEAD_START_MS)
+        self.head_start_ms = min(2 * launch_ms, _MOST_HEAD_START_MS) if "cuda" in runner.executor.device else 0
         slowest = max(facts.ms for facts in self.ranks) + 2 * self.head_start_ms
         self.calls = max(_FEWEST, min(_MOST, int(seconds * 1e3 / ROUNDS / slowest)))
         self.laps: list[list[float]] = []

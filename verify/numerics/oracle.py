@@ -12,6 +12,7 @@ from ...fixtures import Case
 from ...refs import Estimate
 from ...refs.noise.quantised import TERMS_AFTER_SOFTMAX
 from ...refs.noise.rounding import Rounding
+from ..accelerator import reference_device
 from ..errors import Unsupported
 from ..spec.declaration import Declaration
 from ..spec.mismatch import Mismatch
@@ -37,7 +38,7 @@ class Oracle:
         """`inputs` stand in for the case's own. A case on which the kernel draws random numbers needs `forward`."""
         self._forward = forward
         self.declaration, self.op, self.case = declaration, declaration.op, case
-        self.device = device if self.op.family.work(case) > _WORTH_A_GPU else "cpu"
+        self.device = reference_device(device) if self.op.family.work(case) > _WORTH_A_GPU else "cpu"
         self.inputs = self.op.family.inputs(case, declaration.space()) if inputs is None else inputs
         self.sharding = Sharding(declaration, case, self.inputs)
         self._drawn: Tensors | None = None

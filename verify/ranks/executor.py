@@ -18,6 +18,7 @@ from ..worker import torch_state
 from ..worker.compilers.events import Compiling, Event, Variant
 from ..worker.compilers.watch import Watch
 from ..worker.device import release_gpu_memory
+from ..worker.guarded_memory import why_unguarded
 from ..worker.state import Worker
 from .groups import describe_backends
 from .kernel_globals import differing, globals_read
@@ -58,6 +59,9 @@ class Executor:
     def __init__(self, target: Target, device: str, settings: Settings) -> None:
         self.target, self.device, self.settings = target, device, settings
         self.declaration = target.declaration.interpreted() if settings.interpret else target.declaration
+        if reason := why_unguarded(device):
+            skipped = {"poison": reason, "guards": reason, **self.declaration.skip}
+            self.declaration = dataclasses.replace(self.declaration, skip=skipped)
         self._notes: list[str] = []
         self._backends: dict[tuple[int, bool], str] = {}  # on a GPU, by the ranks and whether they are a subgroup
         self.passes = 0  # forwards and backwards
@@ -78,8 +82,8 @@ class Executor:
         self._torch_state = torch_state.without(torch_state.current(), "number of threads")  # as the kernel sees it
         self._compares_globals = settings.inherit
         self._variables = INTERPRETER if settings.interpret else {}
-        if settings.transport == "nccl" and device == "cpu" and self.declaration.partition is not None:
-            raise UsageError(f"--transport nccl needs a GPU, and {target.name} would run on the CPU")
+        if settings.transport == "nccl" and "cuda" not in device and self.declaration.partition is not None:
+            raise UsageError(f"--transport nccl needs a CUDA device, and {target.name} would run on {device}")
         if not settings.isolate:
             self._run_in_this_process("isolate=False was given")
 

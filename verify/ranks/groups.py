@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from ..accelerator import count
 from ..errors import NoDevice
 from .shipping import Assignment
 from .torchrun.rendezvous import open_store
@@ -49,6 +50,11 @@ def _gpus(store: dist.Store, job: Assignment, device: torch.device) -> list[str]
     return [store.get(f"gpu/{rank}").decode().removeprefix("gpu ") for rank in range(len(job.members))]
 
 
+def _has_a_device_for_each(job: Assignment, device: torch.device) -> bool:
+    """Under torchrun each rank is taken to have its own."""
+    return ":" not in job.device and len(job.members) > 1 and bool(job.launch or len(job.members) <= count(device.type))
+
+
 def join(job: Assignment, device: torch.device) -> dict[str, Any]:
     """Joins the other ranks, and returns the kernel's `group` and `mesh`; nothing, on a rank outside the group.
 
@@ -70,6 +76,8 @@ def join(job: Assignment, device: torch.device) -> dict[str, Any]:
         if backend == "nccl" and len(set(gpus)) < len(gpus):
             # NCCL refuses two ranks on one GPU, unless each seems to be on a machine of its own.
             os.environ.update(NCCL_HOSTID=f"rank-{job.world_rank}", NCCL_NET="Socket", NCCL_IB_DISABLE="1")
+    elif device.type != "cpu" and job.shipment.transport is None and _has_a_device_for_each(job, device):
+        backend = dist.Backend.default_device_backend_map.get(device.type, "gloo")
     grid = torch.tensor(job.members).view(*(job.mesh_shape or {"": -1}).values())
     with _silenced():
         # Without device_id NCCL connects a group at its first use, so the ranks outside never need a GPU.
@@ -84,12 +92,13 @@ def join(job: Assignment, device: torch.device) -> dict[str, Any]:
                     axes.append(created)
     if job.rank is None:
         return {}
-    for own in (group, *axes) if backend == "nccl" else ():  # or a barrier would guess the GPU from the global rank
+    for own in (group, *axes) if backend != "gloo" else ():  # or a barrier would guess the GPU from the global rank
         try:
             dist.all_reduce(torch.zeros(1, device=device), group=own)
         except RuntimeError as error:
             reason = str(error).strip().splitlines()[-1]
-            raise NoDevice(f"NCCL could not connect the ranks ({reason}); --transport gloo does without it") from error
+            problem = f"{backend.upper()} could not connect the ranks ({reason}); --transport gloo does without it"
+            raise NoDevice(problem) from error
     if job.mesh_shape is None:
         return {"group": group}
     groups: Any = axes or group

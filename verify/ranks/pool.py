@@ -32,6 +32,7 @@ _GRACE_FOR_A_DEATH = 5.0
 _START = 600.0  # to import the kernel's module, which may compile
 _STACK_SECONDS = 5.0  # a rank that has been stopped never writes one
 _MOST_STACKS = 8
+_RUNPY = re.compile(r'(<frozen runpy>|/runpy\.py)"')
 # Imported once by the fork server if the driver has them, or each worker would import them again. None touches CUDA.
 _PRELOADED = ("kernvet.verify.declare", BUILT_IN, "kernvet.kernels.planted")
 
@@ -288,7 +289,7 @@ def _stacks(workers: list[WorkerHandle]) -> list[str]:
 
 def _own_frames(text: str) -> str:
     """What faulthandler wrote, innermost frame first, without the harness's own frames."""
-    lines = [line.rstrip() for line in text.splitlines() if HARNESS not in line and "<frozen runpy>" not in line]
+    lines = [line.rstrip() for line in text.splitlines() if HARNESS not in line and not _RUNPY.search(line)]
     return "\n".join(line for line in lines if re.match(r"\s+File |Fatal", line))
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ...fixtures import Case
+from ..accelerator import synchronize
 from ..errors import BrokenContract, CallFailed, TorchError, Unsupported
 from ..stacks import places_of_exception
 from ..worker.notes import collected_notes
@@ -105,8 +106,7 @@ def _kernels_frames(error: BaseException) -> list[traceback.FrameSummary]:
 
 def _context_is_lost(device: torch.device) -> bool:
     try:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+        synchronize(device)
     except RuntimeError:
         return True
     return False

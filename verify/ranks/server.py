@@ -60,7 +60,7 @@ def start_supervisor(*arguments: str, stdout: int | None) -> tuple[subprocess.Po
     """Starts a fork server, and returns its process and the connection to it."""
     ours, theirs = socket.socketpair()
     with theirs:
-        options = ["-P", "-O"] if sys.flags.optimize else ["-P"]
+        options = ["-P"] * (sys.version_info >= (3, 11)) + ["-O"] * bool(sys.flags.optimize)
         process = subprocess.Popen(
             [sys.executable, *options, "-m", f"{__package__}.supervisor", str(theirs.fileno()), *arguments],
             pass_fds=[theirs.fileno()],

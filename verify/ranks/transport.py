@@ -19,6 +19,7 @@ import numpy
 import torch
 from torch import Tensor
 
+from ..accelerator import synchronize
 from ..settings import cores
 
 _MIN_SHARED_BYTES = 2**24  # a smaller tensor travels in the message itself
@@ -43,8 +44,7 @@ def _share(x: Tensor, descriptor: int) -> None:
     os.ftruncate(descriptor, x.nbytes)
     target, source = _mapped(descriptor, x.dtype, (x.numel(),)), x.detach().reshape(-1)
     step = _COPY_BYTES // x.element_size()
-    if x.is_cuda:
-        torch.cuda.synchronize(x.device)  # the threads do not use this one's stream
+    synchronize(x.device)  # the threads do not use this one's stream
 
     def copy(start: int) -> None:
         target[start : start + step].zero_().copy_(source[start : start + step])

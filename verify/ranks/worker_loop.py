@@ -16,6 +16,7 @@ import torch._functorch.config
 import torch.fx.experimental.symbolic_shapes  # autograd imports it on first use; here the server does, once
 
 from ...fixtures import Case
+from ..accelerator import module_of, open_device
 from ..errors import CallFailed, NoDevice
 from ..settings import cores
 from ..worker.compilers.watch import Watch
@@ -79,8 +80,8 @@ def main(connection: Connection, journal: Journal, stacks: int) -> None:
 def _stay_idle(connection: Connection, job: Assignment) -> None:
     """A rank outside the group under test gets one request at most: to take part in the set-up."""
     request, device = receive(connection), torch.device(job.device)
-    if device.type == "cuda":
-        device = _open_gpu(device.index, int(os.environ["LOCAL_RANK"]) if job.launch else job.world_rank // 2)
+    if device.type != "cpu":
+        device = open_device(device, int(os.environ["LOCAL_RANK"]) if job.launch else job.world_rank // 2)
     worker = Worker(job.shipment.load(), device, distributed=join_idle_ranks(job, device))
     with sides_kept_apart(job):
         send(connection, perform(worker, request))
@@ -96,30 +97,20 @@ def _build_in_turn(worker: Worker, case: Case, folder: str) -> None:
             worker.inputs(case)
 
 
-def _open_gpu(index: int | None, slot: int) -> torch.device:
-    if not (count := torch.cuda.device_count()):
-        raise NoDevice("torch finds no CUDA device on this rank's machine")
-    device = torch.device("cuda", slot % count if index is None else index)
-    try:
-        torch.cuda.set_device(device)
-        torch.cuda.synchronize()  # makes the context now, so that no kernel is blamed if that fails
-    except RuntimeError as error:
-        raise NoDevice(str(error).partition("\n")[0]) from error
-    return device
-
-
 def _prepare(job: Assignment, journal: Journal) -> tuple[Worker | None, Tracer | None]:
     """Joins the other ranks and loads the kernel. A rank outside the group under test only helps to form it."""
     job.shipment.apply_environment()
+    if module_of(job.device) is None:  # the kernel's imports add it
+        job.shipment.load()
     device = torch.device(job.device)
-    if device.type == "cuda" and job.rank is not None:
-        device = _open_gpu(device.index, int(os.environ["LOCAL_RANK"]) if job.launch else job.rank)
+    if device.type != "cpu" and job.rank is not None:
+        device = open_device(device, int(os.environ["LOCAL_RANK"]) if job.launch else job.rank)
     distributed = join(job, device) if job.distributed else {}
     if job.rank is None:
         return None, None
     declaration = job.shipment.load()
     worker, tracer = Worker(declaration, device, job.rank, distributed, job.guard_fronts), None
     if distributed:
-        tracer = Tracer(journal, worker.streams, **distributed)
-        reroute(tracer)
+        tracer = Tracer(journal, worker, **distributed)
+        reroute(tracer, device)
     return worker, tracer

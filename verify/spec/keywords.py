@@ -4,10 +4,13 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from ...fixtures import Case
 from ...fixtures.case import dtype_name, is_param
 from ...refs.noise import quantised
 from ..errors import UsageError, unknown
+from ..settings import DEVICES
 from .declaration import Known
 from .op import Op
 from .registry import all_conventions
@@ -39,7 +42,7 @@ def table(keyword: str, entries: Any) -> Mapping[str, Any]:
 
 
 def device_type(device: Any) -> str:
-    return str(one_of("device", str(device).partition(":")[0], ("cpu", "cuda")))
+    return str(one_of("device", str(device).partition(":")[0], [*DEVICES, torch._C._get_privateuse1_backend_name()]))
 
 
 def package(name: Any) -> str:

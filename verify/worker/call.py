@@ -117,7 +117,8 @@ class Call:
     def _seeded(self) -> Iterator[None]:
         """Gives every forward of a case the same state of torch's generators, if the kernel draws from them."""
         device, random = self.worker.device, bool(self.declaration.op.random_option(self.case))
-        with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=random):
+        devices, kind = ([], "cuda") if device.type == "cpu" else ([device], device.type)
+        with torch.random.fork_rng(devices, enabled=random, device_type=kind):
             if random:
                 torch.manual_seed(self.case.seed * self.case.ranks + self.worker.rank)
             yield

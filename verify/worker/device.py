@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from ..accelerator import module_of
 from ..errors import TorchError, UsageError
 from .torch_errors import recognise
 
@@ -32,8 +33,8 @@ def release_gpu_memory() -> None:
 
 def memory_free(device: str) -> int:
     """The bytes that this process could still allocate on the device, within its rlimits and its cgroups' limits."""
-    if device != "cpu":
-        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    if hasattr(module := module_of(device), "mem_get_info"):  # one without it is taken to share the host's
+        return int(module.mem_get_info(device)[0] + module.memory_reserved(device))
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     available = _figures(_PROC / "meminfo").get("MemAvailable", physical)
     return max(0, min(physical, available, *_left_by_rlimits(), *_left_by_cgroups()))

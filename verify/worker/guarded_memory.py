@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ...fixtures.case import dtype_name
+from ..accelerator import kind_of
 from .original_kernels import originals
 
 # 32-bit words that mean the same in float32, bfloat16 and float16.
@@ -120,7 +121,7 @@ class GuardedMemory:
         if self.device.type == "cuda":
             poison_cuda_cache(self.device, self.fresh)
         self._phase, self._count, self._room = phase, 0, _GUARDED_BYTES
-        library, key = torch.library.Library("aten", "IMPL"), self.device.type.upper()
+        library, key = torch.library.Library("aten", "IMPL"), torch._C._dispatch_key_for_device(self.device.type)
         try:
             wrappers = {
                 "empty.memory_format": self._allocating,
@@ -183,7 +184,7 @@ class GuardedMemory:
         found = []
         for g in self._suspects():
             for past_end, first, last in ((False, 0, g.start), (True, g.stop, None)):
-                got = (g.raw[first:last].cpu().numpy() if g.raw.is_cuda else g.raw.numpy()[first:last]).tobytes()
+                got = (g.raw.numpy()[first:last] if g.raw.is_cpu else g.raw[first:last].cpu().numpy()).tobytes()
                 if not _pattern(g.word).startswith(got, first % 4):
                     intact = _pattern(g.word)[first % 4 :][: len(got)]
                     changed = numpy.flatnonzero(numpy.frombuffer(got, "u1") != numpy.frombuffer(intact, "u1"))
@@ -208,6 +209,21 @@ class GuardedMemory:
             front, back, pattern = g.raw[: g.start], g.raw[g.stop :], patterns[g.word]
             changed.append((front != pattern[: g.start]).any() | (back != pattern[g.stop % 4 :][: len(back)]).any())
         return list(itertools.compress(kept, torch.stack(changed).tolist()))  # one wait for the device, not hundreds
+
+
+@functools.cache
+def why_unguarded(device: str) -> str | None:
+    """Why allocations on this device cannot be poisoned and guarded. A vendor's storage may be of its own kind."""
+    if kind_of(device) in ("cpu", "cuda"):
+        return None
+    memory = GuardedMemory(torch.empty(0, device=device).device, NAN, NAN)
+    try:
+        with memory.watching("forward"):
+            fresh = torch.empty(4, device=device)
+        problem = "" if fresh.isnan().all() and not memory.stray_writes({}) else "they are not intercepted"
+    except RuntimeError as error:
+        problem = str(error).partition("\n")[0]
+    return f"allocations on {kind_of(device)} cannot be guarded ({problem})" if problem else None
 
 
 _overrides = itertools.count()

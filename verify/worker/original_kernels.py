@@ -11,7 +11,8 @@ from torch import Tensor
 def originals(names: Iterable[str], device: torch.device) -> dict[str, Callable[..., Tensor]]:
     """Before torch 2.9 an overridden kernel is out of reach: allocation is then imitated, and `resize_` left alone."""
     if hasattr(torch.library, "get_kernel"):
-        return {name: torch.library.get_kernel(f"aten::{name}", device.type.upper()).call_boxed for name in names}
+        key = torch._C._dispatch_key_for_device(device.type)
+        return {name: torch.library.get_kernel(f"aten::{name}", key).call_boxed for name in names}
     aten, blanks = torch.ops.aten, _blanks(device)
     return {
         "empty.memory_format": functools.partial(_allocate, blanks, aten.empty.memory_format),

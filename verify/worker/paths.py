@@ -53,7 +53,7 @@ def _launches(device: torch.device, path: Path) -> Iterator[None]:
     with quiet_profile(use_kineto=True, use_cpu=not on_gpu, use_device="cuda" if on_gpu else None) as profile:
         yield
     events = profile.kineto_results.events()
-    path |= {event.name(): set() for event in events if event.device_type().name.lower() == device.type}
+    path |= {event.name(): set() for event in events if event.device_type().name == ("CUDA" if on_gpu else "CPU")}
 
 
 @contextlib.contextmanager

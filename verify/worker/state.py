@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...fixtures import Case
+from ..accelerator import synchronize
 from ..errors import BrokenContract
 from ..numerics.compare import same_bits
 from ..numerics.sharding import Sharding
@@ -134,8 +135,7 @@ class Worker:
         with self.streams.watching(self.device, timing, inputs):
             yield
         self.changed_settings.update(name for name, value in torch_state.current().items() if value != before[name])
-        if self.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
-            torch.cuda.synchronize(self.device)  # an asynchronous error belongs to this call
+        synchronize(self.device)  # an asynchronous error belongs to this call
 
 
 def unpack(op: Op, packed: Sequence[Packed], first: Sequence[Packed]) -> list[Any]:

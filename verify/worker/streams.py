@@ -15,7 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .guarded_memory import NAN, poison_cuda_cache
 
-_CYCLES = 2 * 10**7  # about 10 ms, in which the host launches hundreds of kernels
+# About 15 ms in all. It comes in pieces, since one would also run out while the GPU serves another process.
+_PIECES, _CYCLES = 50, 6 * 10**5
 _MOST_DELAYS = 64  # in one pass
 
 
@@ -64,7 +65,8 @@ class Streams:
     @contextlib.contextmanager
     def communicating(self) -> Iterator[None]:
         """Surrounds the call that starts an asynchronous operation, which waits for the stream that it is made on."""
-        self.seen |= Timing.LATE_COMMUNICATION
+        if Streams.active:
+            self.seen |= Timing.LATE_COMMUNICATION
         if Timing.LATE_COMMUNICATION not in self.timing:
             yield
             return
@@ -111,7 +113,8 @@ class Streams:
     def _delay(self) -> None:
         self._delays += 1
         if self._delays <= _MOST_DELAYS and not torch.cuda.is_current_stream_capturing():
-            torch.cuda._sleep(_CYCLES)
+            for _ in range(_PIECES):
+                torch.cuda._sleep(_CYCLES)
 
 
 class _KeepResults(TorchDispatchMode):

@@ -1,8 +1,8 @@
 """Intercepts the operations of every process group in a worker.
 
 It writes each operation into the journal, so that a hang can be explained. On gloo it also holds back the results of
-asynchronous operations until `wait()`, so that a missing wait always shows, and stages CUDA tensors through the host,
-since gloo cannot send them. NCCL gets the kernel's own tensors, and a `wait()` holds the host too, so that it shows.
+asynchronous operations until `wait()`, so that a missing wait always shows, and stages a device's tensors through the
+host, since gloo cannot send them. NCCL gets the kernel's own tensors, and its `wait()` holds the host too.
 """
 
 import contextlib
@@ -17,27 +17,28 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from ...worker.state import Worker
 from ...worker.streams import Streams, Timing
 from .deadlock import ANY_SOURCE
 from .journal import NO_ENTRY, Journal
 from .layouts import in_memory_order, tensors_in
 from .operations import METHODS, Recorder
+from .works import Deliveries, DeviceWork, HeldWork, SelfMessage
 
 _IN_PLACE = ("all_reduce", "broadcast", "reduce")
 _DELAY_SECONDS = 0.05  # meant to be far longer than a small transfer over loopback takes
 _LONGEST_TRANSFER = 1.0  # seconds; one that takes longer may need a call that the kernel has yet to make
-
-Deliveries = list[tuple[Tensor, Tensor]]  # the kernel's buffer, and the one that gloo fills instead
 
 
 class Tracer:
     """Patches `ProcessGroup`'s methods for the rest of the process's life."""
 
     def __init__(
-        self, journal: Journal, streams: Streams, group: dist.ProcessGroup, mesh: DeviceMesh | None = None
+        self, journal: Journal, worker: Worker, group: dist.ProcessGroup, mesh: DeviceMesh | None = None
     ) -> None:
         self.journal, self.backend = journal, str(dist.get_backend(group))
-        self._holds_back, self._delays, self._streams = True, False, streams
+        self._holds_back, self._delays = True, False
+        self._streams, self._device = worker.streams, worker.device
         self._batch: list[tuple[int, object]] = []  # the entries and tokens of the batch that NCCL is being given
         self._connected: set[tuple[Any, ...]] = set()  # the groups and peers of unbatched messages
         self.unwaited: defaultdict[int, list[tuple[Tensor, Any]]] = defaultdict(list)  # of functional collectives
@@ -76,7 +77,7 @@ class Tracer:
             arguments = (*args, *kwargs.values())
             if self.backend == "gloo" and kind in ("send", "recv") and arguments[1] == group.rank():
                 queue = self._to_self[group.group_name, arguments[2]]
-                return _SelfMessage(queue, arguments[0][0], sending=kind == "send")
+                return SelfMessage(queue, arguments[0][0], sending=kind == "send")
             index = self.journal.append(self._recorder.entry(kind, group, arguments))
             self._issued.add(token := object())
             asynchronous = kind in ("recv", ANY_SOURCE) or any(getattr(x, "asyncOp", False) for x in arguments)
@@ -92,7 +93,7 @@ class Tracer:
                 work = original(group, *args, **kwargs)
             if self._delays and (asynchronous or kind == "send"):
                 time.sleep(_DELAY_SECONDS)  # so that the transfer ends before the kernel reads its buffer
-            return _HeldWork(work, deliveries, self.journal, index, functools.partial(self._issued.discard, token))
+            return HeldWork(work, deliveries, self.journal, index, functools.partial(self._issued.discard, token))
 
         return issue
 
@@ -137,9 +138,9 @@ class Tracer:
         if self._delays or Timing.IN_ORDER in self._streams.timing:
             while work and not work.is_completed() and time.monotonic() < deadline:
                 time.sleep(0.001)
-        holds_host = (self._holds_back or self._delays) and not self._streams.timing
+        held = self._device if (self._holds_back or self._delays) and not self._streams.timing else None
         finished = functools.partial(self._issued.difference_update, [token for _, token in issued])
-        return _HeldWork(_DeviceWork(work, holds_host), [], self.journal, issued[-1][0], finished)
+        return HeldWork(DeviceWork(work, held), [], self.journal, issued[-1][0], finished)
 
     def _emulate(
         self, group: dist.ProcessGroup, kind: str, args: tuple[Any, ...], deliveries: Deliveries
@@ -161,14 +162,14 @@ def _needs_emulation(kind: str, args: tuple[Any, ...]) -> bool:
 
 
 def _staged(kind: str, args: tuple[Any, ...], hold: bool) -> tuple[tuple[Any, ...], Deliveries]:
-    """Replaces CUDA tensors, and result buffers if `hold`, by copies on the host. Also returns what to copy back."""
+    """Replaces a device's tensors, and results if `hold`, by copies on the host. Also returns what to copy back."""
     targets = [] if kind == "send" else tensors_in(args[:1])
     held = {id(x) for x in targets} if hold else set()
 
     def substitute(x: Any) -> Any:
         if isinstance(x, list):
             return [substitute(part) for part in x]
-        if not isinstance(x, Tensor) or not (x.is_cuda or id(x) in held):
+        if not isinstance(x, Tensor) or (x.is_cpu and id(x) not in held):
             return x
         return _host_buffer(x) if kind == "recv" and x.nbytes and x.is_contiguous() else x.detach().to("cpu", copy=True)
 
@@ -195,87 +196,3 @@ def _copies(x: Any, streams: Streams) -> Any:
     if isinstance(x, list):
         return [_copies(part, streams) for part in x]
     return streams.kept(x.clone()) if isinstance(x, Tensor) else x
-
-
-class _DeviceWork:
-    """With `holds_host`, `wait()` returns only once the operation has finished, so that a deadlock can be proved."""
-
-    def __init__(self, work: Any, holds_host: bool) -> None:
-        self._work, self._holds_host = work, holds_host
-
-    def wait(self, *args: Any, **kwargs: Any) -> None:
-        if self._work:
-            self._work.wait(*args, **kwargs)
-        if self._holds_host and not torch.cuda.is_current_stream_capturing():
-            torch.cuda.current_stream().synchronize()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._work, name)
-
-
-class _HeldWork(dist.Work):
-    """Wraps a back end's work: `wait()` is noted in the journal, and then fills the kernel's buffers."""
-
-    def __init__(
-        self, work: Any, deliveries: Deliveries, journal: Journal, index: int, finished: Callable[[], None]
-    ) -> None:
-        super().__init__()
-        self._work, self._deliveries, self._journal, self._finished = work, deliveries, journal, finished
-        self._request, self._index, self._done = journal.request, index, False
-
-    def wait(self, *args: Any, **kwargs: Any) -> bool:
-        if not self._done:
-            has_timeout = any((*args, *kwargs.values()))  # a wait with a timeout is no deadlock
-            self._journal.set_waiting(
-                self._index if self._request == self._journal.request and not has_timeout else NO_ENTRY
-            )
-            try:
-                self._work.wait(*args, **kwargs)
-            finally:
-                self._journal.set_waiting(NO_ENTRY)
-            self._deliver()
-        elif isinstance(self._work, _DeviceWork):  # it holds the current stream, which may be another one by now
-            self._work.wait(*args, **kwargs)
-        return True
-
-    def is_completed(self) -> bool:
-        if isinstance(self._work, _DeviceWork):
-            return bool(self._work.is_completed())
-        return self._done or (self._work.is_completed() and self.wait())
-
-    def get_future(self) -> Any:
-        def delivered(future: Any) -> Any:
-            self._deliver()
-            return future.value()
-
-        return self._work.get_future().then(delivered)
-
-    def _source_rank(self) -> int:
-        return int(self._work._source_rank())
-
-    def _deliver(self) -> None:
-        for target, arrived in () if self._done else self._deliveries:
-            target.data.copy_(arrived)  # through .data, since a real collective does not bump the version either
-        self._done = True
-        self._finished()
-
-
-class _SelfMessage(dist.Work):
-    """A send or receive whose peer is the rank itself. A ring of one rank needs that, and gloo cannot do it."""
-
-    def __init__(self, queue: deque[Tensor], tensor: Tensor, sending: bool) -> None:
-        super().__init__()
-        self._queue, self._target = queue, None if sending else tensor
-        if sending:
-            queue.append(tensor.detach().clone())
-
-    def wait(self, *args: Any, **kwargs: Any) -> bool:
-        if self._target is not None:
-            if not self._queue:
-                raise RuntimeError("this rank waits for a message from itself that it has not sent")
-            self._target.data.copy_(self._queue.popleft().view_as(self._target))
-            self._target = None
-        return True
-
-    def is_completed(self) -> bool:
-        return (self._target is None or bool(self._queue)) and self.wait()

@@ -21,13 +21,13 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 _libraries: list[torch.library.Library] = []  # a library's registrations last as long as it does
 
 
-def reroute(tracer: Tracer) -> None:
-    """Registers the methods of `_Operators` as the CPU and CUDA kernels of torch's functional collectives."""
+def reroute(tracer: Tracer, device: torch.device) -> None:
+    """Registers the methods of `_Operators` as the CPU's and the device's kernels of torch's functional collectives."""
     library, operators = torch.library.Library(_NAMESPACE, "IMPL"), _Operators(tracer)
     _libraries.append(library)
     for name in vars(_Operators):
         if not name.startswith("_") and hasattr(getattr(torch.ops, _NAMESPACE), name):
-            for key in ("CPU", "CUDA"):
+            for key in {"CPU", torch._C._dispatch_key_for_device(device.type)}:
                 library.impl(name, _never_compiled(getattr(operators, name)), key)
 
 
