@@ -15,6 +15,7 @@ from .local import Documents, Gradients, LocalKernel, merge
 aten = torch.ops.aten
 _cpu_forward = aten._scaled_dot_product_flash_attention_for_cpu.default
 _cpu_backward = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+_CPU_TAKES_GQA = torch.__version__ >= "2.11"  # that of 2.6 reads past the KV heads, without an error
 
 
 class Fused(LocalKernel):
@@ -118,7 +119,7 @@ def _bias(mask: Tensor | None, q: Tensor) -> Tensor | None:
 
 
 def _heads_first(q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> list[Tensor]:
-    if not _on_cpu(q) and q.shape[2] != k.shape[2]:  # the efficient kernel does not take GQA
+    if not (_on_cpu(q) and _CPU_TAKES_GQA) and q.shape[2] != k.shape[2]:  # the efficient kernel never does
         k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
     return [x.transpose(1, 2) for x in (q, k, v, *others)]
 
@@ -159,12 +160,14 @@ def _backward(
     bias = _bias(mask, inputs[0])
     if _on_cpu(q):
         gradients = _cpu_backward(grad_out, *inputs, out, lse, 0.0, causal, attn_mask=bias, scale=positive)
-        return _restored([x.transpose(1, 2) for x in gradients], scale, q, v)
-    lse = F.pad(lse, (0, -lse.shape[-1] % 32), value=math.inf).clone(memory_format=torch.contiguous_format)
-    no_seed = torch.zeros((), dtype=torch.int64)
-    gradients = aten._scaled_dot_product_efficient_attention_backward(
-        grad_out, *inputs, bias, out, lse, no_seed, no_seed, 0.0, [True, True, True, False], causal, scale=positive
-    )
+        if _CPU_TAKES_GQA:
+            return _restored([x.transpose(1, 2) for x in gradients], scale, q, v)
+    else:
+        lse = F.pad(lse, (0, -lse.shape[-1] % 32), value=math.inf).clone(memory_format=torch.contiguous_format)
+        no_seed = torch.zeros((), dtype=torch.int64)
+        gradients = aten._scaled_dot_product_efficient_attention_backward(
+            grad_out, *inputs, bias, out, lse, no_seed, no_seed, 0.0, [True, True, True, False], causal, scale=positive
+        )
     dq, dk, dv = (x.transpose(1, 2) for x in gradients[:3])
     dk, dv = (x.unflatten(2, (k.shape[2], -1)).sum(3, dtype=torch.float32) for x in (dk, dv))
     return _restored((dq, dk, dv), scale, q, v)

@@ -26,7 +26,7 @@ def _flash(
     q: Tensor, k: Tensor, v: Tensor, dropout: float = 0, causal: bool = False, debug: bool = False, *, scale: float
 ) -> tuple[Any, ...]:
     out, lse = Fused().forward(*(x.transpose(1, 2) for x in (q, k, v)), scale=scale, causal=causal, mask=None)
-    seed, unused = torch.zeros(2, dtype=torch.uint64), torch.zeros((), dtype=torch.uint64)
+    seed, unused = (torch.zeros(x, dtype=torch.uint64) for x in ((2,) if torch.__version__ >= "2.7" else (), ()))
     out = out.to(q.dtype).contiguous().transpose(1, 2)
     return out, lse.contiguous(), None, None, q.shape[2], k.shape[2], seed, unused, q.new_empty(0)
 

@@ -21,6 +21,7 @@ GLM5 = SPARSE.family.models(Space())["glm5-32k"]
 SMALL = GLM5.replace(q_len=50, kv_len=300, heads=2, topk=40, head_dim=16, value_dim=16)
 
 
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="this Python was built without memfd_create")
 def test_large_results_arrive_whole_and_leave_no_descriptor():
     large = torch.randn(2**12 + 1, 2**11).bfloat16()
     message = {"large": large.T, "small": torch.arange(3), "again": large + 1}

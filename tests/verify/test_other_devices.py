@@ -71,7 +71,7 @@ def test_a_kernel_for_an_absent_device_is_skipped():
 
 
 @pytest.mark.parametrize(
-    ("device", "message"), [("musa", "0 MUSA devices here. Install torch_musa"), ("gpu", "unknown to torch")]
+    ("device", "message"), [("musa", "0 MUSA devices here. Install torch_musa"), ("gpu", "is unknown to torch")]
 )
 def test_an_absent_device_is_refused(device, message):
     with pytest.raises(UsageError, match=message):

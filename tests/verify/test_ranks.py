@@ -140,10 +140,9 @@ def test_a_ring_may_send_to_itself_but_not_receive_into_a_buffer_in_use(cp, atte
         held, blocks = torch.cat([k, v], -1), []
         for _ in range(ranks):
             arriving = torch.empty_like(held) if double_buffered else held
-            works = [
-                dist.isend(sent := held.clone(), group=group, group_dst=(group.rank() + 1) % ranks),
-                dist.irecv(arriving, group=group, group_src=(group.rank() - 1) % ranks),
-            ]
+            send = dist.P2POp(dist.isend, sent := held.clone(), group=group, group_peer=(group.rank() + 1) % ranks)
+            receive = dist.P2POp(dist.irecv, arriving, group=group, group_peer=(group.rank() - 1) % ranks)
+            works = dist.batch_isend_irecv([send, receive])
             blocks.append(held.clone())
             for work in works:
                 work.wait()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from ..errors import CallFailed, Unsupported
 from ..spec.declaration import Known
+from . import streams
 from .catalogue import CHECKS, checks_of
 from .check import NotRun
 from .finding import Finding
@@ -61,7 +62,7 @@ def examine(trial: Trial, checks: Collection[str] = CHECKS) -> Outcome:
         if finding is None:
             continue
         if not (known := declaration.known_bug(finding.case, finding.check)):
-            outcome.finding = _with_configs(finding, trial)
+            outcome.finding = _with_configs(streams.instead_of(trial, finding), trial)
             break
         outcome.known.append((known, finding))
         if finding.check == "values" or finding.kind not in ("wrong", "nonfinite"):

@@ -1,10 +1,12 @@
 """Results must not depend on how fast side streams and asynchronous communication run."""
 
+import contextlib
 import dataclasses
 import functools
 import operator
 from typing import NamedTuple
 
+from ..errors import CallFailed, Unsupported
 from ..worker.call import Setup, run_once
 from ..worker.streams import Timing
 from .check import Check
@@ -51,9 +53,9 @@ def _seen(trial: Trial) -> Timing:
     return functools.reduce(operator.or_, (seen.delays for seen in trial.first.by_rank))
 
 
-def run(trial: Trial) -> Finding | None:
+def run(trial: Trial, length: Timing = Timing.USUAL) -> Finding | None:
     def wrong(timing: Timing) -> Finding | None:
-        by_rank = trial.ask(run_once, setup=Setup(timing=timing))
+        by_rank = trial.ask(run_once, setup=Setup(timing=timing | length))
         return trial.judge("streams", trial.whole([seen.results for seen in by_rank]))
 
     for race in (x for x in _RACES if x.delay in _seen(trial)):
@@ -65,16 +67,25 @@ def run(trial: Trial) -> Finding | None:
 
 
 def instead_of(trial: Trial, finding: Finding) -> Finding:
-    """A failure of this check in place of wrong values, if those came from a race that was lost by chance."""
-    if not _seen(trial) or "streams" in trial.declaration.skip:
+    """A failure of this check in place of another's wrong values, if those came from a race that was lost by chance."""
+    if finding.check == "streams" or not finding.mismatches or "streams" in trial.declaration.skip:
         return finding
-    in_order = dataclasses.replace(trial.memory.zeroed, timing=Timing.IN_ORDER)
-    return finding if trial.judge("values", trial.open(in_order).results) else run(trial) or finding
+    if not _concerns(trial):
+        return finding
+    with contextlib.suppress(CallFailed, Unsupported):
+        in_order = dataclasses.replace(trial.memory.zeroed, timing=Timing.IN_ORDER)
+        if finding.check != "values" or not trial.judge("values", trial.open(in_order).results):
+            return run(trial, Timing.LONG) or finding
+    return finding
+
+
+def _concerns(trial: Trial) -> bool:
+    return trial.has_results and bool(_seen(trial))
 
 
 CHECK = Check(
     "streams",
     "results are the same when side streams, the main stream or NCCL run late",
     run,
-    concerns=lambda trial: trial.has_results and bool(_seen(trial)),
+    concerns=_concerns,
 )

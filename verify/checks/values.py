@@ -5,7 +5,7 @@ import dataclasses
 from ..errors import CallFailed
 from ..numerics.precision import NONE
 from ..worker.call import forget
-from . import huge, streams
+from . import huge
 from .check import Check
 from .finding import Finding
 from .trial import Trial
@@ -33,7 +33,7 @@ def run(trial: Trial) -> Finding | None:
     finding = trial.judge("values", first.results)
     if finding and all(finding.output in seen.unconnected for seen in first.by_rank):
         return dataclasses.replace(finding, cause=f"{finding.output} is missing: autograd returned None for it")
-    return finding and streams.instead_of(trial, finding)
+    return finding
 
 
 def _flawed_draws(trial: Trial) -> Finding | None:

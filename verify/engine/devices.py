@@ -19,7 +19,7 @@ def choose_device(declaration: Declaration, asked: str | None) -> str | None:
 def _require(device: str) -> None:
     kind, _, index = device.partition(":")
     if kind not in DEVICES and not accelerator.count(kind):
-        raise UsageError(f"device {device} is unknown to torch; this machine has {', '.join(accelerator.present())}")
+        raise UsageError(f"device={device!r} is unknown to torch; this machine has {', '.join(accelerator.present())}")
     if int(index or 0) >= (count := accelerator.count(kind)):
         problem = f"device {device} was asked for, but torch finds {count} {kind.upper()} devices here"
         package = accelerator.module_of(kind) is None and DEVICES.get(kind)

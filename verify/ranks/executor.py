@@ -104,11 +104,12 @@ class Executor:
     def restart(self, case: Case | None = None, every_job: bool = False) -> None:
         """Ends this thread's workers, or only those that would run `case`. New processes remember no earlier call."""
         while every_job and self._spares:
-            for pool in self._spares.popitem()[1]:
-                pool.close()
+            for spare in self._spares.popitem()[1]:
+                spare.close()
         for key in list(self._pools):
-            if every_job or (key == self._key(case) if case else key.thread == threading.get_ident()):
-                self._pools.pop(key).close()
+            is_meant = every_job or (key == self._key(case) if case else key.thread == threading.get_ident())
+            if is_meant and (pool := self._pools.pop(key, None)):  # after a second Ctrl-C, jobs do this meanwhile
+                pool.close()
 
     def has_workers(self, case: Case) -> bool:
         """Whether the kernel runs in other processes. Where that is in doubt, it starts some to find out."""

@@ -1,7 +1,7 @@
 """torch's own kernels for the operators that guarded memory overrides. Each takes the dispatch keys first."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def originals(names: Iterable[str], device: torch.device) -> dict[str, Callable[..., Tensor]]:
-    """Before torch 2.9 an overridden kernel is out of reach: allocation is then imitated, and `resize_` left alone."""
+    """Before torch 2.9 an overridden kernel is out of reach, and is imitated."""
     if hasattr(torch.library, "get_kernel"):
         key = torch._C._dispatch_key_for_device(device.type)
         return {name: torch.library.get_kernel(f"aten::{name}", key).call_boxed for name in names}
@@ -17,6 +17,7 @@ def originals(names: Iterable[str], device: torch.device) -> dict[str, Callable[
     return {
         "empty.memory_format": functools.partial(_allocate, blanks, aten.empty.memory_format),
         "empty_strided": functools.partial(_allocate, blanks, aten.empty_strided.default),
+        "resize_": _resize,
     }
 
 
@@ -31,3 +32,10 @@ def _allocate(blanks: dict[torch.dtype, Tensor], operator: Any, keys: Any, *args
     blank = blanks[like.dtype].data  # a new tensor, made without allocating
     storage = torch.UntypedStorage(like.untyped_storage().nbytes(), device=blank.device)
     return blank.set_(storage, 0, like.shape, like.stride())
+
+
+def _resize(keys: Any, x: Tensor, size: Sequence[int], *, memory_format: Any = None) -> Tensor:
+    if list(x.shape) == list(size) and memory_format is None:
+        return x
+    strides = torch.empty(size, device="meta", memory_format=memory_format or torch.contiguous_format).stride()
+    return x.set_(x.untyped_storage(), x.storage_offset(), size, strides)

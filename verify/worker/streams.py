@@ -17,6 +17,7 @@ from .guarded_memory import NAN, poison_cuda_cache
 
 # About 15 ms in all. It comes in pieces, since one would also run out while the GPU serves another process.
 _PIECES, _CYCLES = 50, 6 * 10**5
+_LONGER = 10
 _MOST_DELAYS = 64  # in one pass
 
 
@@ -27,6 +28,7 @@ class Timing(enum.Flag):
     LATE_MAIN = enum.auto()
     LATE_SIDE = enum.auto()
     LATE_COMMUNICATION = enum.auto()
+    LONG = enum.auto()  # the delays outlast a slow host, as in a new process's first calls
     KEEP_MEMORY = enum.auto()  # no tensor is freed
     COPY_SENT = enum.auto()  # communication gets copies of what it sends
     IN_ORDER = enum.auto()  # a stream, or a transfer, finishes before the host goes on
@@ -114,7 +116,7 @@ class Streams:
         self._delays += 1
         if self._delays <= _MOST_DELAYS and not torch.cuda.is_current_stream_capturing():
             for _ in range(_PIECES):
-                torch.cuda._sleep(_CYCLES)
+                torch.cuda._sleep(_CYCLES * (_LONGER if Timing.LONG in self.timing else 1))
 
 
 class _KeepResults(TorchDispatchMode):

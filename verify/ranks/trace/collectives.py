@@ -45,7 +45,7 @@ class Tracer:
         self._recorder = Recorder(group, mesh, tagged=self.backend == "gloo")
         self._to_self: defaultdict[tuple[str, int], deque[Tensor]] = defaultdict(deque)  # by group and tag
         self._issued: set[object] = set()  # a token for each unfinished operation
-        self._all_to_all_single = dist.ProcessGroup.alltoall_base
+        self._all_to_all_single, self._all_reduce = dist.ProcessGroup.alltoall_base, dist.ProcessGroup.allreduce
         for kind, methods in METHODS.items():
             for method in methods:
                 if original := getattr(dist.ProcessGroup, method, None):
@@ -145,7 +145,12 @@ class Tracer:
     def _emulate(
         self, group: dist.ProcessGroup, kind: str, args: tuple[Any, ...], deliveries: Deliveries
     ) -> tuple[Any, Deliveries]:
-        """Runs an all-to-all or all-gather of lists of tensors as one `all_to_all_single`."""
+        """Runs a reduce-scatter of lists as an all-reduce, and an all-to-all or all-gather as `all_to_all_single`."""
+        if kind == "reduce_scatter":
+            (output,), inputs, options = args[0], tensors_in(args[1]), dist.AllreduceOptions()
+            options.reduceOp, whole = args[2].reduceOp, torch.cat([x.detach().flatten() for x in inputs])
+            own = whole.split([x.numel() for x in inputs])[group.rank()].view(output.shape)
+            return self._all_reduce(group, [whole], options), [(output, own), *deliveries]
         outputs, inputs = tensors_in(args[0]), tensors_in(args[1]) * (group.size() if kind == "all_gather" else 1)
         sizes = [[x.numel() for x in side] for side in (outputs, inputs)]
         arriving = outputs[0].new_empty(sum(sizes[0]))
@@ -155,7 +160,11 @@ class Tracer:
 
 
 def _needs_emulation(kind: str, args: tuple[Any, ...]) -> bool:
-    """Whether this is an all-to-all of lists or an all-gather of unequal shapes, which NCCL takes and gloo may not."""
+    """Whether this is an operation on lists of tensors that NCCL takes, and gloo may not."""
+    if kind == "reduce_scatter":
+        return (
+            torch.__version__ < "2.11" and len(args) == 3 and isinstance(args[1], list) and isinstance(args[1][0], list)
+        )
     if kind not in ("all_to_all", "all_gather") or len(args) < 2 or not isinstance(args[0], list):
         return False
     return kind == "all_to_all" or (len(tensors_in(args[1])) == 1 and len({x.shape for x in tensors_in(args[0])}) > 1)
