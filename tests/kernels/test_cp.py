@@ -110,9 +110,7 @@ def test_the_hybrid_takes_the_references_split_on_a_wide_mesh():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(("causal", "masked"), [(False, False), (True, False), (False, True)])
-@pytest.mark.skipif(
-    torch.__version__ < "2.11", reason="older flash's meta kernel has another lse"
-)
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="older flash's meta kernel has another lse")
 def test_the_calls_of_cudas_kernels_fit_their_signatures(dtype, causal, masked):
     q, k, v = (torch.empty(2, *shape, dtype=dtype, device="meta") for shape in ((5, 4, 20), (9, 2, 20), (9, 2, 12)))
     mask = torch.empty(1, 4, 5, 9, dtype=torch.bool, device="meta") if masked else None

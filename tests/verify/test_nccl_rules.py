@@ -77,7 +77,7 @@ BROKEN = {
     "a circle": (unbatched(lambda rank: False), 3, r"would deadlock: rank 0 in recv from rank 2 \(test_nccl_rules"),
     "tags": (batched(-1), 2, r"with tag 0 would arrive in .* with tag 1"),
     "strided input": (listed(with_gaps, dense), 2, r"all_gather #1 .* not contiguous .*: NCCL would raise"),
-    "strided sum": (scattered, 2, r"reduce_scatter #1 .* not contiguous .*: NCCL would silently"),
+    "strided sum": (scattered, 2, r"reduce_scatter #1 \(test_nccl_rules.* not contiguous .*: NCCL would silently"),
 }
 RIGHT = {
     "odd ranks receive first": (unbatched(lambda rank: rank % 2 == 0), 3),
@@ -108,6 +108,18 @@ def test_what_would_break_on_nccl_fails_on_the_cpu(name):
 def test_what_works_on_nccl_passes(name, device):
     report = checked(*RIGHT[name], device=device)
     assert report.verdict == "pass" and report.checks["nccl"]
+
+
+def test_strides_that_gloo_misreads_too_are_the_cause_of_the_wrong_values():
+    def summed(k, v, group):
+        for x in (k, v):
+            whole = with_gaps(x.new_zeros(group.size(), *x.shape[1:]))
+            whole[group.rank()] = x[0]
+            dist.all_reduce(whole, group=group)
+            yield whole.flatten(0, 1)[None]
+
+    (failure,) = checked(summed, 2, device="cpu").failures
+    assert failure.check == "values" and re.search(r"all_reduce #1 .* not contiguous", failure.cause)
 
 
 def test_a_kernel_for_gloo_can_skip_the_rules():

@@ -4,6 +4,7 @@ import dataclasses
 
 from ..errors import CallFailed
 from ..numerics.precision import NONE
+from ..ranks.trace.nccl_rules import misread_by_gloo
 from ..worker.call import forget
 from . import huge
 from .check import Check
@@ -33,6 +34,8 @@ def run(trial: Trial) -> Finding | None:
     finding = trial.judge("values", first.results)
     if finding and all(finding.output in seen.unconnected for seen in first.by_rank):
         return dataclasses.replace(finding, cause=f"{finding.output} is missing: autograd returned None for it")
+    if finding and (cause := misread_by_gloo(first.journals)):
+        return dataclasses.replace(finding, cause=cause)
     return finding
 
 

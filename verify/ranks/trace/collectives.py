@@ -21,11 +21,10 @@ from ...worker.state import Worker
 from ...worker.streams import Streams, Timing
 from .deadlock import ANY_SOURCE
 from .journal import NO_ENTRY, Journal
-from .layouts import in_memory_order, tensors_in
+from .layouts import IN_PLACE, in_memory_order, tensors_in
 from .operations import METHODS, Recorder
 from .works import Deliveries, DeviceWork, HeldWork, SelfMessage
 
-_IN_PLACE = ("all_reduce", "broadcast", "reduce")
 _DELAY_SECONDS = 0.05  # meant to be far longer than a small transfer over loopback takes
 _LONGEST_TRANSFER = 1.0  # seconds; one that takes longer may need a call that the kernel has yet to make
 
@@ -108,7 +107,7 @@ class Tracer:
     ) -> Any:
         """Starts an operation on NCCL, or on another device's own back end."""
         batched = group in dist.distributed_c10d._world.pg_coalesce_state
-        if Timing.COPY_SENT in self._streams.timing and asynchronous and kind not in ("recv", *_IN_PLACE):
+        if Timing.COPY_SENT in self._streams.timing and asynchronous and kind not in ("recv", *IN_PLACE):
             place = int(kind != "send")
             args = tuple(_copies(x, self._streams) if at == place else x for at, x in enumerate(args))
         if kind in ("send", "recv") and not batched and (group.group_name, *args[1:2]) not in self._connected:
@@ -183,7 +182,7 @@ def _staged(kind: str, args: tuple[Any, ...], hold: bool) -> tuple[tuple[Any, ..
         return _host_buffer(x) if kind == "recv" and x.nbytes and x.is_contiguous() else x.detach().to("cpu", copy=True)
 
     staged = tuple(map(substitute, args))
-    if held and kind not in _IN_PLACE:
+    if held and kind not in IN_PLACE:
         _poison(targets, tensors_in(args[1:]))
     return staged, [pair for pair in zip(targets, tensors_in(staged[:1])) if pair[0] is not pair[1]]
 

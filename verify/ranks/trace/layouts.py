@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+IN_PLACE = ("all_reduce", "broadcast", "reduce")
+
 _RAISES, _WRONG = "NCCL would raise an error", "NCCL would silently give wrong values"
 # By operation: for the tensor that it fills and the one that it reads, where each is one tensor and not a list.
 _SINGLE = {
@@ -15,7 +17,7 @@ _SINGLE = {
 }
 # And where they are lists. NCCL copies those with an empty string.
 _LISTS = {
-    **dict.fromkeys(("all_reduce", "broadcast", "reduce"), (_RAISES,)),
+    **dict.fromkeys(IN_PLACE, (_RAISES,)),
     "all_gather": ("", _RAISES),
     "all_to_all": (_RAISES, _RAISES),
     "reduce_scatter": (_RAISES, ""),

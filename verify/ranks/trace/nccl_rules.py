@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .journal import Entry, Snapshot
+from .layouts import IN_PLACE
 
 _BATCH_THEM = "Post them together with batch_isend_irecv, or have one side receive first"
 
@@ -34,11 +35,17 @@ def broken_rule(journals: Sequence[Snapshot]) -> Breach | None:
     return next(breaches, None)
 
 
+def misread_by_gloo(journals: Sequence[Snapshot]) -> str:
+    """Describes a reduction or a broadcast in place whose strides gloo does not follow either, if there is one."""
+    calls = (x for journal in journals for x in journal.entries() if x.strided and x.kind in IN_PLACE)
+    return next((f"{x.label} {x.strided}, and gloo may take other elements" for x in calls), "")
+
+
 def _single_calls(entries: Sequence[Sequence[Entry]]) -> Iterator[Breach]:
     for rank, calls in enumerate(entries):
         for x in calls:
             if x.strided:
-                cause = "gloo copies such a tensor, and NCCL takes its memory as it is: pass one that is contiguous"
+                cause = "NCCL does not follow a tensor's strides: pass one that is contiguous"
                 yield Breach(f"on rank {rank}, {x.label} {x.strided}", cause)
 
 

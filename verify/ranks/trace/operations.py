@@ -1,5 +1,6 @@
 """Turns a call of a `ProcessGroup` method into an entry of the journal."""
 
+import inspect
 import os
 import sys
 from collections import Counter
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import typing_extensions
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -38,7 +40,11 @@ METHODS = {
     ANY_SOURCE: ("recv_anysource",),
     **{name: (name,) for name in ("broadcast", "reduce", "gather", "scatter", "barrier", "send", "recv")},
 }
-_LIBRARY_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_LIBRARY_FOLDERS = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    inspect.getfile(typing_extensions.deprecated),  # it wraps some of torch's functions
+)
 
 
 class Recorder:
