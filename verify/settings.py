@@ -36,7 +36,7 @@ class Settings:
     device: str | None = None
     jobs: int | None = None  # by default, as many as there is room for
     interpret: bool = False
-    transport: str | None = None  # by default NCCL where each rank has its own GPU
+    transport: str | None = None  # by default chosen for each rank count
     huge: bool = False
     strict: bool = False
     exitfirst: bool = False

@@ -237,6 +237,7 @@ def test_a_long_wait_that_can_end_is_no_deadlock(body):
         ("abcda", False, "gloo"),
         ("a", False, "gloo"),
         (["a", ""], False, "gloo"),
+        (["", ""], False, "gloo"),
     ],
 )
 def test_nccl_is_for_ranks_with_their_own_gpus_and_for_a_few_that_share(gpus, is_subgroup, backend):

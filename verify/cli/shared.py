@@ -54,7 +54,7 @@ Interpret = Annotated[
     bool, typer.Option("--interpret", help="Run a Triton kernel on the CPU, in Triton's interpreter.")
 ]
 Transport = Annotated[
-    str | None, typer.Option(metavar="NAME", help="gloo or nccl. By default NCCL where each rank has its own GPU.")
+    str | None, typer.Option(metavar="NAME", help="gloo or nccl. By default a GPU's ranks may use either.")
 ]
 Huge = Annotated[bool, typer.Option("--huge", help="Add cases past 2^31 and 2^32 elements.")]
 Strict = Annotated[
