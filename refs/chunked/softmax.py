@@ -54,8 +54,9 @@ class Scores:
         self._slope: Tensor | None = None  # of the cap
         if softcap:
             tanh = (s / softcap).tanh()
-            var_s, self._var_slope = cap_variances(s, tanh, var_s, softcap, rounding)
-            s, self._slope = softcap * tanh, 1 - tanh * tanh
+            self._slope = 1 - tanh * tanh
+            var_s, self._var_slope = cap_variances(s, tanh, self._slope, var_s, softcap, rounding)
+            s = softcap * tanh
         if bias is not None:
             if offset is not None:
                 bias, var_s = bias - offset, var_s + absorbed_variance(s, offset)

@@ -46,9 +46,10 @@ def narrowed_score_variance(s: Tensor, scaled_q: Tensor, k: Tensor, scale: float
     return variance
 
 
-def cap_variances(s: Tensor, tanh: Tensor, var_s: Tensor, softcap: float, r: Rounding) -> tuple[Tensor, Tensor]:
-    """Returns the variances of `softcap * tanh` and of its slope `1 - tanh ** 2`, for `tanh` of `s / softcap`."""
-    slope = 1 - tanh * tanh
+def cap_variances(
+    s: Tensor, tanh: Tensor, slope: Tensor, var_s: Tensor, softcap: float, r: Rounding
+) -> tuple[Tensor, Tensor]:
+    """Returns the variances of `softcap * tanh` and of its `slope = 1 - tanh ** 2`, for `tanh` of `s / softcap`."""
     if r.narrowed:  # an error as large as the cap can take a score from where tanh is flat to where it is steep
         reach = (_SECANT * var_s.sqrt() / softcap).clamp_(min=_LINEAR**0.5)
         slope = slope.maximum((tanh.abs() - (s.abs() / softcap - reach).tanh()) / reach)

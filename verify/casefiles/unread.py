@@ -40,8 +40,7 @@ def unread_columns(sheet: Sheet, request: Request, op_name: str) -> list[Shortfa
     not_ours = set(map(cells.key, (*request.columns, *COLUMNS)))
     found = {}
     for place, title in enumerate(map(str.strip, sheet.header)):
-        text = request.row.text(place)
-        is_on = not cells.is_blank(text) and cells.as_flag(text) is not False
+        is_on = cells.is_on(request.row.text(place))
         if is_on and cells.key(title).removeprefix("kernvet") not in not_ours and not title.startswith("#"):
             found[title] = _resembled(title, request.columns, op_name)
     found = {title: meant for title, meant in found.items() if meant}

@@ -10,7 +10,6 @@ from ..checks.catalogue import checks_of
 from ..checks.examine import Outcome
 from ..report.model import KernelReport, Shortfall
 from ..spec.declaration import Declaration
-from ..spec.op import Op
 from .plan import Plan
 
 # A kernel without GQA, with two head sizes and 16-bit dtypes, that refuses the rest, still takes more than this share.
@@ -122,7 +121,7 @@ class Completeness:
     def _not_reached(self, space: Space) -> dict[str, list[str]]:
         report, family = self.report, self.op.family
         cases = self.judged or self.excused
-        on = Counter(name for x in cases for name in family.options if _is_on(self.op, x, name))
+        on = Counter(name for x in cases for name in family.options if self.op.family.is_on(x, name))
         flags = [name for name, option in family.options.items() if not option.default]
         checks = {
             name: x for name, x in checks_of(self.declaration).items() if not x.concerns or name in self.report.not_run
@@ -160,7 +159,3 @@ class Completeness:
                 yield f"{name} outside {seen[0]} to {seen[-1]}"
             elif name in self.op.token_axes or from_one:
                 yield f"{name} > {seen[-1]}"
-
-
-def _is_on(op: Op, case: Case, option: str) -> bool:
-    return bool(case.options[option] != op.family.options[option].off(case.sizes))

@@ -78,8 +78,7 @@ class Configs:
         return merit
 
     def _levels(self, case: Case) -> set[Hashable]:
-        options = self._family.options.items()
-        switches = {(name, case.options[name] != x.off(case.sizes)) for name, x in options}
+        switches = {(name, self._family.is_on(case, name)) for name in self._family.options}
         return {str(case.dtype), *switches, *case.params.items()}
 
     def counts(self) -> dict[str, dict[str, int]]:

@@ -12,7 +12,7 @@ def choose_device(declaration: Declaration, asked: str | None) -> str | None:
         _require(asked)
     candidates = [] if declaration.missing_package else [asked] if asked else accelerator.present()
     return next(
-        (x for x in candidates if declaration.devices is None or x.partition(":")[0] in declaration.devices), None
+        (x for x in candidates if declaration.devices is None or accelerator.kind_of(x) in declaration.devices), None
     )
 
 

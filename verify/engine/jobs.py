@@ -50,7 +50,6 @@ class Task(Generic[R]):
     checks: list[str]
     variant: Hashable = None  # equal for cases that are thought to need the same compiled code
     result: R | BaseException | None = None
-    is_running: bool = False
 
 
 class Jobs(Generic[R]):
@@ -94,7 +93,7 @@ class Jobs(Generic[R]):
         self._is_awaited = True
         try:
             self._turn.notify_all()
-            while self._threads and (first.is_running or self._is_due(first)):
+            while self._threads and (first in self._running or self._is_due(first)):
                 self._turn.wait(_POLL)
         finally:
             self._is_awaited = False
@@ -137,13 +136,12 @@ class Jobs(Generic[R]):
         self._owners.setdefault(task.variant, job)
         if self._executor.declaration.op.policy(task.case).held_alone or task.case.period or is_many(task.case.ranks):
             self._executor.restart(every_job=True)  # their memory is needed
-        task.is_running, task.result = True, None
+        task.result = None
         self._running.append(task)
         try:
             task.result = self._run(task)
         except BaseException as error:
             task.result = error
-        task.is_running = False
         self._running.remove(task)
         self._compiled.add(task.variant)
         self._turn.notify_all()
@@ -153,7 +151,7 @@ class Jobs(Generic[R]):
         if any(self._is_large(task.case) for task in self._running):
             return None
         for place, task in enumerate(self.tasks):
-            if task.is_running or not self._is_due(task):
+            if task in self._running or not self._is_due(task):
                 continue
             if is_large := self._is_large(task.case):
                 if place == 0 and self._running:

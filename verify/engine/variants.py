@@ -70,7 +70,7 @@ class Variants:
         moved = self.family.resized(case, **sizes)
         for name in (name for kind, name in self._matter if kind in (_ON, _VALUE)):
             off = self.family.options[name].off(moved.sizes)
-            moved = moved.replace(**{name: earlier.options[name] if self._is_on(earlier, name) else off})
+            moved = moved.replace(**{name: earlier.options[name] if self.family.is_on(earlier, name) else off})
         strides = {name: kind for name, kind in case.strides.items() if moved.options.get(name, True)}
         fields = {name: getattr(earlier, name) for name in ("dtype", "dtypes", "params", "configs")}
         return self.family.settled(self.space, moved.replace(strides=strides, **fields))
@@ -112,18 +112,17 @@ class Variants:
         self._matter = sorted({x for causes in self._causes.values() for x in causes})
         self._known = {self.predict(case): case for case, _ in reversed(self._seen)}
 
-    def _is_on(self, case: Case, option: str) -> bool:
-        return bool(case.options[option] != self.family.options[option].off(case.sizes))
-
     def _features(self, case: Case) -> Features:
         """From the coarsest, which is preferred where two predict equally well."""
         features: Features = {("dtype", name): str(x) for name, x in {"": case.dtype, **case.dtypes}.items()}
-        features |= {(_ON, name): self._is_on(case, name) for name in case.options}
+        features |= {(_ON, name): self.family.is_on(case, name) for name in case.options}
         features |= {("param", name): x for name, x in case.params.items()}
         features |= {(_CONFIG, name): x for name, x in case.configs.items()}
         features |= {("class", name): (n == 1, n % 16 == 0) for name, n in case.sizes.items()}  # Triton's own
         features |= {(_SIZE, name): n for name, n in case.sizes.items()}
-        return features | {(_VALUE, name): x if self._is_on(case, name) else None for name, x in case.options.items()}
+        return features | {
+            (_VALUE, name): x if self.family.is_on(case, name) else None for name, x in case.options.items()
+        }
 
 
 def _pattern(values: Iterable[Hashable]) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ import torch
 from ...fixtures import Case
 from ...fixtures.case import dtype_name, is_param
 from ...refs.noise import quantised
+from ..accelerator import kind_of
 from ..errors import UsageError, unknown
 from ..settings import DEVICES
 from .declaration import Known
@@ -42,7 +43,7 @@ def table(keyword: str, entries: Any) -> Mapping[str, Any]:
 
 
 def device_type(device: Any) -> str:
-    return str(one_of("device", str(device).partition(":")[0], [*DEVICES, torch._C._get_privateuse1_backend_name()]))
+    return str(one_of("device", kind_of(device), [*DEVICES, torch._C._get_privateuse1_backend_name()]))
 
 
 def package(name: Any) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -72,8 +72,12 @@ class Worker:
         """Runs the declaration's set-up, unless it has run with this case's params."""
         if (setup := self.declaration.setup) and (params := self.declaration.setup_params(case)) != self._set_up_with:
             self._set_up_with = None
-            setup(**{name: x for name, x in self.distributed.items() if name in keywords_of(setup)}, **dict(params))
+            setup(**self._named_by(setup), **dict(params))
             self._set_up_with = params
+
+    def _named_by(self, function: Callable[..., Any]) -> dict[str, Any]:
+        """Whichever of `group` and `mesh` it takes."""
+        return {name: x for name, x in self.distributed.items() if name in keywords_of(function)}
 
     def begin(self, given: Given | None) -> None:
         """Starts a request, which may bring the inputs of a case."""
@@ -117,7 +121,7 @@ class Worker:
         """The declaration's context, which surrounds a forward and its backward."""
         if (context := self.declaration.context) is None:
             return contextlib.nullcontext()
-        manager = context(**{name: x for name, x in self.distributed.items() if name in keywords_of(context)})
+        manager = context(**self._named_by(context))
         if not isinstance(manager, contextlib.AbstractContextManager):
             raise BrokenContract("context", f"the declaration's context returned {manager!r}, not a context manager")
         return manager
