@@ -110,6 +110,16 @@ def test_what_works_on_nccl_passes(name, device):
     assert report.verdict == "pass" and report.checks["nccl"]
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_circle_passes_if_the_setup_has_connected_its_ranks(device):
+    def connect(group):
+        x = torch.zeros(1, 1, device=device)
+        list(unbatched(lambda rank: rank % 2 == 0)(x, x, group))
+
+    report = checked(*BROKEN["a circle"][:2], {"setup": connect}, device=device)
+    assert report.verdict == "pass" and report.checks["nccl"]
+
+
 def test_strides_that_gloo_misreads_too_are_the_cause_of_the_wrong_values():
     def summed(k, v, group):
         for x in (k, v):

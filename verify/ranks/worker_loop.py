@@ -67,6 +67,8 @@ def main(connection: Connection, journal: Journal, stacks: int) -> None:
             _build_in_turn(worker, request.case, os.path.dirname(job.rendezvous))
         with sides_kept_apart(job) if request.procedure is only_set_up else contextlib.nullcontext():
             reply = perform(worker, request)
+        if tracer and request.procedure is only_set_up:
+            tracer.end_set_up()
         sys.stdout.flush()
         if not (reply.failure and reply.failure.context_lost):
             release_gpu_memory()

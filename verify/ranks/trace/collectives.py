@@ -65,6 +65,9 @@ class Tracer:
         self._batch.clear()
         self._recorder.reset()
 
+    def end_set_up(self) -> None:
+        self._recorder.end_set_up()
+
     @property
     def in_flight(self) -> bool:
         """Whether an operation of this request has not been seen to finish."""
@@ -139,7 +142,7 @@ class Tracer:
                 time.sleep(0.001)
         held = self._device if (self._holds_back or self._delays) and not self._streams.timing else None
         finished = functools.partial(self._issued.difference_update, [token for _, token in issued])
-        return HeldWork(DeviceWork(work, held), [], self.journal, issued[-1][0], finished)
+        return DeviceWork(work, held, self.journal, issued[-1][0], finished)
 
     def _emulate(
         self, group: dist.ProcessGroup, kind: str, args: tuple[Any, ...], deliveries: Deliveries

@@ -25,9 +25,10 @@ class Entry(NamedTuple):
     signature: str  # what all ranks must agree on, such as "of 256 bytes"; empty if it is not known
     split_bytes: Sequence[Sequence[int]] = ()  # of an all_to_all: the bytes sent to each peer, and expected from each
     strided: str = ""  # what NCCL would make of a tensor that is not contiguous
-    group: str = ""  # these three are of a send or a receive
+    group: str = ""  # these four are of a send or a receive
     tag: int = 0
     batched: bool = False
+    connected: bool = False  # the set-up has made one like it, so NCCL does not wait for the peer to connect
 
 
 class Status(NamedTuple):

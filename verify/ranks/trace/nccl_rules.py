@@ -67,7 +67,8 @@ def _pairs(unbatched: Messages) -> Iterator[Breach]:
         for place, (own, other) in enumerate(zip(calls, unbatched.get((peer, rank, group), ()))):
             if own.kind != other.kind:
                 continue
-            if own.kind == "recv" or place == 0:  # once they are connected, a small send may fit NCCL's buffers
+            # Once they are connected, a small send may fit NCCL's buffers.
+            if own.kind == "recv" or (place == 0 and not own.connected):
                 yield Breach(
                     f"on NCCL, rank {rank}'s {own.label} and rank {peer}'s {other.label} would wait for each other, "
                     "and hang or raise",
@@ -78,7 +79,7 @@ def _pairs(unbatched: Messages) -> Iterator[Breach]:
 
 def _cycles(entries: Sequence[Sequence[Entry]], unbatched: Messages) -> Iterator[Breach]:
     """A rank's first unbatched call with a peer blocks until the peer makes its own first one with that rank."""
-    firsts = {id(calls[0]) for calls in unbatched.values()}
+    firsts = {id(calls[0]) for calls in unbatched.values() if not calls[0].connected}
     queues = {rank: [x for x in calls if id(x) in firsts] for rank, calls in enumerate(entries)}
 
     def is_met(rank: int) -> bool:

@@ -62,10 +62,15 @@ class Recorder:
         self._collectives: Counter[str] = Counter()
         self._messages: Counter[str] = Counter()  # never reset: a receive may be posted a call ahead
         self._takes_any_source = False
+        self._unbatched: set[tuple[str, str, int]] = set()  # the group, direction and peer of such messages so far
+        self._connected: set[tuple[str, str, int]] = set()  # those of them that the set-up sent
 
     def reset(self) -> None:
         """Numbers collectives from 1 again, for the next request."""
         self._collectives.clear()
+
+    def end_set_up(self) -> None:
+        self._connected = set(self._unbatched)
 
     def entry(self, kind: str, group: dist.ProcessGroup, args: Sequence[Any]) -> Entry:
         """Describes a call of one of `METHODS[kind]` on `group`, and counts it."""
@@ -74,7 +79,8 @@ class Recorder:
             self._members[name] = [
                 self._group_ranks.get(rank, OUTSIDER) for rank in dist.get_process_group_ranks(group)
             ]
-        members, where = self._members[name], f"{self._suffixes.get(name, ' on another group')} ({_caller()})"
+        place, through = _caller()
+        members, where = self._members[name], f"{self._suffixes.get(name, ' on another group')} ({place})"
         if kind in ("send", "recv"):
             peer, tag = args[1], args[2] if self._tagged else 0
             source, target = (own, peer) if kind == "send" else (peer, own)
@@ -83,8 +89,11 @@ class Recorder:
             signature = "" if self._takes_any_source else _in_bytes(args[0])
             peer_in_group = members[peer] if 0 <= peer < len(members) else OUTSIDER
             entry = Entry(channel, self._messages[channel], kind, [peer_in_group], label, signature)
-            batched = group in dist.distributed_c10d._world.pg_coalesce_state or _is_in("batch_isend_irecv")
-            return entry._replace(strided=on_nccl(kind, args), group=f"{name} {members[0]}", tag=tag, batched=batched)
+            batched = group in dist.distributed_c10d._world.pg_coalesce_state or "batch_isend_irecv" in through
+            if not batched:
+                self._unbatched.add((name, kind, peer))
+            entry = entry._replace(batched=batched, connected=(name, kind, peer) in self._connected)
+            return entry._replace(strided=on_nccl(kind, args), group=f"{name} {members[0]}", tag=tag)
         if kind == ANY_SOURCE:
             self._takes_any_source = True  # from now on, which send matches which receive is not known
             return Entry(f"{name} any>{own}", 0, kind, members, kind + where, "")
@@ -127,19 +136,12 @@ def _bytes_per_rank(x: Tensor, rows: Sequence[int], ranks: int) -> list[int]:
     return [int(n) * x.shape[1:].numel() * x.element_size() for n in rows] if rows else [x.nbytes // ranks] * ranks
 
 
-def _is_in(function: str) -> bool:
-    """Whether the operation was started from within this function of torch's."""
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS) and frame.f_code.co_name != function:
-        frame = frame.f_back
-    return frame.f_code.co_name == function
-
-
-def _caller() -> str:
-    """Returns the file and line of the kernel's own code that started the operation."""
-    frame = sys._getframe(1)
+def _caller() -> tuple[str, list[str]]:
+    """The file and line of the kernel's own code that started the operation, and the functions that lie between."""
+    frame, through = sys._getframe(1), []
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+        through.append(frame.f_code.co_name)
         frame = frame.f_back
     if (file := frame.f_code.co_filename).startswith((HARNESS, *_LIBRARY_FOLDERS)):
-        return "in torch's own backward"
-    return f"{os.path.basename(file)}:{frame.f_lineno}"
+        return "in torch's own backward", through
+    return f"{os.path.basename(file)}:{frame.f_lineno}", through

@@ -1,7 +1,8 @@
 """What the kernel gets to wait on, in place of a back end's own work."""
 
+import contextlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,22 +13,6 @@ from ...accelerator import is_capturing, module_of
 from .journal import NO_ENTRY, Journal
 
 Deliveries = list[tuple[Tensor, Tensor]]  # the kernel's buffer, and the one that gloo fills instead
-
-
-class DeviceWork:
-    """With a device in `held`, `wait()` returns only once the operation is done, so that a deadlock can be proved."""
-
-    def __init__(self, work: Any, held: torch.device | None) -> None:
-        self._work, self._held = work, held
-
-    def wait(self, *args: Any, **kwargs: Any) -> None:
-        if self._work:
-            self._work.wait(*args, **kwargs)
-        if self._held and not is_capturing(self._held):
-            module_of(self._held).current_stream().synchronize()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._work, name)
 
 
 class HeldWork(dist.Work):
@@ -42,23 +27,23 @@ class HeldWork(dist.Work):
 
     def wait(self, *args: Any, **kwargs: Any) -> bool:
         if not self._done:
-            has_timeout = any((*args, *kwargs.values()))  # a wait with a timeout is no deadlock
-            self._journal.set_waiting(
-                self._index if self._request == self._journal.request and not has_timeout else NO_ENTRY
-            )
-            try:
+            with self._noted(has_timeout=any((*args, *kwargs.values()))):
                 self._work.wait(*args, **kwargs)
-            finally:
-                self._journal.set_waiting(NO_ENTRY)
-            self._deliver()
-        elif isinstance(self._work, DeviceWork):  # it holds the current stream, which may be another one by now
-            self._work.wait(*args, **kwargs)
         return True
 
     def is_completed(self) -> bool:
-        if isinstance(self._work, DeviceWork):
-            return bool(self._work.is_completed())
         return self._done or (self._work.is_completed() and self.wait())
+
+    @contextlib.contextmanager
+    def _noted(self, has_timeout: bool) -> Iterator[None]:
+        """Surrounds a wait. One with a timeout is no deadlock."""
+        is_open = self._request == self._journal.request and not (has_timeout or self._done)
+        self._journal.set_waiting(self._index if is_open else NO_ENTRY)
+        try:
+            yield
+        finally:
+            self._journal.set_waiting(NO_ENTRY)
+        self._deliver()
 
     def get_future(self) -> Any:
         def delivered(future: Any) -> Any:
@@ -75,6 +60,30 @@ class HeldWork(dist.Work):
             target.data.copy_(arrived)  # through .data, since a real collective does not bump the version either
         self._done = True
         self._finished()
+
+
+class DeviceWork(HeldWork):
+    """NCCL's work, or None for an operation on the current stream. Each `wait()` holds the stream that is current then.
+
+    With a device in `held` it holds the host too, so that a deadlock can be proved.
+    """
+
+    def __init__(
+        self, work: Any, held: torch.device | None, journal: Journal, index: int, finished: Callable[[], None]
+    ) -> None:
+        super().__init__(work, [], journal, index, finished)
+        self._held = held
+
+    def wait(self, *args: Any, **kwargs: Any) -> bool:
+        with self._noted(has_timeout=any((*args, *kwargs.values()))):
+            if self._work:
+                self._work.wait(*args, **kwargs)
+            if self._held and not is_capturing(self._held):
+                module_of(self._held).current_stream().synchronize()
+        return True
+
+    def is_completed(self) -> bool:
+        return bool(self._work.is_completed())
 
 
 class SelfMessage(dist.Work):
