@@ -1,6 +1,6 @@
-"""Injects crashes, kills and hangs, one after another, and checks every report and that nothing is left behind.
+"""Injects crashes, kills and hangs, and checks every report and that nothing is left behind.
 
-    python ci/injections.py [--count 200] [--seed 0] [--nccl]
+    python ci/injections.py [--count 200] [--seed 0] [--nccl] [--jobs 1]
 
 Most strike one rank of a `check` in this process. Every twentieth strikes a whole `kernvet check` command instead.
 With --nccl the ranks run on a GPU, and talk through NCCL.
@@ -10,7 +10,9 @@ Linux only: it finds the processes through /proc.
 import argparse
 import contextlib
 import ctypes
+import functools
 import json
+import multiprocessing
 import os
 import random
 import re
@@ -21,6 +23,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +35,7 @@ from kernvet.verify import check, kernel
 from kernvet.verify.ranks.server import close_shared_server
 
 PLAN = "KERNVET_INJECTION"
-TIMEOUT = 4  # for the hangs that nothing can prove
+TIMEOUTS = {"cpu": 4, "cuda": 12}  # for the hangs that nothing can prove
 ONE_SIZE = {
     "batch": [1],
     "q_len": [12],
@@ -137,7 +140,7 @@ def strike_a_rank(fault: str, rng: random.Random, flags: dict[str, Any]) -> list
     ranks = rng.randint(fewest, 4)
     plan = {"fault": fault, "rank": rng.randrange(ranks), "phase": rng.choice(["forward", "backward"])}
     os.environ[PLAN] = json.dumps(plan)
-    limits = dict.fromkeys(("timeout", "compile_timeout"), TIMEOUT if pattern is HUNG else 600)
+    limits = dict.fromkeys(("timeout", "compile_timeout"), TIMEOUTS[flags["device"]] if pattern is HUNG else 600)
     report = check(victim, ranks=ranks, exitfirst=True, raises=False, **limits, **flags)
     if len(report.failures) != 1:
         return [f"{len(report.failures)} failures were reported for {plan} on {ranks} ranks"]
@@ -187,30 +190,39 @@ def left_behind(temporary: Path, servers: int) -> list[str]:
         time.sleep(0.05)
 
 
+def inject(share: list[tuple[int, str]], seed: int, flags: dict[str, Any]) -> Counter[str]:
+    """Makes the numbered injections one after another, and counts those that went rightly."""
+    right = Counter[str]()
+    with tempfile.TemporaryDirectory() as root:
+        (temporary := Path(root, "tmp")).mkdir()
+        os.environ["TMPDIR"] = tempfile.tempdir = str(temporary)
+        for number, name in share:
+            os.chdir(tempfile.mkdtemp(dir=root))
+            start, rng = time.monotonic(), random.Random(f"{seed}/{number}")
+            problems = strike_a_rank(name, rng, flags) if name in FAULTS else strike_a_command(name, flags)
+            if is_last := number == share[-1][0]:
+                close_shared_server()
+            problems += left_behind(temporary, servers=not is_last)
+            right[name] += not problems
+            print(f"{number:3} {name}, {time.monotonic() - start:.0f} s: {'; '.join(problems) or 'right'}", flush=True)
+    return right
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--nccl", action="store_true")
+    parser.add_argument("--jobs", type=int, default=1, help="injections at once")
     options = parser.parse_args()
     flags = {"device": "cuda", "transport": "nccl", "jobs": 1} if options.nccl else {"device": "cpu"}
     signal.signal(signal.SIGINT, signal.default_int_handler)  # in a background job the commands would ignore it
-    rng, right, faults = random.Random(options.seed), Counter[str](), []
-    with tempfile.TemporaryDirectory() as root:
-        (temporary := Path(root, "tmp")).mkdir()
-        os.environ["TMPDIR"] = tempfile.tempdir = str(temporary)
-        for number in range(1, options.count + 1):
-            os.chdir(tempfile.mkdtemp(dir=root))
-            if number % 20:
-                faults = faults or rng.sample(list(FAULTS), len(FAULTS))
-                problems = strike_a_rank(name := faults.pop(), rng, flags)
-            else:
-                problems = strike_a_command(name := list(BLOWS)[number // 20 % len(BLOWS)], flags)
-            if number == options.count:
-                close_shared_server()
-            problems += left_behind(temporary, servers=number < options.count)
-            right[name] += not problems
-            print(f"{number:3} {name}: {'; '.join(problems) or 'right'}", flush=True)
+    rng, numbers = random.Random(options.seed), range(1, options.count + 1)
+    faults = (name for _ in numbers for name in rng.sample(list(FAULTS), len(FAULTS)))
+    plan = [(n, next(faults) if n % 20 else list(BLOWS)[n // 20 % len(BLOWS)]) for n in numbers]
+    shares = [plan[job :: options.jobs] for job in range(options.jobs)]
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
+        right = sum(pool.map(functools.partial(inject, seed=options.seed, flags=flags), shares), Counter[str]())
     print(f"{right.total()} of {options.count} were reported rightly and left nothing behind: {dict(right)}")
     sys.exit(right.total() != options.count)
 
