@@ -21,11 +21,11 @@ def never(*arguments, **keywords):
 def prune(configs, arguments, **keywords):
     return [x for x in configs if x.kwargs["BLOCK"] < 64 or not keywords["CLAMP"]] if {prunes} else configs
 
-@triton.autotune([triton.Config({{"BLOCK": n}}) for n in (16, 32, 64, 128)], key={key}, do_bench=never,
+@triton.autotune([triton.Config({{"BLOCK": n}}) for n in {blocks}], key={key}, do_bench=never,
                  prune_configs_by={{"early_config_prune": prune}})
 @triton.jit
 def rows(x, y, hidden, limit, CLAMP: tl.constexpr, BLOCK: tl.constexpr):
-    tl.static_assert(BLOCK < 128)
+    tl.static_assert(BLOCK != 128)
     row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(x + row * 2 * hidden + columns, columns < hidden)
     up = tl.load(x + row * 2 * hidden + hidden + columns, columns < hidden)
@@ -45,9 +45,9 @@ def tuned(x, *, clamp):
 
 @pytest.fixture
 def tuned(kernel_file, request):
-    def write(forgets=0, prunes=False, key=("hidden",)):
+    def write(forgets=0, prunes=False, key=("hidden",), blocks=(16, 32, 64, 128)):
         name = re.sub(r"\W", "_", request.node.name) + ".py"
-        return kernel_file(SOURCE.format(forgets=forgets, prunes=prunes, key=list(key)), name)
+        return kernel_file(SOURCE.format(forgets=forgets, prunes=prunes, key=list(key), blocks=blocks), name)
 
     return write
 
@@ -78,6 +78,11 @@ def test_a_configuration_that_another_call_chose_under_the_same_key_is_tried(tun
     (failure,) = report.failures
     assert failure.check == "autotune" and failure.symptom.startswith("in a next call with clamp=")
     assert "the autotuner of rows prunes [BLOCK=64," in failure.cause and "rows[BLOCK=64," in str(failure.case)
+
+
+def test_a_configuration_that_is_slow_to_compile_comes_last(tuned):
+    report = check(tuned(forgets=1024, blocks=(1024, 16, 32)), interpret=True, exitfirst=True, raises=False)
+    assert "rows[BLOCK=1024," in str(report.failures[0].case) and report.cases > 100
 
 
 def test_the_interpreter_refuses_what_it_cannot_do(tuned):

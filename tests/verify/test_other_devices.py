@@ -8,7 +8,14 @@ import torch
 from kernvet.verify import UsageError, check, kernel
 
 SOURCE = """
+import os
 import simulated_npu
+
+def not_a_view(storage, index):
+    raise RuntimeError("its storage cannot be sliced")
+
+if "SIMULATED_OPAQUE_STORAGE" in os.environ:
+    torch.UntypedStorage.__getitem__ = not_a_view
 
 def swiglu(x):
     if x.device.type != "npu":
@@ -24,6 +31,16 @@ def right(x):
 def unwritten(x):
     y = x.new_empty(len(x), x.shape[1] // 2)
     return y * 0 + swiglu(x)
+
+@kernel("swiglu", devices=["npu"], backward=False)
+def stray_read(x):
+    def synchronize(device):
+        raise RuntimeError("device fault: bad address")
+
+    if x.numel() > 2:
+        torch.npu.synchronize = synchronize
+        raise ValueError("one library's words" if x.numel() % 4 else "quite another complaint")
+    return swiglu(x)
 
 @kernel("attention", partition="contiguous", dtypes=["float32"], backward=False)
 def gathered(q, k, v, *, group):
@@ -57,6 +74,19 @@ def test_kernels_are_checked_there_and_the_report_says_what_could_not_be(checked
     assert "y depends on uninitialised memory" in text
     for note in ("reference ran on the CPU", "npu's allocator cannot be read", "npu has no CUDA graphs", "were staged"):
         assert note in text
+
+
+@simulates
+def test_a_fault_on_the_device_is_named_by_the_devices_own_error(checked):
+    text = checked("stray_read")
+    assert "the kernel raised RuntimeError: device fault: bad address" in text and "ValueError: " in text
+
+
+@simulates
+def test_poison_and_guards_are_skipped_where_allocations_cannot_be_intercepted(checked, monkeypatch):
+    monkeypatch.setenv("SIMULATED_OPAQUE_STORAGE", "1")
+    text = checked("right")
+    assert "right: pass" in text and "npu cannot be guarded (its storage cannot be sliced)" in text
 
 
 @simulates

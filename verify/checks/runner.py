@@ -38,10 +38,8 @@ class Runner:
         if given and not given.has_gradient:
             declaration = dataclasses.replace(declaration, backward=False)
         self.executor, self.declaration, self.op, self.has_kernel = executor, declaration, declaration.op, has_kernel
-        self.conditions = Conditions(given=given, advice=advice)
-        self.unusual = (
-            executor.settings.fuzz
-        )  # whether checks may use inputs that many kernels do not promise to handle
+        self.conditions = Conditions(given=given, advice=advice, avoids_slow_configs=executor.settings.covers)
+        self.unusual = executor.settings.fuzz  # checks may use inputs that many kernels do not promise to handle
         self.precision = Precision()
         # No reference to `self` in the cache: a cycle would keep gigabytes alive until the next collection.
         self.oracle = Recent(self.op, functools.partial(_oracle, executor, declaration, self.conditions), _ORACLES_KEPT)

@@ -1,5 +1,6 @@
 """Which autotune configurations have been verified, and the cases that supply the others."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from ...fixtures import Case
@@ -20,12 +21,14 @@ class Configs:
         self._offered: dict[Config, list[Case]] = {}  # the small cases that passed, and could have had it
         self._ran: dict[Config, set[Hashable]] = {}  # with the levels of its cases
         self._unfit: dict[Config, list[Case]] = {}
+        self._slow: dict[Config, int] = {}  # to compile, each with its place from the slowest
 
     def add(self, case: Case, choices: Iterable[Choice], passed: bool) -> None:
         choices = list(choices)
         unfit = {(x.tuner, x.config) for x in choices if not x.fits}
         for x in choices:
             self._declared[x.tuner] = max(self._declared.get(x.tuner, 0), x.declared)
+            self._slow |= {(x.tuner, config): place for place, config in enumerate(x.slow)}
             for config in x.offered:
                 cases = self._offered.setdefault((x.tuner, config), [])
                 cases += [case] if passed and not case.period and case not in cases[-1:] else []
@@ -41,9 +44,13 @@ class Configs:
                 return
             yield None
             planned = {config: set(self._ran.get(config, ())) for config in self._offered}
-            for config in list(planned):
+            for config in sorted(planned, key=lambda x: self._slow.get(x, math.inf)):
                 while case := self._next_case(config, planned):
                     yield case
+
+    def is_slow(self, case: Case) -> bool:
+        """Whether the case names a configuration that is slow to compile."""
+        return not self._slow.keys().isdisjoint(case.configs.items())
 
     def _next_case(self, config: Config, planned: dict[Config, set[Hashable]]) -> Case | None:
         """A case with the most levels that `config` lacks. The other autotuners get what they lack there too."""
@@ -57,7 +64,8 @@ class Configs:
         if case is None or not gain(config, case):
             return None
         chosen = dict([config])
-        for other in sorted(planned, key=lambda x: -gain(x, case)):
+        # A case compiles its kernels one after another, so it gets one slow configuration at most.
+        for other in sorted((x for x in planned if x not in self._slow), key=lambda x: -gain(x, case)):
             if other[0] not in chosen and case in self._offered[other]:
                 chosen[other[0]] = other[1]
         for pair in chosen.items():

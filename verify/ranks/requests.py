@@ -29,6 +29,7 @@ class Conditions:
     hold_back: bool = True  # the results of asynchronous operations, until wait()
     timing: bool = False  # collectives are neither held back nor delayed, and autotuners choose by themselves
     time_limit: float | None = None  # instead of the run's, as while a hang is shrunk
+    avoids_slow_configs: bool = False  # a seed chooses no autotune configuration that is slow to compile
     given: Given | None = None
     advice: str = ""  # keywords that are added to the declaration, to try them
 
@@ -63,10 +64,12 @@ class Reply:
 
 def perform(worker: Worker, request: Request) -> Reply:
     """Runs the request's procedure. Whatever that raises is in the reply."""
+    conditions = request.conditions
     try:
-        worker.follow(request.conditions.advice)
-        worker.begin(request.conditions.given)
-        with worker.watch.request(request.case, chooses=not request.conditions.timing), collected_notes() as notes:
+        worker.follow(conditions.advice)
+        worker.begin(conditions.given)
+        watching = worker.watch.request(request.case, not conditions.timing, conditions.avoids_slow_configs)
+        with watching, collected_notes() as notes:
             worker.set_up(request.case)
             value = request.procedure(worker, request.case, **request.arguments)
         return Reply(value, passes=worker.passes, changed_settings=sorted(worker.changed_settings), notes=notes)
@@ -79,17 +82,19 @@ def perform(worker: Worker, request: Request) -> Reply:
         if torch_error is TorchError.REENTRANT_CHECKPOINT and not worker.accumulates:
             worker.accumulates = True
             return perform(worker, request)
-        frames, detail = _kernels_frames(error), next(iter(str(error).strip().splitlines()), "")[:_LONGEST_DETAIL]
+        frames = _kernels_frames(error)
         if frames and torch_error is not TorchError.LOST_PEER and worker.declaration.is_refusal(error):
-            return Reply(refusal=detail or type(error).__name__)
+            return Reply(refusal=_first_line(error) or type(error).__name__)
+        # A fault on the device surfaces in whichever call comes next, and each library has its own words for it.
+        of_device = _lasting_error(worker.device)
         failure = CallFailed(
             "exception",
-            detail,
+            _first_line(of_device or error),
             "".join([*traceback.format_list(frames), *traceback.format_exception_only(error)]).rstrip(),
             places=places_of_exception(frames),
-            error_type=type(error).__name__,
+            error_type=type(of_device or error).__name__,
             torch_error=torch_error,
-            context_lost=_context_is_lost(worker.device),
+            context_lost=of_device is not None,
         )
         return Reply(failure=failure)
 
@@ -104,9 +109,14 @@ def _kernels_frames(error: BaseException) -> list[traceback.FrameSummary]:
     return [frame for frame in frames if not frame.filename.startswith((HARNESS, contextlib.__file__))]
 
 
-def _context_is_lost(device: torch.device) -> bool:
+def _first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), "")[:_LONGEST_DETAIL]
+
+
+def _lasting_error(device: torch.device) -> RuntimeError | None:
+    """The error that the device gives for every call, once its context is lost."""
     try:
         synchronize(device)
-    except RuntimeError:
-        return True
-    return False
+    except RuntimeError as error:
+        return error
+    return None

@@ -29,6 +29,7 @@ class Choice:
     offered: tuple[str, ...]  # those that it would have timed for this call
     declared: int  # how many it has before pruning
     prunes: bool
+    slow: tuple[str, ...] = ()  # those of the offered ones that should take long to compile, the slowest first
     fits: bool = True  # False if it then did not compile, which timing would have passed over too
 
 

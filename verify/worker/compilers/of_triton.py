@@ -1,13 +1,16 @@
 """Triton's compiler and autotuner."""
 
+import math
+import statistics
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from .events import Variant
 from .watch import Watch, config_name, hook
 
 _UNFIT = ("OutOfResources", "CompileTimeAssertionFailure", "PTXASError")  # the autotuner passes over these
+_SLOW = 4  # times the median tile of a warp; Triton unrolls it, and compiles in about the square of its size
 _variants: dict[str, Variant] = {}  # by the compiled kernel's hash
 
 
@@ -72,7 +75,8 @@ class _Cache:
             if not offered:
                 return False  # the autotuner raises its own error
             prunes = bool(tuner.early_config_prune or tuner.perf_model)
-            names = self._watch.candidates(tuner.base_fn.__name__, key, offered, len(tuner.configs), prunes)
+            declared, slow = len(tuner.configs), _slow_to_compile(offered)
+            names = self._watch.candidates(tuner.base_fn.__name__, key, offered, declared, prunes, slow)
             self._key, self._others = key, (offered[name] for name in names)
             self.take_next()
         return True
@@ -105,6 +109,16 @@ def _tune(watch: Watch, original: Callable[..., Any], tuner: Any, args: Any, kwa
 
 def _name(config: Any) -> str:
     return config_name({name: x for name, x in config.all_kwargs().items() if (name, x) != ("num_ctas", 1)})
+
+
+def _slow_to_compile(configs: Mapping[str, Any]) -> tuple[str, ...]:
+    """The configurations with far more elements for each warp than is usual among them, the largest first."""
+    tiles = {
+        name: math.prod(n for n in x.kwargs.values() if type(n) is int and n > 0) / x.num_warps
+        for name, x in configs.items()
+    }
+    most = _SLOW * statistics.median(tiles.values())
+    return tuple(sorted((name for name in tiles if tiles[name] > most), key=lambda name: -tiles[name]))
 
 
 def _is_unfit(error: BaseException) -> bool:

@@ -34,6 +34,7 @@ class Watch:
         self._is_compiling = False
         self._configs: Mapping[str, str] = {}  # these two are the request's case's
         self._seed = 0
+        self._avoids_slow = False
         self.chooses = False  # False while a kernel is timed, which needs its autotuners' real choice
         self.choices: list[Choice] = []  # since the latest forward began
         self.tuned: dict[Any, dict[Any, Any]] = {}  # by autotuner, in place of its own cache
@@ -41,8 +42,8 @@ class Watch:
         self.awaited: Collection[str] = ()  # the call ends when these autotuners have been reached
 
     @contextlib.contextmanager
-    def request(self, case: Case, chooses: bool) -> Iterator[None]:
-        self._configs, self._seed = case.configs, case.seed
+    def request(self, case: Case, chooses: bool, avoids_slow: bool) -> Iterator[None]:
+        self._configs, self._seed, self._avoids_slow = case.configs, case.seed, avoids_slow
         self.chooses, self.keeps_choices, self.awaited = chooses, False, ()
         self._told.clear()
         before, Watch.active = Watch.active, self
@@ -98,18 +99,19 @@ class Watch:
                 raise
 
     def candidates(
-        self, tuner: str, key: object, offered: Collection[str], declared: int, prunes: bool
+        self, tuner: str, key: object, offered: Collection[str], declared: int, prunes: bool, slow: tuple[str, ...] = ()
     ) -> Iterator[str]:
         """Yields the configuration to use, and another each time that one does not compile.
 
         First comes the case's own, or the one that the call has used already, or the one that the seed chooses.
         """
-        names = list(offered)
+        avoided = slow if self._avoids_slow else ()
+        names = sorted(offered, key=lambda x: x in avoided)
         used = next((x.config for x in self.choices if x.tuner == tuner), None)
         first = next((x for x in (self._configs.get(tuner), used) if x in offered), None)
-        start = names.index(first) if first else self._seed % len(names)
+        start = names.index(first) if first else self._seed % (len(names) - len(avoided))
         for config in names[start:] + names[:start]:
-            self.choices.append(choice := Choice(tuner, str(key), config, tuple(names), declared, prunes))
+            self.choices.append(choice := Choice(tuner, str(key), config, tuple(names), declared, prunes, slow))
             if self.awaited and {x.tuner for x in self.choices}.issuperset(self.awaited):
                 raise ChoicesSeen
             self.tell(choice)
