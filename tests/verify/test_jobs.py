@@ -2,6 +2,7 @@
 
 import json
 import os
+import queue
 import threading
 import time
 from pathlib import Path
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 from kernvet.fixtures import Space
 from kernvet.verify import UsageError, check, kernel
 from kernvet.verify.engine.jobs import Jobs, Task, job_count
+from kernvet.verify.errors import CallFailed
 from kernvet.verify.ops.catalogue import OPS
 from kernvet.verify.ranks.executor import Executor
 from kernvet.verify.settings import Settings
@@ -105,6 +107,47 @@ def test_a_large_case_has_the_device_to_itself():
     spans = spans_of([Task(large if n == 4 else small, False, [], variant=n) for n in range(9)])
     _, start, end = spans.pop(4)
     assert all(after <= start or before >= end for _, before, after in spans)
+
+
+def test_small_cases_go_on_while_a_failure_is_shrunk_and_a_large_one_waits():
+    executor = Executor(Target("mine", kernel("swiglu")(right), None), "cpu", Settings())
+    executor.has_workers, done = lambda case: True, threading.Event()
+    first, large, last = (SWIGLU.make("float32", {"tokens": n, "hidden": n}) for n in (8, 8192, 9))
+    with Jobs(executor, 2, lambda task: done.set() or task.case, lambda *_: False) as jobs:
+        jobs.tasks.extend(Task(first, False, []) for _ in range(2))
+        jobs.take(), jobs.take(), done.clear()
+        jobs.tasks.extend(Task(case, False, []) for case in (large, last))
+        jobs._turn.notify_all()
+        with executor.waiting():
+            done.wait(60)
+        assert [task.result for task in jobs.tasks] == [None, last]
+
+
+def process_id(worker, case):
+    return os.getpid()
+
+
+def crash(worker, case):
+    os._exit(3)
+
+
+def test_an_idle_jobs_workers_replace_crashed_ones_but_never_stand_for_new_ones():
+    case, lent, over = SWIGLU.make("float32", {}), queue.Queue(), threading.Event()
+
+    def job():
+        pid = executor.ask(process_id, case, {})
+        with executor.lending():
+            lent.put(pid)
+            over.wait()
+
+    with Executor(Target("mine", kernel("swiglu")(right), None), "cpu", Settings()) as executor:
+        threading.Thread(target=job, daemon=True).start()
+        pid = lent.get(timeout=120)
+        assert executor.ask(process_id, case, {}) != pid
+        with pytest.raises(CallFailed):
+            executor.ask(crash, case, {})
+        assert executor.ask(process_id, case, {}) == pid
+        over.set()
 
 
 def test_jobs_take_only_this_processs_share_of_the_cores(monkeypatch):

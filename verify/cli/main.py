@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from ..errors import UsageError
+from ..ranks.server import starting_meanwhile
 from ..ranks.torchrun.world import current_world
 from ..report.atomic import write_json
 from ..report.files import CASE_FILE_SUFFIXES, ReportFiles
@@ -113,9 +114,10 @@ def check(
         quick=quick,
         **limits,
     )
-    chosen = _kernels(targets or [])
-    if everything or not targets:
-        chosen += built_in(quick=not everything)
+    with starting_meanwhile():
+        chosen = _kernels(targets or [])
+        if everything or not targets:
+            chosen += built_in(quick=not everything)
     verify_and_exit(chosen, settings, files, verbose)
 
 
@@ -157,7 +159,8 @@ def fuzz(
         fuzz=True,
         **limits,
     )
-    chosen = _kernels(targets)
+    with starting_meanwhile():
+        chosen = _kernels(targets)
     if len(chosen) > 1 and cases is None and seconds is None:
         names = ", ".join(target.name for target in chosen)
         raise UsageError(f"without a limit only the first of {names} would be fuzzed; name one, or give --seconds")

@@ -69,7 +69,7 @@ class Jobs(Generic[R]):
         self._owners: dict[Hashable, int] = {}  # the job that had each variant first
         self._compiled: set[Hashable] = set()
         self._running: list[Task[R]] = []
-        self._is_awaited = self._is_closed = False
+        self._is_awaited = self._is_closed = self._took_large = False
 
     def __enter__(self) -> "Jobs[R]":
         self._turn.acquire()
@@ -84,13 +84,13 @@ class Jobs(Generic[R]):
         self._executor.waiting = contextlib.nullcontext
 
     def take(self) -> R:
-        """Removes the first task, and returns its result. New cases start only meanwhile."""
+        """Removes the first task, and returns its result. The others go on while the caller waits for workers."""
         first = self.tasks[0]
         if not self._threads and self._count > 1 and len(self.tasks) > 1:
             self._start(first.case)
         if not self._threads:
             first.result = self._run(first)
-        self._is_awaited = True
+        self._is_awaited, self._took_large = True, self._is_large(first.case)
         try:
             self._turn.notify_all()
             while self._threads and (first in self._running or self._is_due(first)):
@@ -126,10 +126,11 @@ class Jobs(Generic[R]):
             torch.cuda.set_device(gpu)
         with self._turn:
             while not self._is_closed:
-                if task := self._is_awaited and self._choose(job):
+                if task := (self._is_awaited or not self._took_large) and self._choose(job):
                     self._perform(task, job)
                 else:
-                    self._turn.wait()
+                    with self._executor.lending():
+                        self._turn.wait()
             self._executor.restart()
 
     def _perform(self, task: Task[R], job: int) -> None:
@@ -154,9 +155,9 @@ class Jobs(Generic[R]):
             if task in self._running or not self._is_due(task):
                 continue
             if is_large := self._is_large(task.case):
-                if place == 0 and self._running:
+                if place == 0 and self._running and self._is_awaited:
                     return None
-                if place:
+                if place or not self._is_awaited:
                     continue
             is_shared = self.shares_variants and task.variant in self._compiled
             if is_shared or self._owners.get(task.variant, job) == job:

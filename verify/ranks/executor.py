@@ -5,7 +5,7 @@ import dataclasses
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ from ..worker.guarded_memory import why_unguarded
 from ..worker.state import Worker
 from .groups import describe_backends
 from .kernel_globals import differing, globals_read
-from .pool import Pool
+from .pool import Pool, await_killed_workers
 from .requests import USUAL, Conditions, Reply, Request, perform
 from .server import ServerLost
 from .shipping import Shipment, Unshippable
@@ -75,6 +75,7 @@ class Executor:
         self.spares = 0  # pools to start ahead, where there are cores for that
         self._spares: dict[tuple[int, bool], list[Pool]] = {}
         self._has_started: set[_Key] = set()
+        self._idle: set[int] = set()  # threads whose workers another may take
         self._guard_fronts = True
         self._in_process: Worker | None = None
         self._shipment: Shipment | None = None
@@ -110,6 +111,17 @@ class Executor:
             is_meant = every_job or (key == self._key(case) if case else key.thread == threading.get_ident())
             if is_meant and (pool := self._pools.pop(key, None)):  # after a second Ctrl-C, jobs do this meanwhile
                 pool.close()
+        if every_job:
+            await_killed_workers()
+
+    @contextlib.contextmanager
+    def lending(self) -> Iterator[None]:
+        """Meanwhile a thread whose workers have failed may take this one's, which have loaded all that a call needs."""
+        self._idle.add(thread := threading.get_ident())
+        try:
+            yield
+        finally:
+            self._idle.remove(thread)
 
     def has_workers(self, case: Case) -> bool:
         """Whether the kernel runs in other processes. Where that is in doubt, it starts some to find out."""
@@ -138,6 +150,7 @@ class Executor:
         sharing = 1 if current_world() else max(1, case.ranks / max(8, cores()))  # many ranks take turns on few cores
         if policy.frees_memory:
             release_gpu_memory()
+            await_killed_workers()
         try:
             replies = self._replies(request, may_compile, sharing * policy.time_factor)
         except ServerLost as error:
@@ -218,6 +231,9 @@ class Executor:
 
     def _pool(self, case: Case) -> Pool | Worker:
         key, pauses = self._key(case), list(_PAUSES)
+        for other in (key._replace(thread=thread) for thread in self._idle):
+            if key in self._pools and self._pools[key].closed and other in self._pools:
+                self._pools[key] = self._pools.pop(other)
         while self._in_process is None and (key not in self._pools or self._pools[key].closed):
             by_name = self._import_name
             try:

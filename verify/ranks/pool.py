@@ -20,7 +20,7 @@ from ..stacks import places_in_dump
 from ..worker.compilers.events import Event
 from .kernel_globals import Globals
 from .requests import HARNESS, Reply, Request, only_set_up
-from .server import ServerLost, WorkerHandle, ask_hosts, shared_server
+from .server import Host, ServerLost, WorkerHandle, ask_hosts, shared_server
 from .shipping import Assignment, Shipment, Unshippable
 from .torchrun.world import current_world
 from .trace.deadlock import Traffic, name_ranks
@@ -35,6 +35,8 @@ _MOST_STACKS = 8
 _RUNPY = re.compile(r'(<frozen runpy>|/runpy\.py)"')
 # Imported once by the fork server if the driver has them, or each worker would import them again. None touches CUDA.
 _PRELOADED = ("kernvet.verify.declare", BUILT_IN, "kernvet.kernels.planted")
+_hosts_of_killed: set[Host] = set()
+os.register_at_fork(after_in_child=_hosts_of_killed.clear)
 
 
 class Client(Protocol):
@@ -153,7 +155,8 @@ class Pool:
         workers, self._everyone = self._everyone, []
         for host in dict.fromkeys(worker.host for worker in workers):
             with contextlib.suppress(ServerLost):  # it has taken its workers with it
-                host.request("end", [worker.pid for worker in workers if worker.host is host])
+                host.request("kill", [worker.pid for worker in workers if worker.host is host])
+                _hosts_of_killed.add(host)
         for worker in workers:
             worker.connection.close()
         if self._file:
@@ -274,6 +277,13 @@ class Pool:
         stack = "\n".join(f"{name_ranks(ranks, len(workers))}:\n{text}" for text, ranks in shown if text)
         places = [place for text, ranks in shown for place in places_in_dump(text, name_ranks(ranks, len(workers)))]
         return CallFailed("hang", traffic.mismatch() or f"{message}: {traffic.describe_ranks()}", stack, places=places)
+
+
+def await_killed_workers() -> None:
+    """Returns once the workers of every closed pool have gone, and their memory is free."""
+    while _hosts_of_killed:
+        with contextlib.suppress(ServerLost, KeyError):  # after a second Ctrl-C, jobs do this meanwhile
+            _hosts_of_killed.pop().request("end", [])
 
 
 def _stacks(workers: list[WorkerHandle]) -> list[str]:

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from typing import Any, NamedTuple, Protocol
@@ -126,6 +126,16 @@ def shared_server() -> Server:
         close_shared_server()
         _shared[:] = [Server()]
     return _shared[0]
+
+
+@contextlib.contextmanager
+def starting_meanwhile() -> Iterator[None]:
+    """Has the fork server import torch while this process does, unless that changes what torch may read."""
+    before = dict(os.environ)
+    shared_server()
+    yield
+    if os.environ != before:
+        close_shared_server()
 
 
 def close_shared_server() -> None:

@@ -51,6 +51,7 @@ class Supervisor:
         self._main, self._to_parent, self._connect = main, to_parent, connect
         self._control = connect() if connect else to_parent
         self._children: dict[int, _Child] = {}
+        self._killed: set[int] = set()  # those of them that nobody waits for
 
     def serve(self) -> int | None:
         """Answers requests until the run ends. Returns its exit status, if the driver sends one."""
@@ -60,6 +61,7 @@ class Supervisor:
                 verb, *arguments = self._control.recv()
                 if verb == "finish":
                     return int(arguments[0])
+                self._remove_killed(os.WNOHANG)
                 answer = getattr(self, verb)(*arguments)
                 with contextlib.suppress(OSError):  # the driver may have gone, and left a "finish" to be read
                     self._control.send(answer)
@@ -130,17 +132,26 @@ class Supervisor:
     def stacks(self, pids: list[int]) -> list[str]:
         return [os.pread(self._children[pid].stacks.fileno(), 2**20, 0).decode(errors="replace") for pid in pids]
 
-    def end(self, pids: list[int]) -> list[ExitInfo]:
-        """Kills the workers and the processes that they started, and returns how each worker ended."""
+    def kill(self, pids: list[int]) -> None:
+        """Kills the workers and the processes that they started. It does not wait: freeing a GPU takes a while."""
         for pid in pids:
             if self._children[pid].code is None:
                 _kill_group(pid)
+        self._killed.update(pids)
+
+    def end(self, pids: list[int]) -> list[ExitInfo]:
+        """Kills the workers, waits for them and for all that were killed before, and returns how these ones ended."""
+        self.kill(pids)
         codes = [self._reap(pid, 0) or 0 for pid in pids]
         exit_info = list(map(ExitInfo, codes, self.stacks(pids)))
-        for pid in pids:
+        self._remove_killed(0)
+        return exit_info
+
+    def _remove_killed(self, options: int) -> None:
+        for pid in [pid for pid in self._killed if self._reap(pid, options) is not None]:
+            self._killed.remove(pid)
             self._children[pid].locks.remove_held()
             self._children.pop(pid).close()
-        return exit_info
 
     def _reap(self, pid: int, options: int) -> int | None:
         """Returns a worker's exit code if it has ended, and then kills the rest of its process group."""
