@@ -21,4 +21,4 @@ def test_a_race_is_caught_and_named(name):
 
 def test_streams_that_wait_for_each_other_pass():
     report = check(declare_two_streams(TwoStreams()), cases=20, jobs=1)
-    assert report.verdict == "pass" and report.checks["streams"] > 20
+    assert report.verdict == "pass" and report.checks["streams"] > 5

@@ -14,6 +14,7 @@ from ..spec.declaration import Known
 _ENOUGH_FOR_LARGE_CASES = 3  # runs of a check, after which slow cases are spared it
 _CHEAP_ON_THE_CPU = ("inputs_intact", "determinism", "strides", "memory", "autotune", "nccl")
 _COSTLY_ON_A_GPU = ("history", "nan")
+_CASES_PER_RACE = 4  # the delays of `streams` take as long as all other checks together
 
 
 def checks_in_turn(trial: Trial) -> list[str]:
@@ -52,6 +53,8 @@ class Schedule:
         case, executor, runs = trial.case, self.runner.executor, self.runs + Counter(waiting)
         self._coming.pop(case, None)
         names = self.without_fatal(case, checks_in_turn(trial))
+        if not trial.thorough and case.seed % _CASES_PER_RACE:
+            names = [name for name in names if name != "streams"]
         if is_many(case.ranks) and not executor.settings.fuzz:
             return checks_for_many(names, runs)
         if trial.op.family.work(case) > 4 * self.space.work:
