@@ -73,6 +73,8 @@ class Rounding:
         # Absolute, not relative: two roundings to the step between subnormal numbers.
         self.underflow = (info.smallest_normal * info.eps) ** 2 / 6
         self.truncation = _TF32 if "tf32" in self.terms else 0.0
+        # Of one product. Tensor cores split float32 into two TF32 parts, and leave out the product of the low ones.
+        self.split = _TF32**2 if dtype == torch.float32 else 0.0
         self.operand = self.storage + 2 * self.truncation  # of a product whose two operands may be cut to TF32
         self.tanh = _COARSE_TANH + self.storage if "coarse_exp" in self.terms else 0.0
 

@@ -14,7 +14,7 @@ _PARTIALS_PER_RANK = 8
 def dot_variance(value: Tensor, a: Tensor, b: Tensor, rounding: Rounding) -> tuple[Tensor, Tensor]:
     """Returns the variance of `value = a @ b.mT` for exact operands, and the sum of its squared products."""
     squares, width = (a * a) @ (b * b).mT, a.shape[-1]
-    variance = (rounding.accumulator * width + 2 * rounding.truncation) * squares
+    variance = (max(rounding.accumulator * width, rounding.split) + 2 * rounding.truncation) * squares
     # Derived: truncation shrinks both operands, so the two errors add before they are squared, which gives 4.
     variance.addcmul_(value, value, value=rounding.accumulator * float(drift(width)) + 4 * rounding.truncation)
     return variance, squares
@@ -31,7 +31,8 @@ class ProductNoise:
         self.terms, self.steps, self.rounding, self.over_heads = terms, steps, rounding, over_heads
         self.partials = float("partials" in rounding)
         self.independent, self.one_signed, self.tilted = terms.new_zeros(3, *shape)
-        self.per_product = rounding.accumulator * terms + rounding.storage * (self.partials + steps)
+        in_float32 = (rounding.accumulator * terms).clamp(min=rounding.split)
+        self.per_product = in_float32 + rounding.storage * (self.partials + steps)
 
     def add(self, rows: slice, a: Tensor, variance: Tensor, b: Tensor, copies: Tensor, tilt: Tensor | None) -> None:
         """Records that `a @ b` was added to `rows` of the result. `variance` is that of `a`.

@@ -54,6 +54,21 @@ def test_each_term_is_needed_by_its_style_and_enough_for_it(style, term, dtype):
     assert not rejected(style(), *tensors, rounds=[term], window=window)
 
 
+class ThreeTf32Products(Tiled):
+    """Multiplies float32 as torch's efficient attention does on a GPU."""
+
+    @staticmethod
+    def product(a, b):
+        high_a, high_b = (styles.tf32_matmul(x, torch.eye(x.shape[-1])) for x in (a, b))
+        return styles.tf32_matmul(a - high_a, b) + styles.tf32_matmul(a, b - high_b) + high_a @ high_b
+
+
+def test_float32_as_three_tf32_products_of_one_channel():
+    q, k, v, grad = randn(*[(1, 2, 64, 1)] * 4, dtype=torch.float32)
+    q, k = (torch.full_like(x, size * (1 + 2**-10 - 2**-20)) for x, size in ((q, 8), (k, 4)))
+    assert not rejected(ThreeTf32Products(), q, k, v, grad)
+
+
 def test_results_drowned_in_noise_cannot_be_told_from_zero():
     q, k, v = randn(*[(1, 8, 1, 8)] * 3, dtype=torch.float16)
     assert tells_from_zero(refs.attention(q, k, v)["out"])
