@@ -140,7 +140,7 @@ def strike_a_rank(fault: str, rng: random.Random, flags: dict[str, Any]) -> list
     ranks = rng.randint(fewest, 4)
     plan = {"fault": fault, "rank": rng.randrange(ranks), "phase": rng.choice(["forward", "backward"])}
     os.environ[PLAN] = json.dumps(plan)
-    limits = dict.fromkeys(("timeout", "compile_timeout"), TIMEOUTS[flags["device"]] if pattern is HUNG else 600)
+    limits = dict.fromkeys(("timeout", "compile_timeout"), TIMEOUTS[flags["device"]] if pattern is HUNG else 60)
     report = check(victim, ranks=ranks, exitfirst=True, raises=False, **limits, **flags)
     if len(report.failures) != 1:
         return [f"{len(report.failures)} failures were reported for {plan} on {ranks} ranks"]

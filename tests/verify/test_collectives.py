@@ -304,3 +304,13 @@ def test_a_gpu_that_is_busy_for_a_moment_is_tried_again(monkeypatch):
 
 def test_many_ranks_are_named_in_runs():
     assert name_ranks({0, 1, *range(3, 128)}, 128) == "ranks 0, 1 and 3..127"
+
+
+@pytest.mark.parametrize("device", DEVICES[:2])
+def test_a_deadlock_in_the_first_collective_is_proved(device):
+    def body(group, mesh, device):
+        x = torch.zeros(1, device=device)
+        dist.recv(x, 1) if group.rank() == 0 else dist.all_gather([x.clone(), x.clone()], x)
+
+    with pytest.raises(CallFailed, match=r"deadlocked: rank 0 is in recv .*; rank 1 is in all_gather #1"):
+        on_ranks(body, 2, device=device, timeout=60)

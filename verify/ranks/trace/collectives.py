@@ -113,9 +113,12 @@ class Tracer:
         if Timing.COPY_SENT in self._streams.timing and asynchronous and kind not in ("recv", *IN_PLACE):
             place = int(kind != "send")
             args = tuple(_copies(x, self._streams) if at == place else x for at, x in enumerate(args))
+        # NCCL connects ranks at their first such operation, and then the call itself waits for them.
         if kind in ("send", "recv") and not batched and (group.group_name, *args[1:2]) not in self._connected:
             self._connected.add((group.group_name, *args[1:2]))
-            self.journal.set_waiting(issued[0])  # the call itself waits for the peer
+            self.journal.set_waiting(issued[0])
+        elif not asynchronous and not batched:  # its wait() comes next in any case
+            self.journal.set_waiting(issued[0])
         try:
             with self._streams.communicating() if asynchronous else contextlib.nullcontext():
                 work = call(*args)
