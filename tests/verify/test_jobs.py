@@ -1,8 +1,10 @@
 """`--jobs`: the same run for any number of workers, and failures that cost little."""
 
+import contextlib
 import json
 import os
 import queue
+import signal
 import threading
 import time
 from pathlib import Path
@@ -123,6 +125,35 @@ def test_small_cases_go_on_while_a_failure_is_shrunk_and_a_large_one_waits():
         assert [task.result for task in jobs.tasks] == [None, last]
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize("shrinking", [False, True])
+def test_ctrl_c_while_a_job_has_the_turn_leaves_it_to_that_job(shrinking):
+    executor = Executor(Target("mine", kernel("swiglu")(right), None), "cpu", Settings())
+    executor.has_workers, started, waits = lambda case: True, threading.Event(), []
+
+    def run(task):
+        if task.thorough:
+            started.set()
+            time.sleep(0.8)  # the main thread comes to wait for the turn
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.2)
+            with executor.waiting():
+                waits.append(task)
+        return task.case
+
+    case = SWIGLU.make("float32", {})
+    with pytest.raises(KeyboardInterrupt), Jobs(executor, 2, run, lambda *_: False) as jobs:
+        jobs.tasks.extend(Task(case, False, []) for _ in range(2))
+        jobs.take(), jobs.take()
+        jobs.tasks.append(Task(case, True, []))
+        if shrinking:
+            jobs._turn.notify_all()
+            with executor.waiting():
+                started.wait(60)
+        jobs.take()
+    assert len(waits) == 1
+
+
 def process_id(worker, case):
     return os.getpid()
 
@@ -148,6 +179,15 @@ def test_an_idle_jobs_workers_replace_crashed_ones_but_never_stand_for_new_ones(
             executor.ask(crash, case, {})
         assert executor.ask(process_id, case, {}) == pid
         over.set()
+
+
+def test_waiting_for_the_turn_does_not_count_as_the_kernels_time():
+    case = SWIGLU.make("float32", {})
+    with Executor(Target("mine", kernel("swiglu")(right), None), "cpu", Settings()) as executor:
+        assert executor.has_workers(case)
+        executor.waiting = lambda: contextlib.nullcontext(time.sleep(1))
+        executor.ask(process_id, case, {})
+    assert 0 < executor.slowest < 1
 
 
 def test_jobs_take_only_this_processs_share_of_the_cores(monkeypatch):

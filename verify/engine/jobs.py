@@ -64,7 +64,8 @@ class Jobs(Generic[R]):
         self.tasks: deque[Task[R]] = deque()
         self.shares_variants = False  # a worker can load what another has compiled, so any may take any case
         self._executor, self._count, self._run, self._is_stale = executor, count, run, is_stale
-        self._turn = threading.Condition(threading.Lock())
+        self._turn = threading.Condition(threading.RLock())  # only its owner can release it
+        self._finished = threading.Event()  # set as a task ends
         self._threads: list[threading.Thread] = []
         self._owners: dict[Hashable, int] = {}  # the job that had each variant first
         self._compiled: set[Hashable] = set()
@@ -77,8 +78,10 @@ class Jobs(Generic[R]):
 
     def __exit__(self, *_: object) -> None:
         self._is_closed = True
-        self._turn.notify_all()
-        self._turn.release()
+        with self._turn:
+            self._turn.notify_all()
+        with contextlib.suppress(RuntimeError):  # Ctrl-C may have come while this thread waited for its turn
+            self._turn.release()
         for thread in self._threads:
             thread.join()
         self._executor.waiting = contextlib.nullcontext
@@ -94,7 +97,9 @@ class Jobs(Generic[R]):
         try:
             self._turn.notify_all()
             while self._threads and (first in self._running or self._is_due(first)):
-                self._turn.wait(_POLL)
+                self._finished.clear()
+                with self._giving_way():  # not the condition's wait, which ignores Ctrl-C until it has the turn again
+                    self._finished.wait(_POLL)
         finally:
             self._is_awaited = False
         if isinstance(result := self.tasks.popleft().result, BaseException):
@@ -145,6 +150,7 @@ class Jobs(Generic[R]):
             task.result = error
         self._running.remove(task)
         self._compiled.add(task.variant)
+        self._finished.set()
         self._turn.notify_all()
 
     def _choose(self, job: int) -> Task[R] | None:

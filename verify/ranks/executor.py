@@ -65,7 +65,7 @@ class Executor:
         self._notes: list[str] = []
         self._backends: dict[tuple[int, bool], str] = {}  # on a GPU, by the ranks and whether they are a subgroup
         self.passes = 0  # forwards and backwards
-        self.slowest = 0.0  # seconds of a request
+        self.slowest = 0.0  # seconds that a worker has spent on one request
         self.heard = _Heard()
         self.on_compiling: Callable[[Compiling], None] = lambda event: None
         self.waiting: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
@@ -194,9 +194,8 @@ class Executor:
             self.settings.timeout if size in pool.compiled and not may_compile else self.settings.first_call_timeout
         )
         pool.compiled.add(size)
-        start = time.monotonic()
         replies = pool.ask(request, request.conditions.time_limit or timeout * allowance)
-        self.slowest = max(self.slowest, time.monotonic() - start)
+        self.slowest = max(self.slowest, *(reply.seconds for reply in replies))
         return replies
 
     def _key(self, case: Case) -> _Key:

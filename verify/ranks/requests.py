@@ -56,6 +56,7 @@ class Reply:
     refusal: str | None = None
     failure: CallFailed | None = None
     passes: int = 0  # forwards and backwards
+    seconds: float = 0.0  # that the worker spent on it
     snapshot: Snapshot | None = None  # what it asked of the other ranks
     changed_settings: Collection[str] = ()  # of torch's, by the kernel so far
     notes: Collection[str] = ()  # that the kernel logged for its report

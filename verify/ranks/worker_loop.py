@@ -8,6 +8,7 @@ import functools
 import os
 import signal
 import sys
+import time
 import traceback
 from multiprocessing.connection import Connection
 
@@ -58,7 +59,7 @@ def main(connection: Connection, journal: Journal, stacks: int) -> None:
         return _stay_idle(connection, job)
     worker.watch = Watch(functools.partial(send, connection), None if job.launch else os.path.dirname(job.rendezvous))
     while True:
-        request = receive(connection)
+        request, start = receive(connection), time.monotonic()
         torch.set_num_threads(request.threads)
         journal.start_request()
         if tracer:
@@ -72,10 +73,8 @@ def main(connection: Connection, journal: Journal, stacks: int) -> None:
         sys.stdout.flush()
         if not (reply.failure and reply.failure.context_lost):
             release_gpu_memory()
-        send(
-            connection,
-            dataclasses.replace(reply, snapshot=journal.snapshot(), in_flight=bool(tracer and tracer.in_flight)),
-        )
+        seconds, in_flight = time.monotonic() - start, bool(tracer and tracer.in_flight)
+        send(connection, dataclasses.replace(reply, seconds=seconds, snapshot=journal.snapshot(), in_flight=in_flight))
         del reply
 
 
