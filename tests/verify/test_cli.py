@@ -47,6 +47,20 @@ def test_check_reports_each_kernel_and_replay_follows_the_fix(cli, kernel_file):
     assert cli("replay", saved).returncode == 0
 
 
+def test_workers_start_with_the_variables_that_the_kernels_file_sets(cli, kernel_file):
+    name = kernel_file("""
+        os.environ["READ_ON_IMPORT"] = "1"
+
+        @kernel("attention", **SMALL)
+        def switched(q, k, v):
+            with open("/proc/self/environ", "rb") as at_start:
+                return attend(q, k, v) * (2 if b"READ_ON_IMPORT" in at_start.read() else 1)
+    """)
+    assert cli("check", name, "--cases", 1, "-x").returncode == 1
+    (saved,) = Path(".kernvet").glob("*.json")
+    assert cli("replay", saved).returncode == 1
+
+
 def test_an_exception_is_told_with_its_line_and_its_declaration_before_the_case(cli, kernel_file):
     name = kernel_file("""
         def weights(q, k):

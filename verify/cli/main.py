@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from ..errors import UsageError
-from ..ranks.server import starting_meanwhile
+from ..ranks.server import loading_kernels
 from ..ranks.torchrun.world import current_world
 from ..report.atomic import write_json
 from ..report.files import CASE_FILE_SUFFIXES, ReportFiles
@@ -114,7 +114,7 @@ def check(
         quick=quick,
         **limits,
     )
-    with starting_meanwhile():
+    with loading_kernels():
         chosen = _kernels(targets or [])
         if everything or not targets:
             chosen += built_in(quick=not everything)
@@ -159,7 +159,7 @@ def fuzz(
         fuzz=True,
         **limits,
     )
-    with starting_meanwhile():
+    with loading_kernels():
         chosen = _kernels(targets)
     if len(chosen) > 1 and cases is None and seconds is None:
         names = ", ".join(target.name for target in chosen)
@@ -190,8 +190,9 @@ def replay(
         raise UsageError(f"refusing to write a report over {file}, the failure to replay")
     from ..failures.store import load, replay_plan
 
-    saved = load(file, imports=True, asked=target)
-    chosen, saved_device = replay_plan(file, saved, target)
+    with loading_kernels():
+        saved = load(file, imports=True, asked=target)
+        chosen, saved_device = replay_plan(file, saved, target)
     saved = saved.for_kernel(chosen.declaration)
     limits: dict[str, Any] = {"timeout": timeout, "compile_timeout": compile_timeout, "fuzz": saved.check == "nan"}
     settings = Settings(

@@ -60,7 +60,8 @@ def start_supervisor(*arguments: str, stdout: int | None) -> tuple[subprocess.Po
     """Starts a fork server, and returns its process and the connection to it."""
     ours, theirs = socket.socketpair()
     with theirs:
-        options = ["-P"] * (sys.version_info >= (3, 11)) + ["-O"] * bool(sys.flags.optimize)
+        options = ["-P"] if sys.version_info >= (3, 11) else []
+        options += ["-O"] if sys.flags.optimize else []
         process = subprocess.Popen(
             [sys.executable, *options, "-m", f"{__package__}.supervisor", str(theirs.fileno()), *arguments],
             pass_fds=[theirs.fileno()],
@@ -129,10 +130,9 @@ def shared_server() -> Server:
 
 
 @contextlib.contextmanager
-def starting_meanwhile() -> Iterator[None]:
-    """Has the fork server import torch while this process does, unless that changes what torch may read."""
+def loading_kernels() -> Iterator[None]:
+    """Closes the fork server if a kernel's file sets an environment variable, which torch may read on import."""
     before = dict(os.environ)
-    shared_server()
     yield
     if os.environ != before:
         close_shared_server()
