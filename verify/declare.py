@@ -81,11 +81,11 @@ def kernel(
     backward = backward if any(x not in limits or limits[x].grad for x in record.gradients.values()) else False
     if partition is None and (pad_multiple or mesh or "ranks" in sizes):
         raise UsageError("pad_multiple, mesh and the size 'ranks' are for context parallelism: declare a partition too")
+    if partition is not None and not callable(partition):
+        valid.one_of("partition", partition, PARTITIONS)
     keywords: dict[str, Any] = {
         "dtypes": names,
-        "devices": None
-        if devices is None
-        else [valid.device_type(device) for device in valid.listed("devices", devices)],
+        "devices": None if devices is None else [valid.device_type(x) for x in valid.listed("devices", devices)],
         "requires": [valid.package(name) for name in (valid.listed("requires", requires) if requires else ())],
         "sizes": valid.sizes(record, sizes),
         "options": {name: valid.option_values(record, name, values) for name, values in options.items()},
@@ -99,9 +99,7 @@ def kernel(
         "context": valid.function("context", context),
         "setup": valid.function("setup", setup),
         "refuses": valid.refusals(refuses),
-        "partition": partition
-        if partition is None or callable(partition)
-        else valid.one_of("partition", partition, PARTITIONS),
+        "partition": partition,
         "partition_inputs": sorted(offered_to_partitions & keywords_of(partition)) if callable(partition) else [],
         "pad_multiple": valid.guarded("pad_multiple", pad_multiple),
         "mesh": valid.guarded("mesh", mesh),

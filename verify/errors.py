@@ -43,7 +43,7 @@ class TorchError(enum.Enum):
 class CallFailed(Exception):
     """A call gave no results."""
 
-    kind: str  # exception, contract, crash or hang
+    kind: str  # exception, contract, crash or hang; or no_device, from a worker that is starting
     detail: str  # the first line of the kernel's exception, or else what happened
     stack: str = ""
     output: str | None = None

@@ -11,7 +11,7 @@ from ..numerics.oracle import Oracle
 from ..spec.slot import Tensors
 from ..worker.call import Call, Setup
 from ..worker.state import Worker
-from . import values
+from . import history, values
 from .check import Check, NotRun
 from .finding import Finding
 from .trial import Trial
@@ -126,11 +126,7 @@ def why_not(trial: Trial) -> str | None:
         return f"{kind} has no CUDA graphs"
     if option := trial.op.random_option(trial.case):
         return f"under {option}, a replay draws another pattern"
-    return (
-        "it needs a second reference, which is gigabytes at this size"
-        if trial.op.policy(trial.case).held_alone
-        else None
-    )
+    return history.why_not(trial)
 
 
 CHECK = Check(

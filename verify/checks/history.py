@@ -119,11 +119,9 @@ def _on_its_own(trial: Trial, case: Case) -> Finding | None:
 
 
 def why_not(trial: Trial) -> str | None:
-    return (
-        "it needs a second reference, which is gigabytes at this size"
-        if trial.op.policy(trial.case).held_alone
-        else None
-    )
+    if trial.op.policy(trial.case).held_alone:
+        return "it needs a second reference, which is gigabytes at this size"
+    return None
 
 
 CHECK = Check(

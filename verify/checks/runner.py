@@ -53,9 +53,8 @@ class Runner:
     def amended(self, advice: str) -> "Runner":
         """A runner for the same kernel with `advice` added to its declaration."""
         given = self.conditions.given
-        given = given and Given(
-            given.case, given.inputs, given.has_gradient
-        )  # sent anew, as it may be encoded otherwise
+        # A new token has the inputs sent again, as they may be encoded otherwise.
+        given = given and Given(given.case, given.inputs, given.has_gradient)
         other = Runner(self.executor, given, self.has_kernel, advice)
         other.unusual, other.precision = self.unusual, self.precision
         return other
@@ -98,9 +97,8 @@ def _results_on(
     may_compile: bool = False,
 ) -> Tensors:
     arguments = {"setup": MemoryStates.of(executor.declaration, case).zeroed, "inputs": inputs, "backward": backward}
-    return sharding.assemble(
-        [seen.results for seen in executor.ask(run_once, case, arguments, conditions, may_compile)]
-    )
+    by_rank = executor.ask(run_once, case, arguments, conditions, may_compile)
+    return sharding.assemble([seen.results for seen in by_rank])
 
 
 def _oracle(executor: Executor, declaration: Declaration, conditions: Conditions, case: Case) -> Oracle:

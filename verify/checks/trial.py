@@ -140,11 +140,9 @@ class Trial:
     def judge(self, check: str, results: Tensors, oracle: Oracle | None = None, **details: Any) -> Finding | None:
         """Applies the pass rule. `details` go into the finding."""
         oracle = oracle or self.oracle
-        if (
-            not results
-            or not self.comparable
-            or not (found := self.pass_rule.apply(results, oracle, check == "values"))
-        ):
+        if not results or not self.comparable:
+            return None
+        if not (found := self.pass_rule.apply(results, oracle, check == "values")):
             return None
         wrong = WrongValues(oracle.sharding, found.mismatches)
         return Finding.of_wrong_values(check, self.case, wrong, results=results, **{"cause": found.cause} | details)

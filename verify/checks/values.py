@@ -17,10 +17,8 @@ def run(trial: Trial) -> Finding | None:
         return huge.run(trial)
     if finding := _flawed_draws(trial):
         return finding
-    if trial.op.policy(
-        trial.case
-    ).held_alone:  # making the reference takes the most memory, so the ranks hold none meanwhile
-        trial.ask(forget)
+    if trial.op.policy(trial.case).held_alone:
+        trial.ask(forget)  # making the reference takes the most memory, so the ranks hold none meanwhile
         trial.oracle.expected(NONE)
     if trial.opening != trial.memory.zeroed:
         try:

@@ -21,7 +21,7 @@ class Configs:
         self._offered: dict[Config, list[Case]] = {}  # the small cases that passed, and could have had it
         self._ran: dict[Config, set[Hashable]] = {}  # with the levels of its cases
         self._unfit: dict[Config, list[Case]] = {}
-        self._slow: dict[Config, int] = {}  # to compile, each with its place from the slowest
+        self._slow: dict[Config, int] = {}  # those that are slow to compile, numbered from the slowest
 
     def add(self, case: Case, choices: Iterable[Choice], passed: bool) -> None:
         choices = list(choices)

@@ -21,10 +21,8 @@ def memory_needed(op: Op, case: Case, device: str, judged: bool) -> dict[str, in
     """The bytes that a case needs on each device, without the kernel's own scratch memory."""
     inputs, results = op.elements(case)
     tensors = (sum(inputs) + sum(results)) * case.torch_dtype.itemsize
-    building = (
-        4 * sum(inputs) * (case.ranks + 1 if judged else case.ranks)
-    )  # each process draws the whole inputs, in float32
-    on_device, on_host = _COPIES * tensors, building
+    processes = case.ranks + 1 if judged else case.ranks  # each draws the whole inputs, in float32
+    on_device, on_host = _COPIES * tensors, 4 * sum(inputs) * processes
     if judged:
         on_device += _REFERENCE * sum(results) + _JUDGING * max(results)
         on_host += _COPIES * tensors

@@ -43,9 +43,8 @@ def verify(target: Target, settings: Settings, observer: Observer, replayed: Seq
     report = KernelReport(target.name, declaration.op.name, settings.seed, settings.strict, device, fuzz=settings.fuzz)
     report.skipped_checks = dict(declaration.skip)
     if device is None:
-        report.skipped = (settings.interpret and interpreter.why_not(declaration)) or why_not_here(
-            declaration, settings.device
-        )
+        reason = interpreter.why_not(declaration) if settings.interpret else None
+        report.skipped = reason or why_not_here(declaration, settings.device)
     elif not declaration.space(settings.ranks).ranks:
         report.skipped = f"its declaration allows none of the rank counts {list(settings.ranks or ())}"
     else:

@@ -120,9 +120,8 @@ class Summary:
         if not (example := report.imprecision):
             return
         terms = [term for term in ROUNDING_TERMS if term in self.declaration.rounds | self.precision.needed]
-        example.cause = "it is right, but rounds more than it needs to: " + "; ".join(
-            ROUNDING_TERMS[x] for x in report.rounds
-        )
+        roundings = "; ".join(ROUNDING_TERMS[x] for x in report.rounds)
+        example.cause = f"it is right, but rounds more than it needs to: {roundings}"
         example.declaration = f"rounds={json.dumps(terms)}"
         if self.executor.settings.strict:
             self.failures.save(example)

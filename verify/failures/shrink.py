@@ -31,12 +31,8 @@ def signature(finding: Finding) -> tuple[str, ...]:
     """A key that is equal for findings that may well be one bug."""
     if (error := finding.failed_call) and error.kind == "exception":
         # The kernel's own text tells its errors apart, once the sizes and other numbers are left out.
-        return (
-            finding.check,
-            error.kind,
-            error.error_type,
-            "".join(filter(str.isalpha, error.detail))[:_LETTERS_COMPARED],
-        )
+        letters = "".join(filter(str.isalpha, error.detail))[:_LETTERS_COMPARED]
+        return finding.check, error.kind, error.error_type, letters
     if error and error.kind == "contract":
         return finding.check, error.kind, error.error_type, error.output or ""
     return finding.check, finding.kind
@@ -90,9 +86,8 @@ class Shrinker:
             deadline = time.monotonic() + _SECONDS
             while len(peers) > 1:
                 halves = peers[len(peers) // 2 :], peers[: len(peers) // 2]
-                if time.monotonic() > deadline or not (
-                    half := next((x for x in halves if self.attempt(finding.case, finding.check, True, x)), None)
-                ):
+                failing = (x for x in halves if self.attempt(finding.case, finding.check, True, x))
+                if time.monotonic() > deadline or not (half := next(failing, None)):
                     break
                 peers = half
             cause = "it passes as a process's first call and fails after others"

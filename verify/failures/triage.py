@@ -75,10 +75,8 @@ class Failures:
             self._file(self.describe(dataclasses.replace(finding, declaration=""), seconds=seconds))
             raise
         except Exception as error:
-            if is_out_of_memory(error):
-                self._file(
-                    failure_of(dataclasses.replace(finding, declaration=""))
-                )  # without error maps, which take memory too
+            if is_out_of_memory(error):  # so it gets no error maps, which take memory too
+                self._file(failure_of(dataclasses.replace(finding, declaration="")))
             raise
         if known := self.executor.declaration.known_bug(failure.case, failure.check):  # only now is the check clear
             return self.add_known(dataclasses.replace(smallest, check=failure.check), known.reason, shrink=False)

@@ -61,9 +61,8 @@ def join(job: Assignment, device: torch.device) -> dict[str, Any]:
     They are made here and not by the kernel, because every rank of the world must take part in creating each group.
     """
     if job.loopback:
-        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = (
-            "lo0" if sys.platform == "darwin" else "lo"
-        )
+        interface = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
     if job.launch:
         store = open_store(job.launch, job.rendezvous)
         os.environ.update(RANK=str(job.world_rank), WORLD_SIZE=str(job.world_size))

@@ -33,9 +33,8 @@ class ManyRanks:
         self.cases: list[Case] = []
         self.notes: list[str] = []
         for ranks in filter(is_many, space.ranks):
-            cases = _varied(op, dataclasses.replace(space, ranks=[ranks]), device)[
-                : max(1, _CASES_TIMES_RANKS // ranks)
-            ]
+            most = max(1, _CASES_TIMES_RANKS // ranks)
+            cases = _varied(op, dataclasses.replace(space, ranks=[ranks]), device)[:most]
             self.cases += cases
             self.notes.append(
                 f"{ranks} ranks are slow on one machine, so they got {len(cases)} of the fixed cases, and drawn ones "

@@ -40,7 +40,7 @@ class Status(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    """A snapshot of the journal during one request."""
+    """A copy of the journal during one request."""
 
     status: Status
     text: bytes
