@@ -50,7 +50,6 @@ MESSY = {
     "semicolons": re.sub(r",(?! )", ";", CLEAN),
     "tabs in UTF-16": re.sub(r",(?! )", "\t", CLEAN).encode("utf-16"),
     "BOM and CRLF": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
-    "GBK": CLEAN.encode("gbk"),
     "blank rows and a footer": CLEAN.replace("\ntwo", "\n\n,,,,\ntwo") + "\nChecked on Monday\n",
     "a comment and a total": CLEAN.replace("\ntwo", "\n# small, for CI\ntwo") + "Total,,3,24,4116\n",
     "flags": CLEAN.replace("True", "1").replace("False", "FALSE"),
@@ -65,6 +64,13 @@ def test_a_messy_sheet_means_what_the_clean_one_does(kind):
     assert meaning(read(MESSY[kind])[0]) == meaning(read(CLEAN)[0])
 
 
+def test_gbk_gives_the_same_cases_and_its_encoding_is_said_to_be_a_guess():
+    requests, notes = read(CLEAN.encode("gbk"))
+    assert [x.case for x in requests] == [x.case for x in read(CLEAN)[0]]
+    assert notes[0].startswith("The file is not UTF-8, and was read as ")
+    assert requests[0].name == "滑动窗口" or "read as cp1252" in notes[0]
+
+
 @pytest.mark.parametrize(
     ("name", "encoding"),
     [
@@ -74,8 +80,8 @@ def test_a_messy_sheet_means_what_the_clean_one_does(kind):
     ],
 )
 def test_a_name_is_read_as_it_was_typed(name, encoding):
-    (request,), _ = read(f"name,op,dtype,q_len,heads,head_dim\n{name},attention,bf16,8,2,64\n".encode(encoding))
-    assert request.name == name
+    (request,), notes = read(f"name,op,dtype,q_len,heads,head_dim\n{name},attention,bf16,8,2,64\n".encode(encoding))
+    assert request.name == name and bool(notes) == (encoding == "cp1252")
 
 
 @pytest.mark.parametrize(

@@ -70,18 +70,21 @@ def read_rows(sheet: Sheet, overrides: Fields, targets: Sequence[Target], seed: 
                     f"it has cells past the header's last column, {letters(len(sheet.header) - 1)}; a list that holds "
                     'commas needs quotes, as in "[7, 20]"'
                 )
-            case = (
-                _own_case(op, fields, overrides, targets, seed)
-                if isinstance(op, Op)
-                else _cann_case(fields, overrides, seed)
-            )
-            wanted = fields.get("deterministic", cells.flag)
-            requests.append(Request(row, name, case, "", wanted, None if isinstance(op, Op) else op, read))
+            if isinstance(op, Op):
+                case, cann_op = _own_case(op, fields, overrides, targets, seed), None
+            else:
+                case, cann_op = _cann_case(fields, overrides, seed), op
+            requests.append(Request(row, name, case, "", fields.get("deterministic", cells.flag), cann_op, read))
         except BadField as problem:
             requests.append(Request(row, name, problem=str(problem)))
             used |= known
     unread = [title.strip() for title in sheet.header if title.strip() and cells.key(title) not in used]
     notes = []
+    if sheet.guessed_encoding:
+        notes.append(
+            f"The file is not UTF-8, and was read as {sheet.guessed_encoding}. If its text looks garbled, save it as "
+            "CSV UTF-8 or as xlsx."
+        )
     if unread:
         notes.append(f"Columns that kernvet does not read, and carries through: {', '.join(map(_with_guess, unread))}.")
     if remarks:

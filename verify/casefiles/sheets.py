@@ -45,7 +45,7 @@ def run_sheet(
     problems = [f"row {request.row.number}: {request.problem}" for request in invalid[:_MOST_PROBLEMS]]
     problems += [f"and {len(invalid) - _MOST_PROBLEMS} more rows"] if len(invalid) > _MOST_PROBLEMS else []
     if len(invalid) == len(requests):
-        raise BadFile("\n  ".join(["no row can be run", *problems]))
+        raise BadFile("\n  ".join(["no row can be run", *problems, *notes]))
     if table.others:
         notes.append(f"Running the sheet {table.name!r}; --sheet picks another: {', '.join(map(repr, table.others))}.")
     if overrides:
@@ -69,7 +69,7 @@ def run_sheet(
         results.save()
     _print_overheads(file_run, results)
     for request in invalid:
-        file_run.blame_file(request.title, "", str(request.problem))
+        file_run.blame_file(request.title, "", request.problem)
     status = file_run.conclude(interrupted)
     file_run.out.print(f"Results: {results.path}", soft_wrap=True)
     if left := [x.row.number for x in requests if x.case and x.row.number not in results.finished]:
@@ -79,13 +79,8 @@ def run_sheet(
 
 
 def _window_hints(requests: Sequence[Request]) -> list[str]:
-    for case in (x.case for x in requests if x.case and x.cann_op):
-        if (
-            case.indices == "full"
-            and case.window
-            and min(case.window) >= 0
-            and (width := sum(case.window) + 1) < case.topk
-        ):
+    for case in (x.case for x in requests if x.case and x.cann_op and x.case.indices == "full"):
+        if case.window and min(case.window) >= 0 and (width := sum(case.window) + 1) < case.topk:
             return [
                 f"Under mask mode 4 only slots within the window count, such as {width:,} of {case.topk:,}. To use "
                 "every slot, run again with --set ori_mask_mode=3."
