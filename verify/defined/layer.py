@@ -78,7 +78,8 @@ def layer_op(name: str, reference: Builder, parts: Definition) -> Op:
     def probe(trial: Any, mismatch: Any) -> Any:
         return first_departure(trial) or generic(trial, mismatch)
 
-    return register(tried_out(dataclasses.replace(op, inputs=slots, probe=probe, on_request=on_request, **references)))  # type: ignore[arg-type]
+    op = dataclasses.replace(op, inputs=slots, probe=probe, on_request=on_request, **references)  # type: ignore[arg-type]
+    return register(tried_out(op))
 
 
 def _input(name: str, parameter: Tensor) -> Input:
@@ -107,11 +108,8 @@ def passes(op: Op, builder: Builder, distributed: bool) -> tuple[Callable[..., A
     def backward(grad_out: Tensor, outputs: dict[str, Any], *tensors: Tensor) -> Tensors:
         return gradients(outputs[op.main_output], grad_out, outputs["_sources"])
 
-    keywords = [
-        "dtype",
-        *op.options,
-        *(sorted({"group", "shared_tokens"} | builder.takes & {"mesh"}) if distributed else ()),
-    ]
+    of_ranks = sorted({"group", "shared_tokens"} | builder.takes & {"mesh"}) if distributed else []
+    keywords = ["dtype", *op.options, *of_ranks]
     kinds = inspect.Parameter
     signature = [kinds("tensors", kinds.VAR_POSITIONAL), *(kinds(name, kinds.KEYWORD_ONLY) for name in keywords)]
     forward.__signature__ = inspect.Signature(signature)  # type: ignore[attr-defined]

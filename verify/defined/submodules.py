@@ -98,24 +98,24 @@ def _expected(trial: Trial) -> dict[str, Estimate]:
     arguments = {**trial.oracle.inputs, **trial.case.options}
     grad_out = arguments.pop(GRAD_OUT, None)
     module, count = reference.module(arguments), len(reference.inputs)
-    forward, zeros = reference.forward(arguments), {}
+    forward, shapes = reference.forward(arguments), {}
 
     def measure(point: str, x: Tensor) -> Tensor:
-        zeros[point] = x.shape
+        shapes[point] = x.shape
         return x
 
     with _tapped(module, measure):
         reference.evaluate(Arithmetic(), arguments)
 
     def with_taps(*tensors: Tensor, **options: Any) -> Tensors:
-        added, taps = dict(zip(zeros, tensors[count:])), dict[str, Tensor]()
+        added, taps = dict(zip(shapes, tensors[count:])), dict[str, Tensor]()
         with _tapped(module, lambda point, x: taps.setdefault(point, x + added[point]).clone()):
             return by_name(forward(*tensors[:count]), reference.outputs) | taps
 
     tapped = SampledReference(
-        with_taps, [*reference.inputs, *zeros], [*reference.outputs, *zeros], fixed=reference.fixed
+        with_taps, [*reference.inputs, *shapes], [*reference.outputs, *shapes], fixed=reference.fixed
     )
-    arguments |= {point: torch.zeros(shape, dtype=trial.case.torch_dtype) for point, shape in zeros.items()}
+    arguments |= {point: torch.zeros(shape, dtype=trial.case.torch_dtype) for point, shape in shapes.items()}
     rounds = trial.declaration.rounds | trial.runner.precision.needed
     found = tapped(**arguments, grad_out=grad_out, rounds=rounds, ranks=trial.case.ranks)
     return {name: dataclasses.replace(x, float32_sigma=None) for name, x in found.items()}

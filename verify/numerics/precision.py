@@ -161,10 +161,9 @@ def _ratio_of_option(oracle: Oracle, results: Tensors, name: str, option: str, l
     ratio = 1 + 0.001 * slope(results[name].double() - estimate.value.cpu(), estimate, change)
     if least / 2 < abs(ratio - 1) < 0.5:
         ratio = _refined(oracle, results, name, option, ratio)
-    plausible = least < abs(ratio - 1) < 0.5
-    return (
-        ratio if plausible and not oracle.mismatches(results, oracle.compute(NONE, **{option: asked * ratio})) else None
-    )
+    if not least < abs(ratio - 1) < 0.5:
+        return None
+    return None if oracle.mismatches(results, oracle.compute(NONE, **{option: asked * ratio})) else ratio
 
 
 def _refined(oracle: Oracle, results: Tensors, name: str, option: str, ratio: float) -> float:

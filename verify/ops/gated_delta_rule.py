@@ -20,9 +20,8 @@ def _unit_keys(case: Case, generator: torch.Generator) -> Tensor:
 
 def _log_decays(case: Case, generator: torch.Generator) -> Tensor:
     """Each head forgets at its own rate, within one token to a thousand."""
-    rates = 10 ** (-3 * torch.rand(case.batch, 1, case.heads, generator=generator)) * (
-        8 if "large" in case.values else 1
-    )
+    fastest = 8 if "large" in case.values else 1
+    rates = fastest * 10 ** (-3 * torch.rand(case.batch, 1, case.heads, generator=generator))
     return -2 * rates * torch.rand(case.batch, case.tokens, case.heads, generator=generator)
 
 

@@ -14,8 +14,8 @@ def _earlier_keys(case: Case, generator: torch.Generator) -> Tensor:
     """Different keys up to each query's own, in any order, and then -1."""
     slots = torch.arange(max(case.tokens, case.topk))
     visible = slots <= torch.arange(case.tokens)[:, None]
-    luck = torch.rand(case.batch, *visible.shape, generator=generator) * visible
-    return luck.topk(case.topk).indices.where(visible[:, : case.topk], -1)
+    priority = torch.rand(case.batch, *visible.shape, generator=generator) * visible
+    return priority.topk(case.topk).indices.where(visible[:, : case.topk], -1)
 
 
 def _head_weights(case: Case, generator: torch.Generator) -> Tensor:

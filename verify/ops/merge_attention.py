@@ -16,13 +16,13 @@ _WITHOUT_KEYS = 0.15  # of each part's rows
 def _lse(part: int, case: Case, generator: torch.Generator) -> Tensor:
     """It is -inf where a part saw no key. That both saw none happens only with the values `zero_rows`."""
     shared = torch.Generator().manual_seed(case.seed + 1)
-    luck, level = torch.rand(2, case.heads, case.tokens, generator=shared)
-    lse = 2 * torch.randn(luck.shape, generator=generator)
+    draw, level = torch.rand(2, case.heads, case.tokens, generator=shared)
+    lse = 2 * torch.randn(draw.shape, generator=generator)
     if "large" in case.values:  # past the range of float32's exp, either way
         lse += 400 * level - 200
     if "uneven" in case.values:
         lse *= 30
-    empty = (luck // _WITHOUT_KEYS == part) | ((luck > 1 - _WITHOUT_KEYS) & ("zero_rows" in case.values))
+    empty = (draw // _WITHOUT_KEYS == part) | ((draw > 1 - _WITHOUT_KEYS) & ("zero_rows" in case.values))
     return lse.masked_fill(empty, -math.inf)
 
 

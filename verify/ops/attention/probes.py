@@ -69,10 +69,7 @@ def _not_its_own_values(trial: Trial, batch: int, head: int) -> str | None:
     stray = "out is not zero even where all values are"
     if sharding.padding and len(sharding.real) < sharding.offsets[-1]:
         stray = "out is not zero where only the padding has values, as if it saw keys that do not exist"
-    for others, seen in (
-        (0, stray),
-        (1, f"head {head} gets values that are not those of its own KV head"),
-    ):
+    for others, seen in ((0, stray), (1, f"head {head} gets values that are not those of its own KV head")):
         inputs["v"].fill_(others)
         _one_head(trial, inputs, "v", batch, head).zero_()
         out = _one_head(trial, trial.run_on(inputs, backward=False), "out", batch, head)
@@ -162,14 +159,8 @@ def difference(observed: Tensor, expected: Tensor, visible: Tensor, forward: boo
     ):
         if pairs.any():
             return _sentence(pairs, verb)
-    if (
-        forward
-        and (
-            diluted := (typical[:, 0] < 0.98)
-            & (typical[:, 0] > 0)
-            & ((ratio / typical - 1).abs().nan_to_num() < 0.02).all(1)
-        ).any()
-    ):
+    is_even = ((ratio / typical - 1).abs().nan_to_num() < 0.02).all(1)
+    if forward and (diluted := is_even & (typical[:, 0] > 0) & (typical[:, 0] < 0.98)).any():
         query = int(diluted.nonzero()[0])
         return _lost_weight(query, float(typical[query]), int(visible[query].sum()))
     return None

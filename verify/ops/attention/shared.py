@@ -22,10 +22,11 @@ AXIS_WORDS = {
     "head_dim": ("channel", "channels"),
     "value_dim": ("channel", "channels"),
 }
-HEAD_TRAITS = (
-    Trait("GQA", lambda c: c.heads != c.kv_heads, ("where", "c.heads == c.kv_heads")),
-    Trait("head_dim != value_dim", lambda c: c.head_dim != c.value_dim, ("where", "c.head_dim == c.value_dim")),
+LARGER_BATCH = Trait("batch > 1", lambda c: c.batch > 1, ("sizes", '"batch": [1]'))
+UNEQUAL_DIMS = Trait(
+    "head_dim != value_dim", lambda c: c.head_dim != c.value_dim, ("where", "c.head_dim == c.value_dim")
 )
+HEAD_TRAITS = (Trait("GQA", lambda c: c.heads != c.kv_heads, ("where", "c.heads == c.kv_heads")), UNEQUAL_DIMS)
 _LENGTH_TRAITS = (
     Trait("q_len != kv_len", lambda c: c.q_len != c.kv_len, ("where", "c.q_len == c.kv_len"), squared),
     Trait("more queries than keys", lambda c: c.q_len > c.kv_len, ("where", "c.q_len <= c.kv_len"), squared),
@@ -41,7 +42,7 @@ _CAUSAL_UNEQUAL = Trait(
 def batch_traits(word: str) -> list[Trait]:
     """`word` is what the op calls a document."""
     return [
-        Trait("batch > 1", lambda c: c.batch > 1, ("sizes", '"batch": [1]')),
+        LARGER_BATCH,
         Trait(f"a {word} with no queries", lambda c: 0 in c.documents.get("q_len", ()), ("where", "0 not in c.q_lens")),
         Trait(f"a {word} with no keys", lambda c: 0 in c.documents.get("kv_len", ()), ("where", "0 not in c.kv_lens")),
     ]

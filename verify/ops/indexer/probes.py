@@ -5,6 +5,7 @@ import torch
 from ...checks.trial import Trial
 from ...errors import CallFailed, Unsupported
 from ...numerics.compare import compare_values
+from ...numerics.precision import NONE
 from ...spec.mismatch import Mismatch
 from ...spec.op import Hypothesis
 from ...spec.slot import Tensors
@@ -69,7 +70,7 @@ def of_loss(trial: Trial, mismatch: Mismatch) -> Hypothesis | None:
 
 def _of_empty_slots(trial: Trial, mismatch: Mismatch, positive: list[Tensors]) -> Hypothesis | None:
     """Explains wrong spare slots. `positive` are changes to the inputs that make every score positive."""
-    expected, row = trial.oracle.expected(frozenset()), mismatch.index[:-1]
+    expected, row = trial.oracle.expected(NONE), mismatch.index[:-1]
     best, chosen = expected["indices"].value.cpu()[row], trial.run_on(trial.oracle.inputs)["indices"].cpu()[row]
     empty, scores = expected["empty_index"].value, expected["scores"].value.cpu()[row]
     lost = best[(best >= 0) & ~torch.isin(best, chosen)].long()
@@ -91,10 +92,8 @@ def _loses_in_most_rows(trial: Trial, positive: list[Tensors]) -> bool:
     """With all scores negative, keys that count as 0 would crowd out candidates in the rows with both, and no other."""
     name = "w" if "w" in positive[0] else "scores"
     changes = positive[0] | {name: -positive[0][name]}
-    expected, chosen = (
-        trial.oracle.compute(frozenset(), **changes),
-        trial.run_on(trial.oracle.inputs | changes)["indices"].cpu(),
-    )
+    expected = trial.oracle.compute(NONE, **changes)
+    chosen = trial.run_on(trial.oracle.inputs | changes)["indices"].cpu()
     is_candidate = expected["scores"].value.cpu().isfinite()
     short = (chosen != expected["empty_index"].value.cpu()).sum(-1) < (expected["indices"].value.cpu() >= 0).sum(-1)
     at_risk = is_candidate.any(-1) & ~is_candidate.all(-1)

@@ -6,11 +6,11 @@ import math
 import torch
 
 from ....fixtures import Case, Space
-from ....fixtures.family import Recipe
 from ....fixtures.indexer.indexer import INDEXER
 from ....fixtures.indexer.loss import INDEXER_LOSS
 from ....fixtures.indexer.topk import TOPK
 from ....fixtures.indexer.values import GLM5
+from ....fixtures.recipe import Recipe
 from ....refs.chunked.indexer import causal_ends, indexer
 from ....refs.chunked.indexer_loss import indexer_loss
 from ....refs.chunked.topk import topk
@@ -18,20 +18,13 @@ from ...spec.op import Op, TokenWork, Trait, option_traits
 from ...spec.registry import register
 from ...spec.slot import GRAD_OUT, Slot, Tensors
 from ..attention.conventions import CAUSAL_ALIGN, EMPTY_ROWS
+from ..attention.shared import AXIS_WORDS, LARGER_BATCH
 from ..attention.work import PAIRS
 from ..sparse.conventions import EMPTY_INDEX
 from ..sparse.work import LISTED_KEYS
 from . import mix_ups, probes, sets
 
-_WORDS = {
-    "batch": ("batch entry", "batch entries"),
-    "tokens": ("row", "rows"),
-    "q_len": ("query", "queries"),
-    "kv_len": ("key", "keys"),
-    "heads": ("head", "heads"),
-    "head_dim": ("channel", "channels"),
-    "topk": ("slot", "slots"),
-}
+_WORDS = AXIS_WORDS | {"tokens": ("row", "rows"), "topk": ("slot", "slots")}
 _EMPTY_INDEX_OF_OUTPUT = dataclasses.replace(EMPTY_INDEX, in_reference=True)
 _ROWS = ("batch", "q_len")
 _WIDER_THAN_KEYS = Trait("topk > kv_len", lambda c: c.topk > c.kv_len, ("where", "c.topk <= c.kv_len"))
@@ -45,7 +38,7 @@ _SHAPE_TRAITS = (
     _WIDER_THAN_KEYS,
     Trait("q_len != kv_len", lambda c: c.q_len != c.kv_len, ("where", "c.q_len == c.kv_len"), _squared),
     Trait("more queries than keys", lambda c: c.q_len > c.kv_len, ("where", "c.q_len <= c.kv_len"), _squared),
-    Trait("batch > 1", lambda c: c.batch > 1, ("sizes", '"batch": [1]')),
+    LARGER_BATCH,
 )
 
 

@@ -1,6 +1,7 @@
 """The mistakes that authors of paged attention usually make."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -15,8 +16,9 @@ from .cache import appended
 
 def mix_ups(declaration: Declaration, case: Case, inputs: Tensors) -> Iterator[MixUp]:
     yield from of_attention.of_options(declaration, case, inputs)
-    yield from _scales(inputs)
-    yield from _lengths(case, inputs)
+    stored = {**appended(inputs), "k_new": None, "v_new": None}  # or the append would make the same mistake
+    yield from _scales(inputs, stored)
+    yield from _lengths(case, inputs["kv_lens"], stored)
     if 1 < case.kv_heads < case.heads:
         heads = torch.arange(case.heads) % case.kv_heads
         by_head = {name: x for name, x in inputs.items() if name[:2] in ("k_", "v_") and x.shape != (1,)}
@@ -24,9 +26,7 @@ def mix_ups(declaration: Declaration, case: Case, inputs: Tensors) -> Iterator[M
         yield MixUp(of_attention.HEADS_BY_MODULO, moved)
 
 
-def _scales(inputs: Tensors) -> Iterator[MixUp]:
-    """The new tokens are stored first, or they would be stored with the mistaken scales too."""
-    stored = {**appended(inputs), "k_new": None, "v_new": None}
+def _scales(inputs: Tensors, stored: dict[str, Any]) -> Iterator[MixUp]:
     scales = {name: inputs[name] for name in ("k_scale", "v_scale") if name in inputs}
     for names in dict.fromkeys([*((name,) for name in scales), tuple(scales)] if scales else ()):
         subject = " and ".join(names) + (" are" if len(names) > 1 else " is")
@@ -43,8 +43,7 @@ def _scales(inputs: Tensors) -> Iterator[MixUp]:
         yield MixUp("the values are multiplied by k_scale, not v_scale", stored | {"v_scale": k})
 
 
-def _lengths(case: Case, inputs: Tensors) -> Iterator[MixUp]:
-    stored, lengths = {**appended(inputs), "k_new": None, "v_new": None}, inputs["kv_lens"]
+def _lengths(case: Case, lengths: torch.Tensor, stored: dict[str, Any]) -> Iterator[MixUp]:
     yield MixUp("kv_lens is taken to be one less than it is", stored | {"kv_lens": (lengths - 1).clamp(min=0)})
     if case.page_size > 1:
         whole_pages = lengths // case.page_size * case.page_size

@@ -39,7 +39,8 @@ def with_values(oracle: Oracle, inputs: Tensors, values: Tensor) -> Tensors:
 
 
 def probe(trial: Trial, mismatch: Mismatch) -> Hypothesis | None:
-    if "k_new" in trial.oracle.inputs:  # a wrong append would look like wrong reads
+    # A wrong append would look like wrong reads, and `inputs_intact` does not run once `values` has failed.
+    if "k_new" in trial.oracle.inputs:
         for name, left in trial.open(trial.memory.zeroed).by_rank[0].wrong_updates.items():
             return APPEND.describe(name, left, trial.oracle)
     token, head = mismatch.index[::-1] if mismatch.output == "lse" else mismatch.index[:2]

@@ -25,9 +25,8 @@ _SCALE = Slot(("kv_heads",), keyword=True, float32=True, broadcasts=True)
 def _with_ones(oracle: Oracle, channel: int) -> Tensors:
     """Where keys are values too, the queries ignore that channel."""
     inputs, column = oracle.inputs, torch.tensor(channel)
-    changes = with_values(
-        oracle, inputs, inputs["v_cache"].float().flatten(0, 1).nan_to_num().index_fill(-1, column, 1)
-    )
+    values = inputs["v_cache"].float().flatten(0, 1).nan_to_num().index_fill(-1, column, 1)
+    changes = with_values(oracle, inputs, values)
     if "k_cache" not in changes:
         return changes
     q = inputs["q"].index_fill(-1, column, 0).unflatten(1, (len(inputs.get("k_scale", [1])), -1))

@@ -81,9 +81,9 @@ def _of_indices(inputs: Tensors, prefix: str) -> Iterator[MixUp]:
     ordered, places = indices.sort(stable=True)
     again = torch.zeros_like(indices, dtype=torch.bool).scatter(-1, places[..., 1:], ordered.diff() == 0)
     slot, width = torch.arange(indices.shape[-1]), indices.shape[-1]
-    dropped = {
-        "a key that is listed twice counts once, but must count once per slot": again,
-    } | {f"the slots after the last whole tile of {n} are dropped": slot >= width // n * n for n in (16, 32, 64, 128)}
+    dropped = {"a key that is listed twice counts once, but must count once per slot": again}
+    for tile in (16, 32, 64, 128):
+        dropped[f"the slots after the last whole tile of {tile} are dropped"] = slot >= width // tile * tile
     for sentence, gone in dropped.items():
         if (gone & (indices >= 0)).any():
             yield MixUp(sentence, {name: indices.masked_fill(gone, -1)})
@@ -95,22 +95,11 @@ def probe(trial: Trial, mismatch: Mismatch) -> Hypothesis | None:
     if mismatch.output == "dsinks" or case.q_len * case.kv_len > MOST_SCORES:
         return None
     batch, head = mismatch.index[0], 0 if mismatch.output == "dkv" else mismatch.index[2]
-    slots = slots_in_use(
-        inputs["indices"],
-        case.kv_len,
-        inputs.get("topk_length"),
-        case.causal,
-        trial.space.causal_align,
-        trial.space.slots_read,
-    )
-    counts = torch.zeros(case.q_len, case.kv_len).scatter_add_(
-        1, slots[batch].clamp(min=0), (slots[batch] >= 0).float()
-    )
-    if (
-        mismatch.output == "out"
-        and mismatch.wrong is not None
-        and not counts[mismatch.wrong[batch].any(-1).any(-1)].any()
-    ):
+    rules = case.causal, trial.space.causal_align, trial.space.slots_read
+    slots = slots_in_use(inputs["indices"], case.kv_len, inputs.get("topk_length"), *rules)[batch]
+    counts = torch.zeros(case.q_len, case.kv_len).scatter_add_(1, slots.clamp(min=0), (slots >= 0).float())
+    wrong = mismatch.wrong
+    if mismatch.output == "out" and wrong is not None and not counts[wrong[batch].any(-1).any(-1)].any():
         return empty_row_hypothesis(mismatch)
     expected = counts / counts.sum(1, keepdim=True).clamp(min=1)
     for result in ("out", "dkv")[: 1 + (mismatch.output == "dkv")]:

@@ -5,7 +5,7 @@ import math
 import torch
 
 from ....fixtures import Case, Space
-from ....fixtures.family import Recipe
+from ....fixtures.recipe import Recipe
 from ....fixtures.sparse.sparse_mla import SPARSE_MLA
 from ....refs.chunked.sparse import slots_in_use
 from ...spec.slot import GRAD_OUT, Tensors

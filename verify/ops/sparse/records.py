@@ -1,41 +1,39 @@
 """The records of `sparse_mla` and `compressed_mla`."""
 
+from typing import Any
+
 from .... import refs
 from ....fixtures import Case
-from ....fixtures.sparse.compressed_mla import COMPRESSED_MLA as COMPRESSED_CASES
-from ....fixtures.sparse.compressed_mla import compressed_lens, stored_rows
-from ....fixtures.sparse.sparse_mla import SPARSE_MLA as SPARSE_CASES
-from ...spec.op import Op, Trait, option_traits
+from ....fixtures.sparse.compressed_mla import COMPRESSED_MLA, compressed_lens, stored_rows
+from ....fixtures.sparse.sparse_mla import SPARSE_MLA
+from ...spec.op import Op, option_traits
 from ...spec.registry import register
 from ...spec.slot import Slot
 from ..attention.conventions import CAUSAL_ALIGN, EMPTY_ROWS, LSE_BASE, LSE_INCLUDES_SINK
 from ..attention.lse import with_lse_tolerance
+from ..attention.shared import AXIS_WORDS, LARGER_BATCH, PER_HEAD, UNEQUAL_DIMS
 from ..attention.weights import sum_of_weights
 from . import diagnosis, eager
 from .conventions import EMPTY_INDEX, EMPTY_LSE, SLOTS_READ
 from .work import LISTED_KEYS
 
-_WORDS = {
-    "batch": ("batch entry", "batch entries"),
-    "q_len": ("query", "queries"),
-    "kv_len": ("key", "keys"),
-    "cmp_len": ("compressed key", "compressed keys"),
-    "heads": ("head", "heads"),
-    "head_dim": ("channel", "channels"),
-    "value_dim": ("channel", "channels"),
-}
-_SINKS = Slot(("heads",), differentiable=True, keyword=True, replicated=True, float32=True)
 _CONVENTIONS = (LSE_BASE, LSE_INCLUDES_SINK, EMPTY_INDEX, EMPTY_ROWS, SLOTS_READ, EMPTY_LSE)
-_BATCHED = Trait("batch > 1", lambda c: c.batch > 1, ("sizes", '"batch": [1]'))
+_SHARED: dict[str, Any] = {
+    "axis_words": AXIS_WORDS | {"cmp_len": ("compressed key", "compressed keys")},
+    "plain_values": (("coded",), ()),
+    "cannot_vanish": lambda case: ("out", "dq", "dkv", "dcmp_kv"),
+    "moderate_values": (("sharp",), ()),
+    "invariant": sum_of_weights,
+}
 
-SPARSE_MLA = Op(
-    family=SPARSE_CASES,
+_SPARSE = Op(
+    family=SPARSE_MLA,
     summary="each query attends to the keys that it lists; all heads share one key, which is also the value",
     inputs={
         "q": Slot(("batch", "q_len", "heads", "head_dim"), differentiable=True),
         "kv": Slot(("batch", "kv_len", "head_dim"), differentiable=True),
         "indices": Slot(("batch", "q_len", "topk"), positions_in="kv_len", filler=0),
-        "sinks": _SINKS,
+        "sinks": PER_HEAD["sinks"],
         "topk_length": Slot(("batch", "q_len"), keyword=True, filler=1),
     },
     outputs={
@@ -43,17 +41,8 @@ SPARSE_MLA = Op(
         "lse": Slot(("batch", "q_len", "heads"), float32=True, logarithm=True),
     },
     size_keywords={"value_dim": "value_dim"},
-    axis_words=_WORDS,
     independent_axes=(("batch",), ("heads",)),
-    plain_values=(("coded",), ()),
-    cannot_vanish=lambda case: ("out", "dq", "dkv", "dcmp_kv"),
-    moderate_values=(("sharp",), ()),
-    invariant=sum_of_weights,
-    traits=(
-        Trait("head_dim != value_dim", lambda c: c.head_dim != c.value_dim, ("where", "c.head_dim == c.value_dim")),
-        *option_traits(SPARSE_CASES),
-        _BATCHED,
-    ),
+    traits=(UNEQUAL_DIMS, *option_traits(SPARSE_MLA), LARGER_BATCH),
     reference=with_lse_tolerance(refs.sparse_mla, heads_last=True),
     conventions=(CAUSAL_ALIGN, *_CONVENTIONS),
     token_work=LISTED_KEYS,
@@ -61,6 +50,7 @@ SPARSE_MLA = Op(
     probe=diagnosis.probe,
     round_case=eager.round_case,
     eager=eager.eager,
+    **_SHARED,
 )
 
 
@@ -73,15 +63,15 @@ def _table(*axes: str, comes_with: str | None = None) -> Slot:
     return Slot(axes, keyword=True, comes_with=comes_with)
 
 
-COMPRESSED_MLA = Op(
-    family=COMPRESSED_CASES,
+_COMPRESSED = Op(
+    family=COMPRESSED_MLA,
     summary="sparse MLA on packed documents, over raw and compressed keys, with windows and block tables",
     inputs={
         "q": Slot(("q_len", "heads", "head_dim"), differentiable=True),
         "kv": Slot(("kv_len", "head_dim"), differentiable=True),
         "cu_seqlens_q": Slot(("batch",), offsets_of="q_len"),
         "cu_seqlens_kv": Slot(("batch",), offsets_of="kv_len"),
-        "sinks": _SINKS,
+        "sinks": PER_HEAD["sinks"],
         "indices": Slot(("q_len", "topk"), keyword=True, positions_in="kv_len"),
         "topk_length": _table("q_len"),
         "seqused_q": _table("batch"),
@@ -98,18 +88,14 @@ COMPRESSED_MLA = Op(
         "lse": Slot(("q_len", "heads"), float32=True, logarithm=True),
     },
     derived_sizes=_stored,
-    axis_words=_WORDS,
     context_parallel=False,
     independent_axes=(("heads",),),
-    plain_values=(("coded",), ()),
-    cannot_vanish=lambda case: ("out", "dq", "dkv", "dcmp_kv"),
-    moderate_values=(("sharp",), ()),
-    invariant=sum_of_weights,
-    traits=(*option_traits(COMPRESSED_CASES), _BATCHED),
+    traits=(*option_traits(COMPRESSED_MLA), LARGER_BATCH),
     reference=with_lse_tolerance(refs.compressed_mla, heads_last=True),
     conventions=_CONVENTIONS,
     mix_ups=diagnosis.compressed_mix_ups,
+    **_SHARED,
 )
 
-register(SPARSE_MLA)
-register(COMPRESSED_MLA)
+register(_SPARSE)
+register(_COMPRESSED)

@@ -9,10 +9,11 @@ from torch import Tensor
 from ....fixtures import Case
 from ....fixtures.sizes import TILES
 from ....fixtures.swiglu.inputs import group_count
-from ....refs import ROUNDING_TERMS, Estimate
+from ....refs import Estimate
 from ....refs.chunked.swiglu import Limits, live_rows
 from ...checks.trial import Trial
 from ...errors import CallFailed
+from ...numerics.precision import ALL
 from ...spec.declaration import Declaration
 from ...spec.mismatch import Mismatch
 from ...spec.op import Estimates, Hypothesis, MixUp
@@ -121,7 +122,7 @@ def misread_counts(trial: Trial) -> str | None:
     twin, counts = trial.on(case), torch.zeros(group_count(case), dtype=torch.int64)
     counts[0], counts[-1] = 3, 7
     results = twin.run_on({**twin.oracle.inputs, "group_counts": counts})
-    found = twin.oracle.mismatches(results, twin.oracle.compute(frozenset(ROUNDING_TERMS), group_counts=counts))
+    found = twin.oracle.mismatches(results, twin.oracle.compute(ALL, group_counts=counts))
     first = min((int(x.wrong.nonzero()[0, 0]) for x in found if x.wrong is not None), default=0)
     return {
         3: "the groups after the first one, or after the first empty one, are dropped",

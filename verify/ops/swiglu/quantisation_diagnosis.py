@@ -107,9 +107,8 @@ def _cause(trial: Trial) -> Hypothesis | str | None:
 def _overrun(wrong: Tensor) -> int | None:
     """The tile whose overhang covers just the wrong bytes `[rows, bytes]`: the first ones of all rows but the first."""
     reach = int(wrong.any(0).nonzero()[-1]) + 1
-    tiles = (
-        tile for tile in diagnosis.LARGE_TILES if _MOSTLY * (-wrong.shape[1] % tile) <= reach <= -wrong.shape[1] % tile
-    )
+    overhangs = {tile: -wrong.shape[1] % tile for tile in diagnosis.LARGE_TILES}
+    tiles = (tile for tile, overhang in overhangs.items() if _MOSTLY * overhang <= reach <= overhang)
     return None if wrong[0].any() or not wrong[1:].any(1).all() else next(tiles, None)
 
 
@@ -147,12 +146,9 @@ def _scales(
     else:
         rounded = dataclasses.replace(scheme, power_of_two=True).scale(amax)
         predicted["the scale is rounded to a power of two, though round_scale is off"] = rounded
-    predicted["amax is the largest value, but must be the largest magnitude"] = scheme.scale(
-        scheme.largest_of_blocks(y)
-    )
-    predicted["each row has one scale of its own, from all its channels"] = scheme.scale(amax.amax(-1, True)).expand_as(
-        amax
-    )
+    signed, of_row = scheme.largest_of_blocks(y), amax.amax(-1, True)
+    predicted["amax is the largest value, but must be the largest magnitude"] = scheme.scale(signed)
+    predicted["each row has one scale of its own, from all its channels"] = scheme.scale(of_row).expand_as(amax)
     predicted["one scale serves the whole tensor"] = scheme.scale(amax.max()).expand_as(amax)
     if weight is not None:
         predicted["amax is taken before the weight is applied"] = scheme.scale(amax / weight[: len(y), None].abs())
