@@ -15,6 +15,7 @@ from ..engine.devices import choose_device, why_not_here
 from ..engine.timing import ROUNDS, Timer, Timing
 from ..errors import CallFailed, Unsupported, UsageError, unknown
 from ..ranks.executor import Executor
+from ..report.exit_status import FAILED, INTERRUPTED, NOT_CHECKED, OK
 from ..report.model import Measurement
 from ..report.terminal import console
 from ..settings import Settings
@@ -46,9 +47,9 @@ def bench(targets: Sequence[Target], settings: Settings, flags: BenchFlags) -> t
         except KeyboardInterrupt:
             interrupted = True
     print_results(out, targets, rows, device, flags.threads)
-    outcomes = [outcome for row in rows for outcome in row.outcomes]
+    failed = any(isinstance(x, CallFailed) for row in rows for x in row.outcomes)
     complete = any(all(isinstance(x, Timing) for x in row.outcomes) for row in rows)
-    status = 1 if any(isinstance(x, CallFailed) for x in outcomes) else 130 if interrupted else 0 if complete else 2
+    status = FAILED if failed else INTERRUPTED if interrupted else OK if complete else NOT_CHECKED
     return status, list(measurements(targets, rows, device))
 
 
@@ -134,6 +135,7 @@ def _measure(executors: Sequence[Executor], case: Case, flags: BenchFlags) -> li
             except (Unsupported, CallFailed) as error:
                 states[place] = error
     policy = op.policy(case)
-    for executor in executors if policy.frees_memory and not policy.held_alone else ():
-        executor.restart()  # its workers remember their inputs, except those of a case that is held alone
+    if policy.frees_memory and not policy.held_alone:  # workers keep the inputs of any other case
+        for executor in executors:
+            executor.restart()
     return [x.result() if isinstance(x, Timer) else x for x in states.values()]

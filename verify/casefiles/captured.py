@@ -91,9 +91,8 @@ def to_stored(group: Group, overrides: Fields, targets: Sequence[Target]) -> Sto
     inputs = {name: _checked_input(declaration, case, name, x) for name, x in inputs.items()}
     for name, x in results.items():
         slot = op.slot(name)
-        if (slot.discrete and slot.dtypes and x.dtype not in slot.dtypes(case)) or not (
-            slot.discrete or x.is_floating_point()
-        ):
+        fits = (not slot.dtypes or x.dtype in slot.dtypes(case)) if slot.discrete else x.is_floating_point()
+        if not fits:
             raise BadField(f"{name} cannot be {dtype_name(x.dtype)}")
     read = set(map(cells.key, ("op", "format", *_how_to_read(), *names_of(op))))
     if unread := [name for name in group.metadata if cells.key(name) not in read]:
@@ -161,9 +160,7 @@ def _conventions(op: Op, fields: Fields, own: Declaration) -> dict[str, Any]:
             chosen[name] = fields.get(name, functools.partial(_number, convention))
         else:
             chosen[name] = by_text[fields.choice(name, *by_text)]
-    chosen["rounds"] = fields.get(
-        "rounds", lambda text: re.findall(r"\w+", text), sorted(own.rounds & ROUNDING_TERMS.keys())
-    )
+    chosen["rounds"] = fields.get("rounds", re.compile(r"\w+").findall, sorted(own.rounds & ROUNDING_TERMS.keys()))
     if not set(chosen["rounds"]) <= set(ROUNDING_TERMS):
         raise fields.problem("rounds", f"the terms are {', '.join(ROUNDING_TERMS)}")
     chosen["quantises"] = fields.get("quantises", functools.partial(_quantises, op), quantised.declared(own.rounds))
@@ -214,15 +211,11 @@ def _require_tensors(op: Op, inputs: Tensors, results: Tensors) -> None:
             raise BadField(f"it has no tensor {name}, which {by} needs")
 
 
-def _broadcasts(op: Op, name: str) -> bool:
-    return op.slot(name).broadcasts
-
-
 def _in_reference_layout(declaration: Declaration, name: str, x: Tensor) -> Tensor:
-    axes = declaration.op.slot(name).axes
-    x = x[(None,) * (len(axes) - x.dim())] if _broadcasts(declaration.op, name) else x
-    if x.dim() != len(axes):
-        raise BadField(f"{name} has shape {list(x.shape)}, but its axes are [{', '.join(axes)}]")
+    slot = declaration.op.slot(name)
+    x = x[(None,) * (len(slot.axes) - x.dim())] if slot.broadcasts else x
+    if x.dim() != len(slot.axes):
+        raise BadField(f"{name} has shape {list(x.shape)}, but its axes are [{', '.join(slot.axes)}]")
     return from_kernel(declaration, name, x)
 
 
@@ -239,7 +232,7 @@ def _case(op: Op, fields: Fields, tensors: Tensors) -> Case:
             if x.is_floating_point() or (x < 0).any():
                 raise BadField(f"{name} must hold lengths; it holds {x[:8].tolist()}")
             documents[slot.lengths_of] = tuple(x.tolist())
-        elif not slot.keyword or (len(slot.axes) > 1 and not _broadcasts(op, name)):
+        elif not slot.keyword or (len(slot.axes) > 1 and not slot.broadcasts):
             seen = dict(zip(slot.axes, x.shape)) | seen
     ordinary = (name for name in tensors if op.slot(name).differentiable and not op.slot(name).float32)
     first = next(ordinary, next(iter(tensors)))
@@ -281,7 +274,7 @@ def _require_shapes(op: Op, case: Case, tensors: Tensors, extents: dict[str, int
         counts_offsets = name.startswith("cu_seqlens") and slot.axes[0].isidentifier()  # not "documents+1"
         wanted = [extents.get(axis, n) + counts_offsets for axis, n in zip(slot.axes, x.shape)]
         for axis, n, extent in zip(slot.axes, x.shape, wanted):
-            if n != extent and not (n == 1 and _broadcasts(op, name)) and not (slot.keyword and axis not in op.sizes):
+            if n != extent and not (n == 1 and slot.broadcasts) and not (slot.keyword and axis not in op.sizes):
                 hint = "; if the layout is another, set layout=NAME" if slot.follows_layout else ""
                 raise BadField(f"{name} is {list(x.shape)}, but [{', '.join(slot.axes)}] is {wanted}{hint}")
     for name, slot in op.inputs.items():
@@ -296,14 +289,12 @@ def _checked_input(declaration: Declaration, case: Case, name: str, x: Tensor) -
     wanted = usual_dtypes(op).get(name, torch.float32 if slot.float32 else torch.int32)
     wanted = torch.float32 if slot.float32 else case.torch_dtype if wanted.is_floating_point else wanted
     converted = x.to(wanted)
-    if x.dtype != wanted and (
-        x.is_floating_point() != wanted.is_floating_point or not torch.equal(converted.to(x.dtype), x)
-    ):
+    same_kind = x.is_floating_point() == wanted.is_floating_point
+    if x.dtype != wanted and not (same_kind and torch.equal(converted.to(x.dtype), x)):
         raise BadField(f"{name} is {dtype_name(x.dtype)}; it must be {dtype_name(wanted)}")
     for convention, value in declaration.followed():
-        converted = (
-            convention.encoding.decode_input(value, slot, converted, case.sizes) if convention.encoding else converted
-        )
+        if convention.encoding:
+            converted = convention.encoding.decode_input(value, slot, converted, case.sizes)
     if slot.positions_in:
         extent = case.sizes[slot.positions_in]
         if len(outside := converted[(converted < -1) | (converted >= extent)]):

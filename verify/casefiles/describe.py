@@ -75,7 +75,7 @@ def case_from(
         size: fields.get(lengths_name(size), cells.lengths) for size in packed_sizes(op) if lengths_name(size) in fields
     }
     if packed_sizes(op):
-        fields.get("batch", cells.count)
+        fields.get("batch", cells.count)  # refuses more documents than a case can list
     options = {name: _option(op, fields, name) for name in op.options if name in fields}
     dtypes = [fields.get("dtype", cells.dtype)] if "dtype" in fields else dtypes
     if found:
@@ -85,7 +85,7 @@ def case_from(
         "values": tuple(re.findall(r"\w+(?::[-.\de]+)?", fields.get("values", cells.word, ""))),
         "strides": fields.get("strides", functools.partial(_strides, op), {}),
         "dtypes": fields.get("dtypes", functools.partial(_dtypes, op), {}),
-        "seed": fields.get("seed", lambda text: cells.whole(text, 0), seed),
+        "seed": fields.get("seed", cells.natural, seed),
     }
     problems = []
     for dtype in dtypes:
@@ -97,12 +97,11 @@ def case_from(
 
 
 def made(description: Description, **extras: Any) -> Case:
-    op = OPS[description.op]
-    case = op.family.make(description.dtype, description.sizes, description.options, description.documents).replace(
-        **extras
-    )
-    if problem := op.family.malformed(case):
-        raise BadField(f"it is no case of {op.name}: {problem}")
+    """The described case, with `extras` such as its seed. Raises `BadField` if it is malformed."""
+    family = OPS[description.op].family
+    case = family.make(description.dtype, description.sizes, description.options, description.documents)
+    if problem := family.malformed(case := case.replace(**extras)):
+        raise BadField(f"it is no case of {description.op}: {problem}")
     return case
 
 

@@ -52,7 +52,8 @@ def export(source: str, path: Path, settings: Settings, overwrite: bool) -> list
             raise UsageError(f"the case {case} is {large}")
         try:
             entries += _entries(kind, Oracle(declaration, case, device), len(written), drawing)
-            written, rejections = [*written, case], 0
+            written.append(case)
+            rejections = 0
         except _CannotExport as error:
             reason, rejections = f"the case {case} cannot be exported: {error}", rejections + 1
             if not drawing:

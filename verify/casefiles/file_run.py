@@ -18,6 +18,7 @@ from ..errors import CallFailed, Unsupported
 from ..failures.triage import failure_of
 from ..numerics.precision import NONE
 from ..ranks.executor import Executor
+from ..report.exit_status import FAILED, INTERRUPTED, NOT_CHECKED, OK
 from ..report.model import Failure, KernelReport, Observer
 from ..report.terminal import console, verdict_text
 from ..report.wording import case_lines, closing_line, missing_lines
@@ -31,7 +32,7 @@ from .choose import device_for, exclusion, for_kernel
 from .strides import Strides, check_strides, usable_strides
 
 _ON_LARGE_CASES = ("values", "inputs_intact", "determinism", "memory")
-_NEED_A_SEED = ("history", "nan", "cuda_graph")  # they build relatives of the case
+_NEED_A_SEED = ("history", "nan", "cuda_graph")  # they build further inputs from it
 _TIMING_SECONDS = 0.3
 
 
@@ -157,9 +158,9 @@ class FileRun(contextlib.ExitStack):
         self.out.print(closing_line(", ".join(words), unchecked, self.verbose), soft_wrap=True)
         self.reports += self._faults
         if any(report.failed for report in self.reports):
-            return 1
+            return FAILED
         incomplete = any(report.verdict == "incomplete" and report.unchecked for report in self.reports)
-        return 130 if interrupted else 2 if faults_in_file or unchecked or incomplete else 0
+        return INTERRUPTED if interrupted else NOT_CHECKED if faults_in_file or unchecked or incomplete else OK
 
 
 def notes_of(report: KernelReport) -> list[str]:

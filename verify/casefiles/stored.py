@@ -100,10 +100,9 @@ class Reference:
                 left_out += int(answer.isnan().sum())
                 answer = answer.where(~answer.isnan(), expected.value)
             if mismatch := compare_values(name, answer, expected):
-                named = self.oracle.op.numeric([name])
-                sentence = (
-                    describe(self.oracle.sharding, mismatch) if named else f"{name}{list(mismatch.index)} is wrong"
-                )
+                sentence = f"{name}{list(mismatch.index)} is wrong"
+                if self.oracle.op.numeric([name]):
+                    sentence = describe(self.oracle.sharding, mismatch)
                 return False, f"the file's answers differ from kernvet's reference: {sentence}"
             largest = max(largest, _largest_difference(answer, expected))
         excuse = f", apart from {left_out:,} NaN from rows that see no key" if left_out else ""
@@ -123,9 +122,8 @@ class Reference:
         elif imprecise := trial.pass_rule.imprecise:
             report.rounds = [term for term in ROUNDING_TERMS if term in self.runner.precision.needed]
             report.imprecision = failures.describe_imprecision(*imprecise)
-            report.imprecision.cause = "it rounds more than it needs to: " + "; ".join(
-                ROUNDING_TERMS[x] for x in report.rounds
-            )
+            places = "; ".join(ROUNDING_TERMS[x] for x in report.rounds)
+            report.imprecision.cause = f"it rounds more than it needs to: {places}"
             if doubt := trial.pass_rule.doubt:
                 report.notes.append(f"{doubt} To settle that, name the kernel as TARGET.")
         elif trial.pass_rule.undecided:

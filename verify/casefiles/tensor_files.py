@@ -92,7 +92,7 @@ def _run_case(file_run: FileRun, stored: Stored, name: str, targets: Sequence[Ta
     if targets and not fitting:
         why = f"{targets[0].name} is a kernel for {targets[0].declaration.op.name}"
         file_run.tell(file_run.report(name, op.name, skipped=why), "  TARGET")
-    for kernels in [[x] for x in fitting] if targets else [] if stored.results else [default_kernels(op.name)]:
+    for kernels in [[x] for x in fitting] if targets or stored.results else [default_kernels(op.name)]:
         result = file_run.run(task, kernels)
         locator = result.target.locator if result.target else None
         for failure in result.report.failures:

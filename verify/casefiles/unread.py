@@ -48,10 +48,8 @@ def unread_columns(sheet: Sheet, request: Request, op_name: str) -> list[Shortfa
 
 
 def _resembled(title: str, own: Sequence[str], op_name: str) -> str:
-    key, words = (
-        cells.key(title),
-        re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", cells.clean(title)).lower()),
-    )
+    key = cells.key(title)
+    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", cells.clean(title)).lower())
     if any(map(_NOT_OF_A_CASE.fullmatch, words)):  # a measurement or a remark
         return ""
     names = {cells.key(name): name for name in own if "name" not in name.lower()}

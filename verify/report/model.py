@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .error_map import ErrorMap
 
 NOT_REPRODUCED = "it did not show again in new processes: a race, or state from earlier calls"
+DECLARE = "If that is intended, declare"
 _REMEDIES = {
     "refused": "State what it supports in `sizes`, `dtypes` or `where`",
     "look_alike": "Rename the parameter, or fix the option's value in `options`",
@@ -28,7 +29,7 @@ class Failure:
     """One distinct failure, on the smallest case that was found for it."""
 
     check: str
-    kind: str  # wrong, nonfinite, exception, contract, crash or hang
+    kind: str  # wrong, nonfinite, exception, contract, crash, hang or imprecise
     output: str | None
     symptom: str
     case: "Case"
@@ -67,7 +68,7 @@ class Failure:
             "Pattern": "; ".join(self.patterns if self.steady else [*self.patterns, NOT_REPRODUCED]),
             "Needs": ", ".join(need for need in self.needs if need not in self.unusual),
             "Unusual input": ", ".join(self.unusual),
-            "If that is intended, declare": self.declaration,
+            DECLARE: self.declaration,
             "Caution": self.caution,
         }
         return [(label, text) for label, text in lines.items() if text]

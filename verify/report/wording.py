@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from .model import NOT_REPRODUCED, Combinations, Detail, Failure, KernelReport
+from .model import DECLARE, NOT_REPRODUCED, Combinations, Detail, Failure, KernelReport
 
 
 class Verdict(NamedTuple):
@@ -24,7 +24,6 @@ VERDICTS = {
     "skipped": Verdict("skipped", "not checked, so not passed"),
 }
 _SAVED_OUTCOMES = {"fails": "still fails", "passes": "now passes", "refused": "is now refused"}
-_DECLARE = "If that is intended, declare"
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _LONG_COMPILING = 10  # seconds, from which the short form says how to save some
 _SHORT_REASON = 100  # characters
@@ -68,7 +67,7 @@ def _why(failure: Failure) -> list[tuple[str, str]]:
         ("Earlier calls", earlier if failure.after else ""),
         ("Intermittent", "" if failure.steady else NOT_REPRODUCED),
         ("Unusual input", ", ".join(failure.unusual)),
-        (_DECLARE, failure.declaration),
+        (DECLARE, failure.declaration),
         ("Caution", failure.caution),
     ]
 
@@ -128,19 +127,16 @@ def compiling_so_far(report: KernelReport) -> str:
 
 
 def _savings(report: KernelReport) -> list[str]:
-    x = report.compiling
-    return (
-        [f"With one {x.costliest_size} in `sizes` it would need about {x.would_save} fewer variants"]
-        if x.would_save
-        else []
-    )
+    if not (x := report.compiling).would_save:
+        return []
+    return [f"With one {x.costliest_size} in `sizes` it would need about {x.would_save} fewer variants"]
 
 
 def _under_verdict(report: KernelReport) -> list[str]:
     lines = [f"  {line}" for line in missing_lines(report)]
     if report.rounds and not report.failures and not (report.strict and report.imprecision):  # or it is a failure
         example = report.imprecision
-        advice = [("Cause", example.cause), (_DECLARE, example.declaration)] if example else []
+        advice = [("Cause", example.cause), (DECLARE, example.declaration)] if example else []
         lines += map(printable, _labelled(advice or [("Cause", _needed_rounds(report))]))
     savings = _savings(report) if report.compiling.seconds > _LONG_COMPILING else []
     if sentences := [*qualifiers(report), *not_reached(report), *savings]:

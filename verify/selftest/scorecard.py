@@ -16,7 +16,7 @@ from rich.table import Table
 from ..engine.run import verify
 from ..errors import unknown
 from ..ranks.executor import Executor
-from ..report.model import Failure, KernelReport, Observer
+from ..report.model import Observer
 from ..report.terminal import console
 from ..report.versions import FORMAT
 from ..settings import Settings
@@ -121,7 +121,7 @@ def score_kernel(name: str, seed: int, folder: str, cases: int | None = None) ->
     report = verify(target, replace(settings, failures_folder=folder, cases=cases or settings.cases), Observer())
     if report.interrupted:
         raise KeyboardInterrupt
-    first = _first_failure(report)
+    first = next(iter(report.faults), None)
     finding = (
         (first.cause or first.symptom) if first else report.skipped or "; ".join(x.problem for x in report.missing)
     )
@@ -130,10 +130,6 @@ def score_kernel(name: str, seed: int, folder: str, cases: int | None = None) ->
     seconds = round(first.seconds, 3) if first and flagged else None
     kind, run = (fault.kind, fault.needs) if fault else (_CORRECT, "check")
     return Score(name, kind, run, report.verdict, flagged, seconds, named, finding)
-
-
-def _first_failure(report: KernelReport) -> Failure | None:
-    return report.failures[0] if report.failures else report.imprecision
 
 
 def _print_score(out: Console, score: Score) -> None:
