@@ -1,4 +1,4 @@
-"""Counts false alarms: correct kernels, in many rounding styles, judged by the pass rule on freshly drawn cases.
+"""Summary false alarms: correct kernels, in many rounding styles, judged by the pass rule on freshly drawn cases.
 
 Every second case of a kernel is judged with its `rounds` undeclared. Then it may be imprecise, but must never fail.
 
@@ -36,7 +36,7 @@ _CHUNK = 250
 
 
 @dataclass
-class Counts:
+class Summary:
     counts: Counter[str] = field(default_factory=Counter)
     closest: float = 0.0  # the largest statistic over its limit, with `rounds` declared
     alarms: list[str] = field(default_factory=list)
@@ -60,9 +60,9 @@ def without_rounds(target: Target) -> Target:
     return Target(target.name, twin, None)
 
 
-def judge(name: str, count: int, seed: int, device: str) -> tuple[str, Counts]:
+def judge(name: str, count: int, seed: int, device: str) -> tuple[str, Summary]:
     torch.set_num_threads(1)
-    target, tally = correct_kernels(device, [name])[name], Counts()
+    target, summary = correct_kernels(device, [name])[name], Summary()
     declaration, op = target.declaration, target.declaration.op
     space = declaration.space((2, 3, 4), work=WORK[device])
     drawn = (case for case in examples(op.family.strategy(space), seed) if op.family.admits(space, case))
@@ -76,28 +76,28 @@ def judge(name: str, count: int, seed: int, device: str) -> tuple[str, Counts]:
             trial = Trial(Runner(executor), case)
             outcome = examine(trial, ())
             if outcome.refusal or not (outcome.finding or trial.pass_rule.is_evidence()):
-                tally.counts["not counted"] += 1
+                summary.counts["not counted"] += 1
                 continue
-            tally.counts.update(["cases", str(case.dtype)])
+            summary.counts.update(["cases", str(case.dtype)])
             if outcome.finding:
-                tally.counts["false fail"] += 1
-                tally.alarms.append(f"FAIL {name}: {outcome.finding.sentence()} | {case}")
+                summary.counts["false fail"] += 1
+                summary.alarms.append(f"FAIL {name}: {outcome.finding.sentence()} | {case}")
             elif executor is declared:
                 results, expected = trial.first.results, trial.oracle.roughly_expected()
                 closest, output = max(
                     ((max(excess(z_scores(results[key], expected[key]))), key) for key in op.numeric(results)),
                     default=(0.0, op.main_output),
                 )
-                tally.closest = max(tally.closest, closest)
+                summary.closest = max(summary.closest, closest)
                 if trial.pass_rule.terms:
-                    tally.counts["false imprecise"] += 1
-                    tally.alarms.append(f"IMPRECISE {name}: {output} at {closest:.2f}x its limit | {case}")
-            if tally.counts["cases"] == count:
+                    summary.counts["false imprecise"] += 1
+                    summary.alarms.append(f"IMPRECISE {name}: {output} at {closest:.2f}x its limit | {case}")
+            if summary.counts["cases"] == count:
                 break
-    return name, tally
+    return name, summary
 
 
-def _judge(job: tuple[str, int, int, str]) -> tuple[str, Counts]:
+def _judge(job: tuple[str, int, int, str]) -> tuple[str, Summary]:
     return judge(*job)
 
 
@@ -115,22 +115,24 @@ def main() -> int:
     jobs = [(name, count, arguments.seed + index, arguments.device) for index, (name, count) in enumerate(shares)]
 
     print(f"--seed {arguments.seed}", flush=True)
-    totals = {name: Counts() for name in names}
+    totals = {name: Summary() for name in names}
     with multiprocessing.get_context("spawn").Pool(arguments.jobs) as pool:
-        for name, tally in pool.imap_unordered(_judge, jobs):
-            totals[name].counts += tally.counts
-            totals[name].closest = max(totals[name].closest, tally.closest)
+        for name, summary in pool.imap_unordered(_judge, jobs):
+            totals[name].counts += summary.counts
+            totals[name].closest = max(totals[name].closest, summary.closest)
             print(f"{sum(x.counts['cases'] for x in totals.values())} cases", end="\r", file=sys.stderr, flush=True)
-            for alarm in tally.alarms:
+            for alarm in summary.alarms:
                 print(alarm, flush=True)
     columns = ("cases", "float32", "bfloat16", "float16", "not counted", "false imprecise", "false fail")
-    totals["all"] = Counts(sum((x.counts for x in totals.values()), Counter()), max(x.closest for x in totals.values()))
+    totals["all"] = Summary(
+        sum((x.counts for x in totals.values()), Counter()), max(x.closest for x in totals.values())
+    )
     print(f"{'kernel':28}", *columns, "closest", sep="  ")
-    for name, tally in totals.items():
+    for name, summary in totals.items():
         print(
             f"{name:28}",
-            *(f"{tally.counts[column]:{len(column)}}" for column in columns),
-            f"{tally.closest:7.2f}",
+            *(f"{summary.counts[column]:{len(column)}}" for column in columns),
+            f"{summary.closest:7.2f}",
             sep="  ",
         )
     return 1 if totals["all"].counts["false fail"] else 0

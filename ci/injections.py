@@ -2,7 +2,7 @@
 
     python ci/injections.py [--count 200] [--seed 0] [--nccl] [--jobs 1]
 
-Most strike one rank of a `check` in this process. Every twentieth strikes a whole `kernvet check` command instead.
+Most are a fault in one rank of a `check` in this process. Every twentieth is a signal to a `kernvet check` command.
 With --nccl the ranks run on a GPU, and talk through NCCL.
 Linux only: it finds the processes through /proc.
 """
@@ -36,15 +36,8 @@ from kernvet.verify.ranks.server import close_shared_server
 
 PLAN = "KERNVET_INJECTION"
 TIMEOUTS = {"cpu": 4, "cuda": 12}  # for the hangs that nothing can prove
-ONE_SIZE = {
-    "batch": [1],
-    "q_len": [12],
-    "kv_len": [12],
-    "heads": [1],
-    "kv_heads": [1],
-    "head_dim": [8],
-    "value_dim": [8],
-}
+SHAPE = {"batch": 1, "q_len": 12, "kv_len": 12, "heads": 1, "kv_heads": 1, "head_dim": 8, "value_dim": 8}
+ONE_SIZE = {name: [size] for name, size in SHAPE.items()}
 DECLARED: dict[str, Any] = {"partition": "contiguous", "dtypes": ["float32"], "sizes": ONE_SIZE}
 
 
@@ -62,11 +55,9 @@ def wait_for_a_message(group: Any) -> None:
     dist.recv(zeros(1), group=group, group_src=(group.rank() + 1) % group.size())
 
 
+CRASH = "(on rank {rank}, |^)the process crashed: it "
+HUNG = r"the kernel hung: .* s($|: .*rank {rank} is still running)"
 # What one rank does, the fewest ranks for it, and the kind and message of the right report.
-CRASH, HUNG = (
-    "(on rank {rank}, |^)the process crashed: it ",
-    r"the kernel hung: .* s($|: .*rank {rank} is still running)",
-)
 FAULTS: dict[str, tuple[Callable[[Any], object], int, str, str]] = {
     "segfault": (lambda group: ctypes.string_at(0), 1, "crash", CRASH + "was killed by SIGSEGV"),
     "abort": (lambda group: os.abort(), 1, "crash", CRASH + "was killed by SIGABRT"),
@@ -87,7 +78,7 @@ FAULTS: dict[str, tuple[Callable[[Any], object], int, str, str]] = {
     ),
 }
 # The signal, whether it goes to the command or to its fork server, and whether a report can still be written.
-BLOWS = {
+SIGNALS = {
     "Ctrl-C": (signal.SIGINT, "driver", True),
     "driver terminated": (signal.SIGTERM, "driver", True),
     "driver killed": (signal.SIGKILL, "driver", False),
@@ -135,7 +126,7 @@ def stuck(q: Tensor, k: Tensor, v: Tensor, *, group: Any) -> Tensor:
     return q
 
 
-def strike_a_rank(fault: str, rng: random.Random, flags: dict[str, Any]) -> list[str]:
+def fault_in_a_rank(fault: str, rng: random.Random, flags: dict[str, Any]) -> list[str]:
     _, fewest, kind, pattern = FAULTS[fault]
     ranks = rng.randint(fewest, 4)
     plan = {"fault": fault, "rank": rng.randrange(ranks), "phase": rng.choice(["forward", "backward"])}
@@ -152,12 +143,12 @@ def strike_a_rank(fault: str, rng: random.Random, flags: dict[str, Any]) -> list
     return problems + ([] if failure.replay and Path(failure.replay).is_file() else ["the failure was not saved"])
 
 
-def strike_a_command(blow: str, flags: dict[str, Any]) -> list[str]:
+def signal_a_command(name: str, flags: dict[str, Any]) -> list[str]:
     """One kernel has failed, and the next is stuck, when the signal comes."""
-    number, target, reports = BLOWS[blow]
+    number, target, reports = SIGNALS[name]
     os.environ[PLAN] = json.dumps({"phase": None, "rank": None})
     command = [sys.executable, "-m", "kernvet.verify", "check", f"{__file__}:wrong", f"{__file__}:stuck"]
-    command += [f"--{name}={value}" for name, value in flags.items()]
+    command += [f"--{flag}={value}" for flag, value in flags.items()]
     with subprocess.Popen(
         [*command, "--ranks", "2", "-x", "--json", "report.json"], stdout=subprocess.DEVNULL
     ) as driver:
@@ -199,7 +190,7 @@ def inject(share: list[tuple[int, str]], seed: int, flags: dict[str, Any]) -> Co
         for number, name in share:
             os.chdir(tempfile.mkdtemp(dir=root))
             start, rng = time.monotonic(), random.Random(f"{seed}/{number}")
-            problems = strike_a_rank(name, rng, flags) if name in FAULTS else strike_a_command(name, flags)
+            problems = fault_in_a_rank(name, rng, flags) if name in FAULTS else signal_a_command(name, flags)
             if is_last := number == share[-1][0]:
                 close_shared_server()
             problems += left_behind(temporary, servers=not is_last)
@@ -219,7 +210,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # in a background job the commands would ignore it
     rng, numbers = random.Random(options.seed), range(1, options.count + 1)
     faults = (name for _ in numbers for name in rng.sample(list(FAULTS), len(FAULTS)))
-    plan = [(n, next(faults) if n % 20 else list(BLOWS)[n // 20 % len(BLOWS)]) for n in numbers]
+    plan = [(n, next(faults) if n % 20 else list(SIGNALS)[n // 20 % len(SIGNALS)]) for n in numbers]
     shares = [plan[job :: options.jobs] for job in range(options.jobs)]
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
         right = sum(pool.map(functools.partial(inject, seed=options.seed, flags=flags), shares), Counter[str]())

@@ -46,13 +46,10 @@ def main(names: list[str]) -> int:
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)  # where failures are saved
             report = check(kernel, cases=1, exitfirst=True, raises=False)
-        first = report.failures[0] if report.failures else report.imprecision
+        first = next(iter(report.faults), None)
         missed += report.verdict not in ("fail", mildest)
-        print(
-            f"{variant.__name__:24} {report.verdict:10} {report.seconds:4.0f} s ",
-            first and (first.cause or first.symptom),
-            flush=True,
-        )
+        finding = first and (first.cause or first.symptom)
+        print(f"{variant.__name__:24} {report.verdict:10} {report.seconds:4.0f} s  {finding}", flush=True)
     return 1 if missed else 0
 
 

@@ -27,7 +27,7 @@ from .subjects import KERNEL, SUBJECTS, load, widened
 
 Kernel = Callable[..., Any]
 
-DRAWS = {2**16: 400, 2**20: 160, 2**24: 16}  # cases by their work; a default check draws 150 of 2^24
+DRAWS = {2**16: 400, 2**20: 160, 2**24: 16}  # cases by their work; a default check draws them at 2^24
 _FIRST = 12  # inputs that tell whether a mutant runs at all
 _SECONDS = 40  # of CPU time for one mutant
 _TOLERANCE = 1e-6  # of a tensor's largest magnitude: about what float32 can tell apart

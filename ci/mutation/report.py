@@ -55,12 +55,9 @@ def meets_targets(total: Mapping[str, int]) -> bool:
 
 def summary(records: Sequence[Record], labels: Mapping[str, str]) -> str:
     groups: dict[str, list[Record]] = {}
-    for name, record in (
-        *((x.op, x) for x in records),
-        *((x.kind, x) for x in records),
-        *(("all", x) for x in records),
-    ):
-        groups.setdefault(name, []).append(record)
+    for name_of in (lambda x: x.op, lambda x: x.kind, lambda x: "all"):
+        for record in records:
+            groups.setdefault(name_of(record), []).append(record)
     rows = [("", *_COLUMNS), ("---",) * (1 + len(_COLUMNS))]
     rows += [(name, *map(str, counts(group, labels).values())) for name, group in groups.items()]
     widths = [max(map(len, column)) for column in zip(*rows)]

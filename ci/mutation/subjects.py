@@ -37,9 +37,12 @@ class Subject:
 
     def program(self, mutation: Mutation | None, dtype: str | None = None) -> ast.Module:
         """Returns one module with the implementation, then its declaration. Only the former keeps its line numbers."""
-        names = filter(None, (self.runs_on, self.module, f"declared.{self.declared_in}"))
-        parts = {name: ast.increment_lineno(ast.parse(_read(name)), len(self.source)) for name in names}
-        parts[self.module] = mutation.applied(self.source) if mutation else ast.parse(self.source)
+        source = self.source
+        own = mutation.applied(source) if mutation else ast.parse(source)
+        parts = {
+            name: own if name == self.module else ast.increment_lineno(ast.parse(_read(name)), source.count("\n"))
+            for name in filter(None, (self.runs_on, self.module, f"declared.{self.declared_in}"))
+        }
         included, body = [f"{kernels.__name__}.{name}" for name in parts], []
         for name, tree in zip(included, parts.values()):
             for node in tree.body:
