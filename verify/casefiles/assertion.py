@@ -86,7 +86,7 @@ def _check_names(op: Op, results: Tensors) -> None:
 
 def _of_an_op(op: Op, actual: Any, inputs: Sequence[Any], options: Mapping[str, Any]) -> Stored:
     """Reads the call as it would read a file of captured tensors."""
-    positional = [name for name, slot in op.inputs.items() if not slot.keyword]
+    positional = op.positional
     if len(inputs) != len(positional) or not all(isinstance(x, Tensor) for x in inputs):
         raise UsageError(f"{op.name} takes {len(positional)} tensors by position: {', '.join(positional)}")
     known = [*op.keywords, *(x.name for x in op.conventions), "layout", "rounds", "quantises", GRAD_OUT]

@@ -125,7 +125,7 @@ def _op(group: Group, fields: Fields, targets: Sequence[Target]) -> Op:
     ops = {target.declaration.op.name: target.declaration.op for target in targets}
     if len(ops) == 1:
         return ops.popitem()[1]
-    fitting = [op for op in (ops or OPS).values() if set(_positional(op)) <= set(group.tensors)]
+    fitting = [op for op in (ops or OPS).values() if set(op.positional) <= set(group.tensors)]
     used = {op.name: group.tensors.keys() & op.inputs.keys() for op in fitting}
     fullest = [op for op in fitting if not any(used[op.name] < others for others in used.values())]
     if len(fullest) > 1:
@@ -133,7 +133,7 @@ def _op(group: Group, fields: Fields, targets: Sequence[Target]) -> Op:
     if len(fullest) == 1:
         return fullest[0]
     held = ", ".join(list(group.tensors)[:8])
-    takes = "; ".join(f"{op.name} takes {', '.join(_positional(op))}" for op in fullest or OPS.values())
+    takes = "; ".join(f"{op.name} takes {', '.join(op.positional)}" for op in fullest or OPS.values())
     raise BadField(f"its tensors ({held}) do not tell the op; give --set op=NAME, or rename them: {takes}")
 
 
@@ -142,10 +142,6 @@ def _has_its_axes(op: Op, group: Group) -> bool:
     shapes = [(slot.axes, group.tensors[name].shape) for name, slot in op.inputs.items() if name in group.tensors]
     lengths = {pair for axes, shape in shapes for pair in zip(axes, shape)}
     return all(len(axes) == len(shape) for axes, shape in shapes) and len(lengths) == len(dict(lengths))
-
-
-def _positional(op: Op) -> list[str]:
-    return [name for name, slot in op.inputs.items() if not slot.keyword]
 
 
 def _conventions(op: Op, fields: Fields, own: Declaration) -> dict[str, Any]:
@@ -200,7 +196,7 @@ def _sorted_tensors(op: Op, held: Tensors) -> tuple[Tensors, Tensors, list[str]]
 
 
 def _require_tensors(op: Op, inputs: Tensors, results: Tensors) -> None:
-    needed = dict.fromkeys(_positional(op), op.name)
+    needed = dict.fromkeys(op.positional, op.name)
     for name in results:
         if name in op.gradients:
             needed |= dict.fromkeys((GRAD_OUT, op.gradients[name]), name)

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from ..errors import UsageError
+from ..ranks.server import loading_kernels
 from ..report.files import ReportFiles
 from ..settings import DEFAULT_TIMEOUT, Settings, case_names
 from ..spec.discovery import resolve, resolve_one
@@ -88,7 +89,8 @@ def run(
     flags = SheetFlags(sheet, rows, output)
     try:
         with _format_packages(), FileRun(settings, any_size, verbose) as file_run:
-            kind, targets = kind_of(file), resolve(target) if target else []
+            with loading_kernels():
+                kind, targets = kind_of(file), resolve(target) if target else []
             if kind in ("csv", "xlsx"):
                 status, times = run_sheet(file_run, file, kind, targets, overrides or [], flags)
             elif flags != SheetFlags():
@@ -149,7 +151,8 @@ def bench(
     settings = prepare(files, ranks, case=case_names(case), seed=seed, device=device, **limits)
     from ..bench.run import BenchFlags, bench
 
-    targets = [resolve_one(text) for text in (target, second) if text]
+    with loading_kernels():
+        targets = [resolve_one(text) for text in (target, second) if text]
     status, measurements = bench(targets, settings, BenchFlags(shape or [], seconds, threads, any_size))
     files.write([], measurements)
     raise typer.Exit(status)

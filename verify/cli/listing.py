@@ -16,10 +16,7 @@ from ..spec.discovery import built_in
 def print_catalogue() -> None:
     ops = _table("Op", "What it is", "Tensors", "Options", "Model cases (--case)")
     for op in OPS.values():
-        tensors = (name for name, slot in op.inputs.items() if not slot.keyword)
-        ops.add_row(
-            op.name, op.summary, ", ".join(tensors), ", ".join(op.keywords), ", ".join(op.family.models(Space()))
-        )
+        ops.add_row(op.name, op.summary, *map(", ".join, (op.positional, op.keywords, op.family.models(Space()))))
     kernels = _table("Built-in kernel", "Op", "Runs here on", "What it is")
     for target in built_in():
         declaration = target.declaration

@@ -93,7 +93,7 @@ def _input(name: str, parameter: Tensor) -> Input:
 
 def passes(op: Op, builder: Builder, distributed: bool) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """The forward and the backward of the layer's kernel."""
-    names = [name for name, slot in op.inputs.items() if not slot.keyword]
+    names = op.positional
 
     def forward(*tensors: Tensor, dtype: torch.dtype, **keywords: Any) -> dict[str, Any]:
         shared = keywords.pop("shared_tokens", None)

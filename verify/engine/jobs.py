@@ -82,9 +82,11 @@ class Jobs(Generic[R]):
             self._turn.notify_all()
         with contextlib.suppress(RuntimeError):  # Ctrl-C may have come while this thread waited for its turn
             self._turn.release()
-        for thread in self._threads:
-            thread.join()
-        self._executor.waiting = contextlib.nullcontext
+        try:
+            for thread in self._threads:
+                thread.join()
+        finally:
+            self._executor.waiting = contextlib.nullcontext
 
     def take(self) -> R:
         """Removes the first task, and returns its result. The others go on while the caller waits for workers."""

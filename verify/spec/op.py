@@ -173,6 +173,11 @@ class Op:
         return {f"d{name}": name for name, slot in self.inputs.items() if slot.differentiable}
 
     @property
+    def positional(self) -> list[str]:
+        """The tensors that a kernel takes by position."""
+        return [name for name, slot in self.inputs.items() if not slot.keyword]
+
+    @property
     def keywords(self) -> list[str]:
         """All that a kernel may name, besides what the harness offers for every op."""
         tensors = (name for name, slot in self.inputs.items() if slot.keyword)

@@ -36,7 +36,7 @@ def read_parameters(
     except (TypeError, ValueError) as error:
         raise UsageError(f"cannot read the signature of {title} ({error}); wrap it in a plain function") from error
     known = [*op.keywords, *params, "empty", *DISTRIBUTED]
-    tensors = [name for name, slot in op.inputs.items() if not slot.keyword]
+    tensors = op.positional
     leading = [p for p in parameters[: len(tensors)] if p.kind < _Parameter.VAR_POSITIONAL and p.name not in known]
     if len(leading) < len(tensors) and not any(p.kind is _Parameter.VAR_POSITIONAL for p in parameters):
         raise UsageError(f"{title} must take {len(tensors)} tensors by position for {op.name}: {', '.join(tensors)}")
@@ -90,7 +90,7 @@ def read_parameters(
 
 def check_backward(backward: Callable[..., Any], op: Op, distributed: bool, params: Collection[str]) -> None:
     """Raises `UsageError` unless a declared backward can be called as the harness will call it."""
-    tensors = [name for name, slot in op.inputs.items() if not slot.keyword]
+    tensors = op.positional
     offered = {*op.keywords, *params, "empty", *(DISTRIBUTED if distributed else ())}
     try:
         inspect.signature(backward).bind(None, None, *tensors, **dict.fromkeys(offered & keywords_of(backward)))

@@ -44,4 +44,4 @@ def arguments(declaration: Declaration, case: Case, tensors: Tensors) -> tuple[l
         value = tensors.get(name) if name in op.inputs else case.options[name]
         keywords[name] = named.get(name) if value is None else value
     keywords |= {name: tensors[name] for name in DISTRIBUTED if name in tensors}
-    return [tensors[name] for name, slot in op.inputs.items() if not slot.keyword], keywords
+    return [tensors[name] for name in op.positional], keywords
