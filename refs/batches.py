@@ -33,9 +33,8 @@ def pad_batch(
     if padded == offsets:
         return dict(batch), padded
     real = real_positions(offsets, padded)
-    return {
-        name: x.new_zeros(padded[-1]).index_copy_(0, real.to(x.device), x.flatten())[None] for name, x in batch.items()
-    }, padded
+    pack = {name: x.new_zeros(padded[-1]).index_copy_(0, real.to(x.device), x.flatten()) for name, x in batch.items()}
+    return {name: x[None] for name, x in pack.items()}, padded
 
 
 def split_batch(

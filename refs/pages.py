@@ -45,5 +45,5 @@ def written(cache: Tensor, slots: Tensor, rows: Tensor) -> Tensor:
 
 
 def _indexable(x: Tensor) -> Tensor:
-    """Torch lacks some ways of indexing for FP8."""
+    """Views 8-bit values as bytes, since torch lacks some ways of indexing for FP8."""
     return x.view(torch.uint8) if x.element_size() == 1 else x

@@ -53,9 +53,8 @@ def compressed_mla(
     if q.dim() != 3 or any(x is not None and x.shape[1:] != q.shape[2:] for x in (kv, cmp_kv)):
         shapes = ", ".join(str(list(x.shape)) for x in (q, kv, cmp_kv) if x is not None)
         raise ValueError(f"q must be [T,H,D], and kv and cmp_kv [rows,D]; got {shapes}")
-    if not (cmp_ratio is None) == (cmp_kv is None) == (cu_seqlens_cmp is None) or (
-        cmp_ratio is not None and cmp_ratio < 1
-    ):
+    given = [x is not None for x in (cmp_ratio, cmp_kv, cu_seqlens_cmp)]
+    if any(given) != all(given) or (cmp_ratio is not None and cmp_ratio < 1):
         raise ValueError("compressed keys need cmp_kv, cu_seqlens_cmp and a cmp_ratio of 1 or more")
     check_common(q, grad_out, sinks, q.shape[-1], slots_read)
     Band.of(1, 1, causal, window, "bottom_right")  # raises for a bad window

@@ -48,9 +48,8 @@ def attend_slots(
     if grad_out is not None:
         q_sketch, grad_sketch = sketch(q), sketch(grad_out)
         query_copies, grad_copies = lookalikes(q_sketch, grad_sketch), lookalikes(grad_sketch)
-        key_size = (
-            torch.linalg.vector_norm(kv, dtype=torch.float32 if kv.itemsize < 4 else None) / max(kv.numel(), 1) ** 0.5
-        )
+        norm = torch.linalg.vector_norm(kv, dtype=torch.float32 if kv.itemsize < 4 else None)
+        key_size = norm / max(kv.numel(), 1) ** 0.5
         weight_copies = lookalikes(q_sketch * scores_vary(q, key_size, scale, r), grad_sketch)
         results["dq"], dkv = _zero(q, *q.shape), torch.zeros_like(kv, dtype=torch.float64)
         dkv_noise = KeyGradientNoise(kv, map(slots, blocks), heads, r)

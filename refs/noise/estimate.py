@@ -23,7 +23,5 @@ class Estimate:
 
     def map(self, reshape: Callable[[Tensor], Tensor]) -> "Estimate":
         """Applies one view, index or move to all parts."""
-        alternatives = (
-            None if x is None else reshape(x) for x in (self.or_infinite, self.or_up_to, self.float32_sigma)
-        )
-        return Estimate(reshape(self.value), reshape(self.sigma), *alternatives)
+        others = self.or_infinite, self.or_up_to, self.float32_sigma
+        return Estimate(reshape(self.value), reshape(self.sigma), *(None if x is None else reshape(x) for x in others))

@@ -107,8 +107,7 @@ def loss_variance(losses: Tensor, sigmas: Tensor, r: Rounding) -> Tensor:
 class GradientNoise:
     """The variances of the loss's gradients in one batch entry: `q [Sq,H,D]`, `k [Sk,D]` and `w [Sq,H]`.
 
-    For each block of rows, call `start_block` first and `add_dk` last. `grad` is the loss's
-    own gradient.
+    For each block of rows, call `start_block` first and `add_dk` last. `grad` is the incoming gradient.
     """
 
     def __init__(self, q: Tensor, k: Tensor, w: Tensor, scale: float, grad: float, rounding: Rounding) -> None:

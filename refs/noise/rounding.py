@@ -94,6 +94,20 @@ class Rounding:
         return self.steps(terms, length, heads) if "running" in self else torch.zeros_like(terms)
 
 
+def cast_error(value: Tensor, dtype: torch.dtype) -> Tensor:
+    return (value.to(dtype) - value).nan_to_num(0.0, 0.0, 0.0)
+
+
+def cast_variance(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns the variance of a result's last cast.
+
+    Its error is known, and counts in full where it is above the average: equal elements all share theirs.
+    """
+    info = torch.finfo(dtype)
+    step = info.eps * value.abs().clamp(min=info.smallest_normal).log2().floor().exp2()
+    return (step**2 / 12).nan_to_num(0.0, 0.0, 0.0).maximum(cast_error(value, dtype) ** 2)
+
+
 def estimate(value: Tensor, variance: Tensor) -> Estimate:
     """Returns `value` with the sigma of `variance`, which is never below `FLOOR`."""
     return Estimate(value, variance.sqrt() + FLOOR)

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .arithmetic import Arithmetic, Branch, RandomRounding, TippedBranches, finite, is_float
+from .arithmetic import Arithmetic, Branch, RandomRounding, TippedBranches, is_float
 from .casts import Casts
 from .estimate import Estimate
-from .rounding import Rounding, estimate
+from .rounding import Rounding, cast_variance, estimate
 from .steps import Steps, UnfitFunction
 
 Tensors = dict[str, Tensor]
@@ -163,12 +163,5 @@ def _jumps(run: Run, values: Tensors, branches: Sequence[Branch], rounding: Roun
 
 def _stored(value: Tensor, variance: Tensor, dtype: torch.dtype) -> Estimate:
     """Adds the result's cast to `dtype`, and to float32 for a kernel that returns that."""
-    narrow, wide = (estimate(value, variance + _cast_variance(value, each)) for each in (dtype, torch.float32))
+    narrow, wide = (estimate(value, variance + cast_variance(value, each)) for each in (dtype, torch.float32))
     return narrow if dtype == torch.float32 else dataclasses.replace(narrow, float32_sigma=wide.sigma)
-
-
-def _cast_variance(value: Tensor, dtype: torch.dtype) -> Tensor:
-    """The error of the last cast is known, so it takes no factor, and it counts in full."""
-    info = torch.finfo(dtype)
-    spacing = info.eps * value.abs().clamp(min=info.smallest_normal).log2().floor().exp2()
-    return finite(spacing.square() / 12).maximum(finite(value.to(dtype) - value) ** 2)

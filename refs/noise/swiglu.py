@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .rounding import EXP, SHARED, TILE, Rounding, drift
+from .rounding import EXP, SHARED, TILE, Rounding, cast_error, cast_variance, drift
 
 # The sigmas by which a value may move before it is quantised. Derived: one rounding errs by at most 3 ** 0.5 of its own
 # sigma, so n of them err by at most (3 * n) ** 0.5 of their joint sigma, and 6 covers 12 roundings.
@@ -84,7 +84,7 @@ class ActivationNoise:
         r, hidden, squares = self.rounding, grad.shape[-1], products.square().sum(-1)
         variance = (grad**2 * self.stored(self.u, self.var_u)).sum(-1)
         # Equal activations have equal errors, which add up instead of averaging out.
-        variance += (grad * self._cast_error(self.u)).sum(-1) ** 2
+        variance += (grad * cast_error(self.u, self.dtype)).sum(-1) ** 2
         variance += SHARED * (grad * self.var_u.sqrt().copysign(self.u)).sum(-1) ** 2
         variance += r.accumulator * (hidden * squares + drift(hidden) * dweight**2)
         variance += self.relative * dweight**2 + self.underflow * drift(hidden)
@@ -94,13 +94,5 @@ class ActivationNoise:
         return variance
 
     def stored(self, value: Tensor, variance: Tensor) -> Tensor:
-        """Returns the variance after a cast to the dtype.
-
-        The cast's error is known, and counts in full where it is above the average: clamped elements all share theirs.
-        """
-        info = torch.finfo(self.dtype)
-        step = info.eps * value.abs().clamp(min=info.smallest_normal).log2().floor().exp2()
-        return variance + (step**2 / 12).maximum(self._cast_error(value) ** 2)
-
-    def _cast_error(self, value: Tensor) -> Tensor:
-        return (value.to(self.dtype) - value).nan_to_num(0.0, 0.0, 0.0)
+        """Returns the variance after a cast to the dtype."""
+        return variance + cast_variance(value, self.dtype)
