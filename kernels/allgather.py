@@ -58,54 +58,36 @@ def metadata(offsets: tuple[int, ...], ranks: int, rank: int, device: torch.devi
     return Metadata(q_lens, kv_lens, *cumulative, rows=torch.cat(rows).to(device))  # type: ignore[misc]
 
 
-class AllGatherAttention:
-    """The kernel. Each step is a method, so that a variant can change one."""
-
-    def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, *, group: Any = None, scale: float | None = None
-    ) -> Tensor:
-        """Returns this rank's `out [T/ranks,Hq,Dv]`, for its zigzag share of q, k and v. `cu_seqlens` is global."""
-        layout = self.metadata(cu_seqlens, group, q.device)
-        if not len(q) == len(k) == len(v) == sum(layout.q_lens):
-            raise ValueError(
-                f"cu_seqlens gives each rank {sum(layout.q_lens)} tokens; q, k, v have {len(q)}, {len(k)}, {len(v)}"
-            )
-        # The CPU's 16-bit fused kernel keeps its sums in 16 bits, and is no faster for it.
-        dtype = q.dtype if q.is_cuda else torch.float32
-        prefixes = _Prefixes.apply(torch.cat([k, v], -1), self, layout, group, dtype)
-        keys, values = prefixes.split([k.shape[-1], v.shape[-1]], -1)
-        return _attend(q.to(dtype), keys, values, layout, q.shape[-1] ** -0.5 if scale is None else scale).to(q.dtype)
-
-    def metadata(self, cu_seqlens: Tensor, group: Any, device: torch.device) -> Metadata:
-        return metadata(tuple(cu_seqlens.tolist()), dist.get_world_size(group), dist.get_rank(group), device)
-
-    def scatter(self, gathered: Tensor, rows: Tensor, gradients: Tensor) -> None:
-        """Adds the prefixes' gradients to their gathered keys'. It must add: a document's two prefixes overlap."""
-        gathered.index_add_(0, rows, gradients)
-
-    def reduce(self, gathered: Tensor, group: Any) -> Tensor:
-        return reduce_scatter(gathered, group)
-
-
-allgather_attention = AllGatherAttention()
+def allgather_attention(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, *, group: Any = None, scale: float | None = None
+) -> Tensor:
+    """Returns this rank's `out [T/ranks,Hq,Dv]`, for its zigzag share of q, k and v. `cu_seqlens` is global."""
+    layout = metadata(tuple(cu_seqlens.tolist()), dist.get_world_size(group), dist.get_rank(group), q.device)
+    if not len(q) == len(k) == len(v) == sum(layout.q_lens):
+        raise ValueError(
+            f"cu_seqlens gives each rank {sum(layout.q_lens)} tokens; q, k, v have {len(q)}, {len(k)}, {len(v)}"
+        )
+    # The CPU's 16-bit fused kernel keeps its sums in 16 bits, and is no faster for it.
+    dtype = q.dtype if q.is_cuda else torch.float32
+    prefixes = _Prefixes.apply(torch.cat([k, v], -1), layout.rows, group, dtype)
+    keys, values = prefixes.split([k.shape[-1], v.shape[-1]], -1)
+    return _attend(q.to(dtype), keys, values, layout, q.shape[-1] ** -0.5 if scale is None else scale).to(q.dtype)
 
 
 class _Prefixes(torch.autograd.Function):
     """Gathers all ranks' keys and values, and takes the prefixes of this rank's chunks from them."""
 
     @staticmethod
-    def forward(
-        ctx: Any, kv: Tensor, owner: AllGatherAttention, layout: Metadata, group: Any, dtype: torch.dtype
-    ) -> Tensor:
+    def forward(ctx: Any, kv: Tensor, rows: Tensor, group: Any, dtype: torch.dtype) -> Tensor:
         gathered = all_gather(kv, group)
-        ctx.owner, ctx.layout, ctx.group, ctx.shape, ctx.dtype = owner, layout, group, gathered.shape, kv.dtype
-        return gathered[layout.rows].to(dtype)
+        ctx.rows, ctx.group, ctx.shape, ctx.dtype = rows, group, gathered.shape, kv.dtype
+        return gathered[rows].to(dtype)
 
     @staticmethod
     def backward(ctx: Any, gradients: Tensor) -> tuple[Tensor | None, ...]:
         gathered = gradients.new_zeros(ctx.shape, dtype=torch.float32)
-        ctx.owner.scatter(gathered, ctx.layout.rows, gradients.float())
-        return ctx.owner.reduce(gathered, ctx.group).to(ctx.dtype), None, None, None, None
+        gathered.index_add_(0, ctx.rows, gradients.float())  # it must add: a document's two prefixes overlap
+        return reduce_scatter(gathered, ctx.group).to(ctx.dtype), None, None, None
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, layout: Metadata, scale: float) -> Tensor:
