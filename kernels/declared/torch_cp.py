@@ -1,6 +1,6 @@
 """torch's `torch.distributed.tensor.experimental.context_parallel`. docs/findings.md has the known bugs.
 
-It knows only CUDA's attention operators. On the CPU, flash's operator is given the CPU's fused kernel, and all the rest
+It knows only CUDA's attention operators. On the CPU, flash's operator is given a stand-in, and all the rest
 is torch's own: the context manager, DTensor's dispatch, the ring and the merge.
 """
 
@@ -16,39 +16,19 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...verify import Unsupported, kernel
-from ..cp.fused import Fused
+from ..stand_ins import aten
 from .known import FLASH_BUGS, strided
-
-aten = torch.ops.aten
-
-
-def _flash(
-    q: Tensor, k: Tensor, v: Tensor, dropout: float = 0, causal: bool = False, debug: bool = False, *, scale: float
-) -> tuple[Any, ...]:
-    out, lse = Fused().forward(*(x.transpose(1, 2) for x in (q, k, v)), scale=scale, causal=causal, mask=None)
-    seed, unused = (torch.zeros(x, dtype=torch.uint64) for x in ((2,) if torch.__version__ >= "2.7" else (), ()))
-    out = out.to(q.dtype).contiguous().transpose(1, 2)
-    return out, lse.contiguous(), None, None, q.shape[2], k.shape[2], seed, unused, q.new_empty(0)
-
-
-def _flash_backward(*arguments: Any, scale: float) -> tuple[Tensor, ...]:
-    grad_out, q, k, v, out = (x.transpose(1, 2) for x in arguments[:5])
-    lse, causal = arguments[5], arguments[11]
-    gradients = Fused().backward(q, k, v, out, lse, grad_out, scale=scale, causal=causal, mask=None)
-    return tuple(x.to(q.dtype).transpose(1, 2) for x in gradients)
 
 
 @contextlib.contextmanager
 def _flash_on_the_cpu() -> Iterator[None]:
-    """Registers the CPU's fused kernel as flash's operator, and makes SDPA call that operator."""
+    """Registers the stand-in for flash's operator, and makes SDPA call that operator."""
 
     def scaled_dot_product_attention(*tensors: Tensor, is_causal: bool, scale: float, enable_gqa: bool) -> Tensor:
-        return aten._scaled_dot_product_flash_attention(*tensors, 0.0, is_causal, scale=scale)[0]
+        return torch.ops.aten._scaled_dot_product_flash_attention(*tensors, 0.0, is_causal, scale=scale)[0]
 
-    library = torch.library.Library("aten", "IMPL")
+    library = aten.new_library()
     try:
-        library.impl("_scaled_dot_product_flash_attention", _flash, "CPU")
-        library.impl("_scaled_dot_product_flash_attention_backward", _flash_backward, "CPU")
         with mock.patch.object(F, "scaled_dot_product_attention", scaled_dot_product_attention):
             yield
     finally:

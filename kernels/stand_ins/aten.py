@@ -8,7 +8,7 @@ from torch import Tensor
 from . import softmax
 from .notes import note_use, refuse
 
-_libraries: list[torch.library.Library] = []  # a library's registrations last as long as it does
+_libraries: list[torch.library.Library] = []  # kept alive
 
 
 def _rule(q: Tensor, dropout_p: float, is_causal: bool, scale: float | None) -> softmax.Scores:
@@ -31,7 +31,7 @@ def forward(
     refuse("aten's flash attention", **{"is_causal on unequal lengths": is_causal and q.shape[2] != k.shape[2]})
     rule = _rule(q, dropout_p, is_causal, scale)
     out, *statistics = softmax.forward(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), rule)
-    state = (q.new_zeros(shape, dtype=torch.int64) for shape in ((2,), ()))
+    state = (q.new_zeros(shape, dtype=torch.uint64) for shape in ((2,) if torch.__version__ >= "2.7" else (), ()))
     return out.transpose(1, 2), softmax.lse_of(*statistics), None, None, q.shape[2], k.shape[2], *state, q.new_zeros(0)
 
 
@@ -43,7 +43,13 @@ def backward(*arguments: Any, scale: float | None = None) -> tuple[Tensor, ...]:
     return tuple(x.transpose(1, 2) for x in gradients)
 
 
-def register() -> None:
-    _libraries.append(library := torch.library.Library("aten", "IMPL"))
+def new_library() -> torch.library.Library:
+    """Gives the operator and its backward their CPU kernels, for as long as the returned library lives."""
+    library = torch.library.Library("aten", "IMPL")
     library.impl("_scaled_dot_product_flash_attention", forward, "CPU")
     library.impl("_scaled_dot_product_flash_attention_backward", backward, "CPU")
+    return library
+
+
+def register() -> None:
+    _libraries.append(new_library())
