@@ -27,7 +27,7 @@ def _window_exceeds_the_keys(case: Case) -> bool:
         (
             lambda c: max(c.q_lens) == 1 and c.q_len != c.batch and c.heads > c.kv_heads,
             "values",
-            "under GQA it raises if no document has more than one query and some have none",
+            "under GQA, if no document has more than one query, it raises unless q has exactly one row for each",
         ),
         NOT_POSITIVE,
         OVERFLOWS,
