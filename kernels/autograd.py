@@ -1,4 +1,4 @@
-"""Autograd for a kernel with a hand-written backward, which the PyTorch kernels share."""
+"""Autograd for kernels with a hand-written backward: attention's takes `out` and `lse`, the others only the inputs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,10 +12,10 @@ def with_backward(kernel: Any, problem: Any, inputs: Sequence[str]) -> tuple[Ten
 
     `kernel.backward(problem, out, lse, grad_out)` must return the gradients by those fields' names.
     """
-    return _Function.apply(kernel, problem, inputs, *(getattr(problem, name) for name in inputs))
+    return _SavingOutputs.apply(kernel, problem, inputs, *(getattr(problem, name) for name in inputs))
 
 
-class _Function(torch.autograd.Function):
+class _SavingOutputs(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, kernel: Any, problem: Any, inputs: Sequence[str], *tensors: Tensor | None

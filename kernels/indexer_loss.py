@@ -120,13 +120,13 @@ class IndexerLoss:
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, implementation: IndexerLoss, p: LossProblem, q: Tensor, k: Tensor, w: Tensor) -> Tensor:
-        ctx.implementation, ctx.options = implementation, (p.scale, p.coeff, p.count)
+        ctx.implementation, ctx.options = implementation, (p.scale, p.coeff, p.count, p.eps)
         ctx.save_for_backward(q, k, w, p.indices, p.target, p.loss_mask)
         return implementation.forward(p)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (q, k, w, indices, target, loss_mask), (scale, coeff, count) = ctx.saved_tensors, ctx.options
-        problem = LossProblem(q, k, w, indices, target, scale, coeff, loss_mask, count)
+        (q, k, w, indices, target, loss_mask), (scale, coeff, count, eps) = ctx.saved_tensors, ctx.options
+        problem = LossProblem(q, k, w, indices, target, scale, coeff, loss_mask, count, eps)
         return None, None, *ctx.implementation.backward(problem, grad)

@@ -107,7 +107,7 @@ class Paged:
         return scale
 
     def without_unused(self, b: Batch, v: Tensor, keys: Tensor) -> Tensor:
-        """A weight of 0 would not remove a NaN."""
+        """Zeroes the values past each request's length, since a weight of 0 would not remove a NaN."""
         return v.where(self.exists(b, keys).mT, 0)
 
     def exists(self, b: Batch, keys: Tensor) -> Tensor:

@@ -192,10 +192,8 @@ class Packed(Tiled):
     """`Tiled` on packed documents, one after another."""
 
     def forward(self, p: Problem) -> tuple[Tensor, Tensor]:
-        out, lse = (
-            p.q.new_zeros(*p.q.shape[:2], p.v.shape[-1]),
-            p.q.new_zeros(p.q.shape[1], len(p.q), dtype=torch.float32),
-        )
+        out = p.q.new_zeros(*p.q.shape[:2], p.v.shape[-1])
+        lse = p.q.new_zeros(p.q.shape[1], len(p.q), dtype=torch.float32)
         for rows, _, document in self.documents(p):
             out[rows], lse[:, rows] = (x[0] for x in super().forward(document))
         return out, lse
@@ -203,9 +201,8 @@ class Packed(Tiled):
     def backward(self, p: Problem, out: Tensor, lse: Tensor, grad_out: Tensor) -> Gradients:
         gradients = {name: self.blank(p, name) for name in ("q", "k", "v", "sinks") if getattr(p, name) is not None}
         for rows, keys, document in self.documents(p):
-            for name, x in (
-                super().backward(document, out[None, rows], lse[None, :, rows], grad_out[None, rows]).items()
-            ):
+            own = super().backward(document, out[None, rows], lse[None, :, rows], grad_out[None, rows])
+            for name, x in own.items():
                 if name == "sinks":
                     gradients[name] += x
                 else:

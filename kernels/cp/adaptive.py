@@ -102,7 +102,8 @@ def adaptive_attention(
     local: LocalKernel | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Runs attention on `[B,S/ranks,H,D]` by `plan`. Rank r holds part r of `plan.order`."""
-    _check(q, k, v, plan, size_and_rank(group)[0], size_and_rank(group)[0])
+    ranks = size_and_rank(group)[0]
+    _check(q, k, v, plan, ranks, ranks)
     return Adaptive()(q, k, v, plan, group, scale, local)
 
 

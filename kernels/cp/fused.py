@@ -131,9 +131,8 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, mask: 
     if _on_cpu(q):
         out, lse = _cpu_forward(*tensors, 0.0, causal, attn_mask=bias, scale=scale)
         if math.isnan(tensors[0].sum() + tensors[1].sum()):  # it takes a row of NaN for an empty one, and gives zeros
-            has_nan = (
-                q.isnan().any(-1).mT | k.isnan().any((1, 3)).repeat_interleave(q.shape[2] // k.shape[2], 1)[..., None]
-            )
+            in_keys = k.isnan().any((1, 3)).repeat_interleave(q.shape[2] // k.shape[2], 1)
+            has_nan = q.isnan().any(-1).mT | in_keys[..., None]
             out, lse = out.masked_fill(has_nan[..., None], math.nan), lse.masked_fill(has_nan, math.nan)
     else:
         out, lse, _, _ = aten._scaled_dot_product_efficient_attention(*tensors, bias, True, 0.0, causal, scale=scale)

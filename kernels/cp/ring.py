@@ -118,9 +118,8 @@ class ZigzagRing(Ring[Steps]):
         check_inputs(q, k, v, "BSHD" if cu_seqlens is None else "THD")
         ranks, share = size_and_rank(group)[0], q.shape[-3]
         offsets = (0, share * ranks) if cu_seqlens is None else offsets_of(cu_seqlens)
-        lengths = (
-            document_lengths(offsets, 2 * ranks, "2 * ranks") if causal else document_lengths(offsets, ranks, "ranks")
-        )
+        chunks, name = (2 * ranks, "2 * ranks") if causal else (ranks, "ranks")
+        lengths = document_lengths(offsets, chunks, name)
         check_share(offsets[-1], share, ranks)
         layout = steps(tuple(length // ranks for length in lengths), causal, q.device)
         if cu_seqlens is None:

@@ -1,12 +1,13 @@
 """Correct kernels, each declared with the rounding that it really does. Any complaint about one is a false alarm."""
 
 from .. import styles
+from ..cp.ring import MaskedRing
 from ..declared.allgather import allgather_cp
 from ..declared.sdpa import sdpa_flash_cpu, sdpa_math
 from ..declared.tiled import declare, tiled_attention, tiled_varlen_attention
 from .catalogue import CORRECT
 from .memory import WithScratch, tiled_budget
-from .ring import Ring, declare_ring
+from .ring import declare_ring
 
 CORRECT |= {
     "tiled_attention": tiled_attention,
@@ -14,7 +15,7 @@ CORRECT |= {
     "sdpa_math": sdpa_math,
     "sdpa_flash_cpu": sdpa_flash_cpu,
     "allgather_cp": allgather_cp,
-    "correct_ring": declare_ring(Ring(), deterministic=True),
+    "correct_ring": declare_ring(MaskedRing(), deterministic=True),
     "correct_scratch": declare(WithScratch(), memory=tiled_budget),
     "correct_scaled_q": declare(styles.ScaledQ(), rounds=["scaled_q"]),
     "correct_narrow_scores": declare(styles.NarrowScores(), rounds=["scores"]),

@@ -12,12 +12,13 @@ from ...verify import kernel
 from ..cp.algorithm import Block, Job, Queries, Rows
 from ..cp.allgather import AllGather
 from ..cp.collectives import Transfer
+from ..cp.ring import MaskedRing
 from ..cp.sparse import SharedLoss
 from ..indexer_loss import LossProblem
 from .catalogue import plant
 from .maths import OFFSETS, RANGE
 from .memory import CRASHES
-from .ring import Ring, declare_ring
+from .ring import declare_ring
 from .state import HISTORY, RACES
 
 GRADIENTS = "distributed gradients"
@@ -78,7 +79,7 @@ class RemainderTokensLost(AllGather):
 
 
 @plant(OFFSETS, r"query \d+ (also sees|does not see) key|keys that do not exist", using=declare_ring)
-class PaddingTakenAsSpreadEvenly(Ring):
+class PaddingTakenAsSpreadEvenly(MaskedRing):
     """Every rank is taken to hold an equal part of the padding, which all sits at the end."""
 
     def real_keys(self, job: Job, owner: int) -> int:
@@ -86,7 +87,7 @@ class PaddingTakenAsSpreadEvenly(Ring):
 
 
 @plant(OFFSETS, r"global rank", using=declare_ring)
-class ChunksChosenByGlobalRank(Ring):
+class ChunksChosenByGlobalRank(MaskedRing):
     """A rank finds its position in the sequence by its global rank, not its rank in the group."""
 
     def position(self, job: Job) -> int:
@@ -94,7 +95,7 @@ class ChunksChosenByGlobalRank(Ring):
 
 
 @plant(RACES, r"before wait\(\)", using=declare_ring)
-class ReadBeforeItArrives(Ring):
+class ReadBeforeItArrives(MaskedRing):
     """A block is read before the wait for it."""
 
     def collect(self, transfer: Transfer) -> list[Tensor]:
@@ -104,7 +105,7 @@ class ReadBeforeItArrives(Ring):
 
 
 @plant(RANGE, using=declare_ring)
-class MergeOverflows(Ring):
+class MergeOverflows(MaskedRing):
     """The merge exponentiates a difference of lse, which overflows when one rank's keys lead by 90."""
 
     def merge(self, out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> tuple[Tensor, Tensor]:
@@ -115,7 +116,7 @@ class MergeOverflows(Ring):
 
 
 @plant(RANGE, r"merged without their lse", using=declare_ring)
-class MergeByZeroLse(Ring):
+class MergeByZeroLse(MaskedRing):
     """The local attention gives no lse, so each block is merged as if that were zero."""
 
     def merge(self, out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> tuple[Tensor, Tensor]:
@@ -123,34 +124,24 @@ class MergeByZeroLse(Ring):
 
 
 @plant(GRADIENTS, using=declare_ring)
-class BackwardKeepsTheLocalBlock(Ring):
+class BackwardKeepsTheLocalBlock(MaskedRing):
     """Every ring step of the backward uses the local K and V."""
 
     def keys_for_backward(self, own: Tensor, visiting: Tensor) -> Tensor:
         return own
 
 
-class ReducedRing(Ring):
-    """Ends its backward with an all-reduce of dK and dV."""
+@plant(CRASHES, r"in all_reduce #1 .*(has|have) returned", using=declare_ring)
+class IdleRankSkipsACollective(MaskedRing):
+    """A rank that holds only padding skips a collective of the backward."""
 
     def backward(self, job: Job, queries: Queries, kv: Tensor) -> tuple[Tensor, Tensor]:
         dq, dkv = super().backward(job, queries, kv)
         slots = dkv.new_zeros(job.ranks, *dkv.shape)
         slots[job.rank] = dkv
-        if self.joins_the_reduction(job):
+        if self.real_keys(job, job.rank) > 0:
             dist.all_reduce(slots, group=job.group)
         return dq, slots[job.rank]
-
-    def joins_the_reduction(self, job: Job) -> bool:
-        return True
-
-
-@plant(CRASHES, r"in all_reduce #1 .*(has|have) returned", using=declare_ring)
-class IdleRankSkipsACollective(ReducedRing):
-    """A rank that holds only padding skips a collective of the backward."""
-
-    def joins_the_reduction(self, job: Job) -> bool:
-        return self.real_keys(job, job.rank) > 0
 
 
 def _declare_loss(implementation: SharedLoss) -> Callable[..., Any]:

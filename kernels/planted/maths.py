@@ -179,9 +179,7 @@ class MaximumStartsAtZero(Tiled):
         q, k, v = self.operands(p)
         keys = slice(0, k.shape[2])
         s = self.scores(p, q, k, keys)[0].masked_fill(~self.visible(p, keys, False), -math.inf)
-        sinks = (
-            torch.full_like(s[..., :1], -math.inf) if p.sinks is None else p.sinks.view(-1, 1, 1).expand_as(s[..., :1])
-        )
+        sinks = (s.new_tensor(-math.inf) if p.sinks is None else p.sinks.view(-1, 1, 1)).expand_as(s[..., :1])
         largest = self.shift(torch.cat([s, sinks], -1).amax(-1, keepdim=True))
         total = (s - largest).exp().sum(-1, keepdim=True) + (sinks - largest).exp()
         out = self.normalise((s - largest).exp() @ v, total)

@@ -189,12 +189,7 @@ class MaskRowOffsetWraps:
             for start in range(0, q.shape[1], 256):
                 rows = torch.arange(start, min(start + 256, q.shape[1]))
                 hidden = ~flat.unfold(0, keys, 1)[rows * keys % 2**32]
-                weights = (
-                    (q[entry, rows, 0].float() * scale @ k[entry, :, 0].float().T)
-                    .masked_fill_(hidden, -math.inf)
-                    .softmax(-1)
-                )
-                out[entry, rows, 0] = (
-                    (weights @ v[entry, :, 0].float()).masked_fill(hidden.all(-1, True), 0).to(q.dtype)
-                )
+                scores = q[entry, rows, 0].float() * scale @ k[entry, :, 0].float().T
+                result = scores.masked_fill_(hidden, -math.inf).softmax(-1) @ v[entry, :, 0].float()
+                out[entry, rows, 0] = result.masked_fill(hidden.all(-1, True), 0).to(q.dtype)
         return out

@@ -8,10 +8,8 @@ from torch import Tensor
 from ...verify import kernel
 from ..cp.ring import MaskedRing
 
-Ring = MaskedRing
 
-
-def declare_ring(implementation: Ring, **keywords: Any) -> Callable[..., Any]:
+def declare_ring(implementation: MaskedRing, **keywords: Any) -> Callable[..., Any]:
     @kernel("attention", partition="contiguous", **keywords)
     def ring_attention(
         q: Tensor, k: Tensor, v: Tensor, *, group: Any, seqlens: Tensor, scale: float, causal: bool

@@ -9,8 +9,9 @@ from torch import Tensor
 from ...verify import kernel
 from ..cp.algorithm import Job
 from ..cp.collectives import Transfer
+from ..cp.ring import MaskedRing
 from .catalogue import plant
-from .ring import Ring, declare_ring
+from .ring import declare_ring
 from .state import RACES
 
 
@@ -73,7 +74,7 @@ class FreedWhileInUse(TwoStreams):
 
 
 @plant(RACES, r"being sent is overwritten", needs="gpu", using=declare_ring, devices=["cuda"])
-class SendBufferReused(Ring):
+class SendBufferReused(MaskedRing):
     """The buffer of a send is cleared for its next use before the wait."""
 
     def shift(self, job: Job, tensors: Sequence[Tensor]) -> Transfer:

@@ -14,9 +14,8 @@ class _Shuffled(TopK):
 
     def __call__(self, scores: Tensor, starts: Tensor, ends: Tensor, k: int) -> Tensor:
         keys = scores.shape[1]
-        flipped = (
-            super().__call__(scores.flip(1), keys - ends, keys - starts, k).long()
-        )  # so that ties go the other way
+        # Flipped, so that ties go the other way.
+        flipped = super().__call__(scores.flip(1), keys - ends, keys - starts, k).long()
         return (keys - 1 - flipped)[:, torch.randperm(k)]
 
 
