@@ -127,7 +127,9 @@ def test_small_cases_go_on_while_a_failure_is_shrunk_and_a_large_one_waits():
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 @pytest.mark.parametrize("shrinking", [False, True])
-def test_ctrl_c_while_a_job_has_the_turn_leaves_it_to_that_job(shrinking):
+def test_ctrl_c_while_a_job_has_the_turn_leaves_it_to_that_job(shrinking, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     executor = Executor(Target("mine", kernel("swiglu")(right), None), "cpu", Settings())
     executor.has_workers, started, waits = lambda case: True, threading.Event(), []
 
