@@ -10,7 +10,8 @@ from torch import Tensor
 from ...fixtures import Case
 from ..compressed import Lowered
 from ..sparse import SparseProblem
-from ..tilelang import ordered_sum
+from ..tilelang.slot_gradients import Layout
+from ..tilelang.slot_lists import least_bytes
 from ..tilelang.sparse_mla import SCRATCH_BYTES, sparse_mla
 from ..tilelang.sparse_programs import WIDEST, choose_tiles
 from .sparse import declare_compressed, declare_sparse
@@ -27,7 +28,7 @@ def _budget(case: Case, deterministic: bool) -> int:
         tiles = choose_tiles(case.head_dim, case.value_dim, dtype, device)
         slots, width = case.topk + tiles.slots, tiles.key_width
         per_query = case.heads * (3 * width * dtype.itemsize + 32) + 16 * slots
-        ordering = rows * ordered_sum.least_bytes(-(-case.heads // tiles.heads), slots, width) if deterministic else 0
+        ordering = rows * least_bytes(tiles.groups(case.heads), slots, Layout(width)) if deterministic else 0
         per_key = width * (4 + dtype.itemsize)
         return rows * per_query + case.batch * case.kv_len * per_key + min(ordering, SCRATCH_BYTES) + 2**16
 

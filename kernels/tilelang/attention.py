@@ -1,7 +1,9 @@
 """FlashAttention-2 for training, on batches and on packed documents."""
 
+import copy
 import functools
-from dataclasses import dataclass
+import math
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,8 +12,8 @@ from torch.autograd.function import once_differentiable
 
 from .attention_programs import dkv_program, dq_program, forward_program
 from .attention_tiles import WIDEST, choose_tiles
-from .softmax import LOG2_E, cropped, require, require_alike, row_dots, widened
-from .target import dense
+from .softmax import Form, cropped, require, require_alike, require_shape, widened
+from .target import Variant, dense
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 
@@ -69,35 +71,57 @@ def attention_backward(
     mask: Tensor | None = None,
 ) -> Gradients:
     """Returns dq, dk and dv. If `out` and `lse` cover more keys than these, the results are these keys' part."""
-    return Plan.batched(q, k, v, scale, causal, mask).backward(q, k, v, out, lse, grad_out)
+    return Plan.batched(q, k, v, scale, causal, mask).checked_backward(q, k, v, out, lse, grad_out)
 
 
-@dataclass(frozen=True)
 class Plan:
-    """Which keys each query sees, for tensors whose shapes have been checked."""
+    """The launches for tensors of given forms, worked out once: at small sizes the host is slower than the device.
 
-    cu_seqlens_q: Tensor
-    cu_seqlens_k: Tensor
-    longest_q: int
-    longest_k: int
-    scale: float
-    causal: bool
-    mask: Tensor | None = None
-    spare_rows: bool = False  # there may be some after the last document, which no block writes
+    `offsets` are those of packed queries and keys, which have no batch axis or one of 1, and `longest` their longest
+    lengths. With `spare_rows` there may be rows after the last document, which no block writes.
+    """
+
+    def __init__(
+        self,
+        q: Form,
+        k: Form,
+        v: Form,
+        scale: float,
+        causal: bool,
+        longest: tuple[int, int],
+        offsets: tuple[Tensor, Tensor] | None = None,
+        spare_rows: bool = False,
+    ) -> None:
+        (*tokens, heads, self._head_dim), self._value_dim = q.shape, v.shape[-1]
+        tiles = choose_tiles(self._head_dim, self._value_dim, q.dtype, q.device.type)
+        self._widths, self._spare_rows = (tiles.key_width, tiles.value_width), spare_rows
+        self._lacks_batch = len(tokens) == 1
+        self._out_shape, self._lse_shape = (*tokens, heads, tiles.value_width), (*tokens[:-1], heads, tokens[-1])
+        self._is_empty = 0 in q.shape or 0 in k.shape
+        self._forward, self._dq, self._dkv = (x(tiles, q.dtype) for x in (forward_program, dq_program, dkv_program))
+        no_offsets, no_flags = _never_read(q.device)
+        documents = (*offsets, 1, len(offsets[0]) - 1) if offsets else (no_offsets, no_offsets, 0, tokens[0])
+        self._options = *documents, int(bool(causal)), scale
+        self._masking: tuple[Any, ...] = 0, no_flags, 0, 0, 0, 0
+        lengths = longest[0], longest[0], longest[1]
+        self._blocks = [-(-n // tile.own) for n, tile in zip(lengths, (tiles.forward, tiles.dq, tiles.dkv))]
 
     @staticmethod
     def batched(q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool, mask: Tensor | None) -> "Plan":
-        """Checks a batch, and describes it as documents of equal length."""
-        scale = _validate(q, k, v, "B,S,H,D", scale)
-        (batch, q_len, heads, _), k_len = q.shape, k.shape[1]
-        if mask is not None:
-            require("mask", mask, None, torch.bool, q.device)
-            full = [batch, heads, q_len, k_len]
-            if mask.dim() > 4 or any(size not in (1, whole) for size, whole in zip(mask.shape[::-1], full[::-1])):
-                raise ValueError(f"mask has shape {list(mask.shape)}, which does not broadcast to {full}")
-            mask = mask.expand(full)
-        entries = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
-        return Plan(entries * q_len, entries * k_len, q_len, k_len, scale, causal, mask)
+        """Checks a batch, and plans for it."""
+        forms = (q.shape, q.dtype, q.device), (k.shape, k.dtype, k.device), (v.shape, v.dtype, v.device)
+        plan = _batched(forms, None if scale is None else float(scale), bool(causal))
+        if mask is None:
+            return plan
+        require("mask", mask, None, torch.bool, q.device)
+        full = [q.shape[0], q.shape[2], q.shape[1], k.shape[1]]
+        if mask.dim() > 4 or any(size not in (1, whole) for size, whole in zip(mask.shape[::-1], full[::-1])):
+            raise ValueError(f"mask has shape {list(mask.shape)}, which does not broadcast to {full}")
+        plan, mask = copy.copy(plan), mask.expand(full)
+        if not plan._is_empty:  # the mask is read by its strides, and never expanded in memory
+            span = 1 + sum((size - 1) * stride for size, stride in zip(full, mask.stride()))
+            plan._masking = 1, dense(mask.as_strided((span,), (1,)).view(torch.uint8)), *mask.stride()
+        return plan
 
     @staticmethod
     def packed(
@@ -111,57 +135,50 @@ class Plan:
         longest_q: int | None,
         longest_k: int | None,
     ) -> "Plan":
-        """Checks packed documents, and describes them."""
+        """Checks packed documents, and plans for them."""
         scale, shape = _validate(q, k, v, "T,H,D", scale), (max(cu_seqlens_q.numel(), 1),)
-        longest_q = _longest("q", cu_seqlens_q, shape, q, longest_q)
-        longest_k = _longest("k", cu_seqlens_k, shape, k, longest_k)
-        return Plan(dense(cu_seqlens_q), dense(cu_seqlens_k), longest_q, longest_k, scale, causal, spare_rows=True)
+        longest = _longest("q", cu_seqlens_q, shape, q, longest_q), _longest("k", cu_seqlens_k, shape, k, longest_k)
+        return Plan(q, k, v, scale, causal, longest, (dense(cu_seqlens_q), dense(cu_seqlens_k)), spare_rows=True)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Launches the forward kernel, and returns `out` and `lse`."""
-        tiles = choose_tiles(q.shape[-1], v.shape[-1], q.dtype, q.device.type)
-        out = q.new_empty(*q.shape[:-1], tiles.value_width)
-        lse = q.new_empty(q.shape[-2], *q.shape[:-2], dtype=torch.float32)
-        if self.spare_rows or not k.numel():
+        key_width, value_width = self._widths
+        out, lse = q.new_empty(self._out_shape), q.new_empty(self._lse_shape, dtype=torch.float32)
+        if self._spare_rows or self._is_empty:
             out.zero_(), lse.fill_(-torch.inf)
-        if q.numel() and k.numel():
-            inputs = _packed(q, tiles.key_width), _packed(k, tiles.key_width), _packed(v, tiles.value_width)
-            blocks = -(-self.longest_q // tiles.forward.own)
-            forward_program(tiles, q.dtype)(*inputs, out.flatten(0, -3), lse.flatten(1), *self._arguments, blocks)
-        return cropped(out, v.shape[-1]), lse.movedim(0, -2).contiguous()
+        if not self._is_empty:
+            inputs = widened(q, key_width), widened(k, key_width), widened(v, value_width)
+            self._launch(self._forward, self._blocks[0], *inputs, out, lse)
+            del inputs
+        return cropped(out, self._value_dim), lse
 
     def backward(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, grad_out: Tensor) -> Gradients:
         """Launches the kernel for dq and the one for dk and dv, and returns the three."""
+        if self._is_empty:
+            return torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
+        key_width, value_width = self._widths
+        q, k, v = widened(q, key_width), widened(k, key_width), widened(v, value_width)
+        grad_out, out = widened(grad_out, value_width), widened(out, value_width)
+        allocate = torch.zeros_like if self._spare_rows else torch.empty_like
+        # A block reads its rows of `out` before it writes those of dq, so a padded copy can hold both.
+        dq = out if self._value_dim < value_width == key_width else allocate(q)
+        dk, dv, terms = allocate(k), allocate(v), lse.new_empty((*self._lse_shape, 2))
+        self._launch(self._dq, self._blocks[1], q, k, v, grad_out, terms, out, dense(lse), dq)
+        self._launch(self._dkv, self._blocks[2], q, k, v, grad_out, terms, dk, dv)
+        del q, k, v, grad_out, out
+        return cropped(dq, self._head_dim), cropped(dk, self._head_dim), cropped(dv, self._value_dim)
+
+    def checked_backward(
+        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, grad_out: Tensor
+    ) -> Gradients:
+        """Runs `backward` on results that are the caller's."""
         for name, x in {"out": out, "grad_out": grad_out}.items():
             require(name, x, (*q.shape[:-1], v.shape[-1]), q.dtype, q.device)
-        require("lse", lse, (*q.shape[:-3], q.shape[-2], q.shape[-3]), torch.float32, q.device)
-        if not q.numel() or not k.numel():
-            return torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
-        tiles = choose_tiles(q.shape[-1], v.shape[-1], q.dtype, q.device.type)
-        grad = _packed(grad_out, tiles.value_width)
-        delta = dense(row_dots(grad, _packed(out, tiles.value_width)).T)
-        lse_log2 = dense((lse.detach() * LOG2_E).masked_fill_(lse == -torch.inf, 0).movedim(-2, 0).flatten(1))
-        inputs = _packed(q, tiles.key_width), _packed(k, tiles.key_width), _packed(v, tiles.value_width)
-        gradients = list(map(torch.zeros_like if self.spare_rows else torch.empty_like, inputs))
-        before, after = (*inputs, grad, lse_log2, delta), (*self._arguments, self.scale)
-        dq_program(tiles, q.dtype)(*before, gradients[0], *after, -(-self.longest_q // tiles.dq.own))
-        dkv_program(tiles, q.dtype)(*before, *gradients[1:], *after, -(-self.longest_k // tiles.dkv.own))
-        del inputs, grad, before
-        dq, dk, dv = (cropped(gradients.pop(0), x.shape[-1]).view(x.shape) for x in (q, k, v))
-        return dq, dk, dv
+        require("lse", lse, self._lse_shape, torch.float32, q.device)
+        return self.backward(q, k, v, out, lse, grad_out)
 
-    @functools.cached_property
-    def _arguments(self) -> tuple[Any, ...]:
-        """Returns the arguments that every kernel takes. The mask is read by its strides, and never expanded."""
-        device, mask = self.cu_seqlens_q.device, self.mask
-        if mask is None:
-            flags, strides = (torch.empty(4, dtype=dtype, device=device) for dtype in (torch.uint8, torch.int64))
-        else:
-            span = 1 + sum((size - 1) * stride for size, stride in zip(mask.shape, mask.stride()))
-            flags = dense(mask.as_strided((span,), (1,)).view(torch.uint8))
-            strides = torch.tensor(mask.stride()).to(device, non_blocking=True)
-        offsets = self.cu_seqlens_q, self.cu_seqlens_k
-        return *offsets, flags, strides, int(mask is not None), int(bool(self.causal)), self.scale * LOG2_E
+    def _launch(self, kernel: Variant, blocks: int, *tensors: Tensor) -> None:
+        kernel(*([x[None] for x in tensors] if self._lacks_batch else tensors), *self._options, *self._masking, blocks)
 
 
 class _Attention(torch.autograd.Function):
@@ -171,33 +188,48 @@ class _Attention(torch.autograd.Function):
         ctx.plan = plan
         ctx.save_for_backward(q, k, v, out, lse, mask)  # the mask, so that autograd objects if it is changed
         ctx.mark_non_differentiable(lse)
+        ctx.set_materialize_grads(False)  # or a kernel would fill the gradient of lse with zeros
         return out, lse
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return *ctx.plan.backward(*ctx.saved_tensors[:5], grad_out), None, None
+    def backward(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        if grad_out is None:
+            return (None,) * 5
+        return (once_differentiable(_gradients) if torch.is_grad_enabled() else _gradients)(ctx, grad_out)
 
 
-def _packed(x: Tensor, width: int) -> Tensor:
-    return widened(x, width).flatten(0, -3)
+def _gradients(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+    return *ctx.plan.backward(*ctx.saved_tensors[:5], grad_out), None, None
 
 
-def _validate(q: Tensor, k: Tensor, v: Tensor, axes: str, scale: float | None) -> float:
+@functools.lru_cache(maxsize=256)
+def _batched(forms: tuple[tuple[Any, ...], ...], scale: float | None, causal: bool) -> Plan:
+    q, k, v = (SimpleNamespace(shape=shape, dtype=dtype, device=device) for shape, dtype, device in forms)
+    return Plan(q, k, v, _validate(q, k, v, "B,S,H,D", scale), causal, (q.shape[1], k.shape[1]))
+
+
+@functools.cache
+def _never_read(device: torch.device) -> tuple[Tensor, Tensor]:
+    """Returns stand-ins for the offsets of a batch and for a mask that is not given."""
+    return torch.empty(1, dtype=torch.int32, device=device), torch.empty(1, dtype=torch.uint8, device=device)
+
+
+def _validate(q: Form, k: Form, v: Form, axes: str, scale: float | None) -> float:
     """Checks the shapes, dtypes and devices, and returns the scale."""
-    if any(x.dim() != len(axes.split(",")) for x in (q, k, v)):
+    if not len(q.shape) == len(k.shape) == len(v.shape) == axes.count(",") + 1:
         raise ValueError(f"q, k and v must be [{axes}]; got {', '.join(str(list(x.shape)) for x in (q, k, v))}")
     require_alike(q=q, k=k, v=v)
-    require("k", k, (*q.shape[:-3], *k.shape[-3:-1], q.shape[-1]), q.dtype, q.device)
-    require("v", v, (*k.shape[:-1], v.shape[-1]), q.dtype, q.device)
-    if not k.shape[-2] or q.shape[-2] % k.shape[-2]:
-        raise ValueError(f"q has {q.shape[-2]} heads, which is not a multiple of the {k.shape[-2]} of k and v")
-    for name, x in {"q": q, "v": v}.items():
-        if not 1 <= x.shape[-1] <= WIDEST:
-            raise ValueError(f"{name} has {x.shape[-1]} channels; the kernel takes 1 to {WIDEST}")
-        if x.shape[:-2].numel() >= 2**30:  # a query's position is added to a key's, in int32
-            raise ValueError(f"{name} has {x.shape[:-2].numel()} tokens; the kernel takes fewer than 2^30")
-    return q.shape[-1] ** -0.5 if scale is None else float(scale)
+    (*batch, q_len, heads, head_dim), (k_len, kv_heads, _), value_dim = q.shape, k.shape[-3:], v.shape[-1]
+    require_shape("k", k, (*batch, k_len, kv_heads, head_dim))
+    require_shape("v", v, (*batch, k_len, kv_heads, value_dim))
+    if not kv_heads or heads % kv_heads:
+        raise ValueError(f"q has {heads} heads, which is not a multiple of the {kv_heads} of k and v")
+    for name, length, channels in (("q", q_len, head_dim), ("v", k_len, value_dim)):
+        if not 1 <= channels <= WIDEST:
+            raise ValueError(f"{name} has {channels} channels; the kernel takes 1 to {WIDEST}")
+        if (tokens := math.prod(batch) * length) >= 2**30:  # a query's position is added to a key's, in int32
+            raise ValueError(f"{name} has {tokens} tokens; the kernel takes fewer than 2^30")
+    return head_dim**-0.5 if scale is None else float(scale)
 
 
 def _longest(name: str, offsets: Tensor, shape: tuple[int], tokens: Tensor, claimed: int | None) -> int:

@@ -49,21 +49,67 @@ int32_t multiply(int32_t m, int32_t n, int32_t depth, int32_t stride, int32_t cl
 }
 """
 
+# A program that places its barriers by hand gets a fence with each. TileLang would add one before most products, and a
+# fence waits for all of the thread's stores.
+_OWN_FENCES = """
+#include <tl_templates/cuda/barrier.h>
+TL_DEVICE void fence_for_tensor_cores() { tl::fence_proxy_async(); }
+namespace tl { TL_DEVICE void no_fence() {} }
+#define fence_proxy_async no_fence
+"""
+
+_ATOMICS = """
+extern "C" __attribute__((visibility("hidden"))) int32_t atomicExch(int32_t* at, int32_t x) {
+  int32_t before = *at;
+  *at = x;
+  return before;
+}
+extern "C" __attribute__((visibility("hidden"))) int32_t atomicAdd(int32_t* at, int32_t x) {
+  return atomicExch(at, *at + x);
+}
+"""
+
 
 class Gpu:
     """TileLang's language, plus prefetching by hand: `T.Pipelined` makes three copies of its body, slow to compile."""
 
     on_gpu = True
 
+    def __init__(self, hopper: bool = False, by_hand: bool = False) -> None:
+        self.on_hopper, self._by_hand = hopper, by_hand
+
     def __getattr__(self, name: str) -> Any:
         return getattr(language, name)
+
+    def Kernel(self, *blocks: Any, threads: int | None = None, prelude: str = "") -> Any:
+        own = _OWN_FENCES if self.on_hopper and self._by_hand else ""
+        return language.Kernel(*blocks, threads=threads, prelude=own + prelude or None)
 
     def Prefetch(self, *extents: Any) -> Any:
         """Opens a parallel loop whose copies into shared memory may be under way until `wait_for_prefetches`."""
         return language.Parallel(*extents, annotations={"parallel_async_without_async_commit_wait": True})
 
     def wait_for_prefetches(self) -> None:
-        _wait_for_prefetches()
+        _wait_for_prefetches(self.on_hopper and self._by_hand)
+
+    def publish(self) -> None:
+        """Waits for all threads, after which a product may read what they have written to shared memory."""
+        _publish(self.on_hopper and self._by_hand)
+
+    def turns(self, threads: int) -> Any:
+        """Opens a loop whose body each of `threads` threads runs once. `thread(turn)` is the thread's number."""
+        return language.serial(1)
+
+    def thread(self, turn: Any) -> Any:
+        return language.get_thread_binding()
+
+    def exchange(self, target: Any, value: Any) -> Any:
+        """Stores an int32 atomically, and returns what was there."""
+        return language.call_extern("int32", "atomicExch", language.access_ptr(target, "rw"), value)
+
+    def count(self, target: Any, step: Any = 1) -> Any:
+        """Adds to an int32 atomically, and returns what was there."""
+        return language.call_extern("int32", "atomicAdd", language.access_ptr(target, "rw"), step)
 
     def gemm(self, a: Any, b: Any, c: Any, transpose_A: bool = False, transpose_B: bool = False, **more: Any) -> Any:
         """Runs `T.gemm`, but multiplies float32 in shared memory without tensor cores, which would cut it to TF32."""
@@ -79,13 +125,20 @@ class Cpu(Gpu):
     on_gpu = False
 
     def __init__(self, bfloat16: bool) -> None:
-        self._prelude = _MULTIPLY + _HALF_IS_BFLOAT16 if bfloat16 else _MULTIPLY
+        super().__init__()
+        self._prelude = _MULTIPLY + _ATOMICS + (_HALF_IS_BFLOAT16 if bfloat16 else "")
 
     def Kernel(self, *blocks: Any, threads: int | None = None, prelude: str = "") -> Any:
         return language.Kernel(*blocks, prelude=self._prelude + prelude)
 
     def Parallel(self, *extents: Any, **hints: Any) -> Any:
         return language.grid(*extents) if len(extents) > 1 else language.serial(*extents)
+
+    def turns(self, threads: int) -> Any:
+        return language.serial(threads)
+
+    def thread(self, turn: Any) -> Any:
+        return turn
 
     def alloc_shared(self, shape: Any, dtype: Any) -> Any:
         return language.alloc_local(shape, dtype)
@@ -98,7 +151,21 @@ class Cpu(Gpu):
         pass
 
     Prefetch, alloc_fragment = Parallel, alloc_shared
-    wait_for_prefetches = sync_threads = use_swizzle = annotate_layout = annotate_min_blocks_per_sm = _nothing
+    wait_for_prefetches = publish = sync_threads = _nothing
+    use_swizzle = annotate_layout = annotate_min_blocks_per_sm = _nothing
+
+
+class Products:
+    """Matrix products that, if `overlapped` and on Hopper, run on while the threads do other work."""
+
+    def __init__(self, T: Any, overlapped: bool) -> None:
+        self._overlapped = overlapped and T.on_hopper
+        self.start = language.wgmma_gemm if self._overlapped else T.gemm
+
+    def finish(self, *fragments: Any, pending: int = 0) -> None:
+        """Waits for all but the `pending` products that started last. Only then may `fragments` be touched."""
+        if self._overlapped:
+            _finish(fragments, pending)
 
 
 class _Matrix:
@@ -118,10 +185,25 @@ class _Matrix:
 
 
 @language.macro
-def _wait_for_prefetches() -> None:
+def _wait_for_prefetches(fence: bool) -> None:
     language.ptx_commit_group()
     language.ptx_wait_group(0)
+    _publish(fence)
+
+
+@language.macro
+def _publish(fence: bool) -> None:
+    if fence:
+        language.call_extern("handle", "fence_for_tensor_cores")
     language.sync_threads()
+
+
+@language.macro
+def _finish(fragments: Any, pending: int) -> None:
+    language.wait_wgmma(pending)
+    for x in fragments:  # or the compiler may move their next use above the wait
+        bits = int(x.shape[0]) * int(x.shape[1]) * x.dtype.bits
+        language.warpgroup_fence_operand(x, num_regs=bits // (32 * language.get_thread_extent()))
 
 
 @language.macro

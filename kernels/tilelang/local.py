@@ -30,7 +30,7 @@ class TileLangKernel(LocalKernel):
     def forward_packed(
         self, q: Tensor, k: Tensor, v: Tensor, documents: Documents, *, scale: float, causal: bool
     ) -> tuple[Tensor, Tensor]:
-        return _plan(documents, scale, causal).forward(q, k, v)
+        return _plan(q, k, v, documents, scale, causal).forward(q, k, v)
 
     def backward_packed(
         self,
@@ -45,9 +45,9 @@ class TileLangKernel(LocalKernel):
         scale: float,
         causal: bool,
     ) -> Gradients:
-        return _plan(documents, scale, causal).backward(q, k, v, out.to(q.dtype), lse, grad_out)
+        return _plan(q, k, v, documents, scale, causal).checked_backward(q, k, v, out.to(q.dtype), lse, grad_out)
 
 
-def _plan(documents: Documents, scale: float, causal: bool) -> Plan:
+def _plan(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float, causal: bool) -> Plan:
     longest = max(documents.q_lens), max(documents.kv_lens)
-    return Plan(documents.cu_seqlens_q, documents.cu_seqlens_k, *longest, scale, causal)
+    return Plan(q, k, v, scale, causal, longest, (documents.cu_seqlens_q, documents.cu_seqlens_k))

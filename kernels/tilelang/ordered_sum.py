@@ -1,5 +1,5 @@
 # mypy: disable-error-code="valid-type, name-defined"
-"""Adds the gradients of slots to their keys in a fixed order, within a budget of scratch memory.
+"""Adds the gradients of the indexer's slots to their keys in a fixed order, within a budget of scratch memory.
 
 Queries go in chunks. Of the slots of a chunk that name one key, the first adds its gradient straight to the key's: it
 is the only writer. The others store theirs, in the order of a stable sort, and a second kernel adds those up. The more

@@ -2,7 +2,7 @@
 """What the dense and the sparse attention kernels share."""
 
 import math
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -15,20 +15,23 @@ FAST_MATH = {"tl.enable_fast_math": True}
 
 
 def online_softmax(T: Any, rows: int, columns: int) -> Any:
-    """Returns a macro that turns a tile of base-2 `scores` into weights, and sets `shrink`, which rescales the sums."""
+    """Returns a macro that turns a tile of `scores` into weights, and sets `shrink`, which rescales the sums.
+
+    A positive `factor` makes the scores base-2 logits. It is applied within the exponent, where it costs nothing.
+    """
 
     @T.macro
-    def step(scores: Any, peak: Any, total: Any, shrink: Any) -> None:
+    def step(scores: Any, peak: Any, total: Any, shrink: Any, factor: Any = 1.0) -> None:
         offset = T.alloc_fragment((rows,), "float32")
         added = T.alloc_fragment((rows,), "float32")
         T.reduce_max(scores, offset, dim=1)
         for i in T.Parallel(rows):
             shrink[i] = peak[i]
-            peak[i] = T.max(peak[i], offset[i])
+            peak[i] = T.max(peak[i], offset[i] * factor)
             offset[i] = T.if_then_else(peak[i] == -T.infinity("float32"), 0.0, peak[i])  # no key so far
             shrink[i] = T.exp2(shrink[i] - offset[i])
         for i, j in T.Parallel(rows, columns):
-            scores[i, j] = T.exp2(scores[i, j] - offset[i])
+            scores[i, j] = T.exp2(scores[i, j] * factor - offset[i])
         T.reduce_sum(scores, added, dim=1)
         for i in T.Parallel(rows):
             total[i] = total[i] * shrink[i] + added[i]
@@ -79,7 +82,18 @@ def cropped(x: Tensor, width: int) -> Tensor:
     return x if x.shape[-1] == width else x[..., :width].clone(memory_format=torch.contiguous_format)
 
 
-def require_alike(**tensors: Tensor) -> None:
+class Form(Protocol):
+    """What the checks read of a tensor."""
+
+    @property
+    def shape(self) -> torch.Size: ...
+    @property
+    def dtype(self) -> torch.dtype: ...
+    @property
+    def device(self) -> torch.device: ...
+
+
+def require_alike(**tensors: Form) -> None:
     """Checks that the tensors share one device, and one dtype that the kernels take."""
     (first, like), *others = tensors.items()
     if like.dtype not in DTYPES:
@@ -88,11 +102,16 @@ def require_alike(**tensors: Tensor) -> None:
         require(name, x, None, like.dtype, like.device)
 
 
-def require(name: str, x: Tensor, shape: tuple[int, ...] | None, dtype: torch.dtype, device: torch.device) -> None:
+def require(name: str, x: Form, shape: tuple[int, ...] | None, dtype: torch.dtype, device: torch.device) -> None:
     """Raises `ValueError` unless `x` has this dtype and device, and this shape if one is given."""
-    if shape is not None and x.shape != shape:
-        raise ValueError(f"{name} has shape {list(x.shape)}, expected {list(shape)}")
+    if shape is not None:
+        require_shape(name, x, shape)
     if x.dtype != dtype:
         raise ValueError(f"{name} has dtype {x.dtype}, expected {dtype}")
     if x.device != device:
         raise ValueError(f"{name} is on {x.device}, expected {device}")
+
+
+def require_shape(name: str, x: Form, shape: tuple[int, ...]) -> None:
+    if x.shape != shape:
+        raise ValueError(f"{name} has shape {list(x.shape)}, expected {list(shape)}")

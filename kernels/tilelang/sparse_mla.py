@@ -8,12 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .ordered_sum import in_order, least_bytes
+from .slot_gradients import Layout, in_channel_order
+from .slot_lists import Chunks, Scratch, add_atomically, least_bytes
 from .softmax import LOG2_E, cropped, require, require_alike, row_dots, widened
 from .sparse_programs import WIDEST, Tiles, backward_program, choose_tiles, forward_program
-from .target import dense
+from .target import dense, is_hopper
 
-SCRATCH_BYTES = 2**30
+SCRATCH_BYTES = 896 * 2**20
+_SORTED_IN_PLACE = 4096  # on longer rows torch's sort holds several copies, so it gets a few rows at a time
 
 
 def sparse_mla(
@@ -35,12 +37,13 @@ def sparse_mla(
     empty if its index is not a row of `kv`, if it is past `topk_length [B,S]`, or, with `causal`, if its index is above
     `s + Skv - S`. A row of empty slots gives 0. `sinks [H]` is float32.
 
-    A `deterministic` backward repeats bit for bit, and holds at most `scratch_bytes` more than the atomic one does.
+    A `deterministic` backward repeats bit for bit, and holds at most `scratch_bytes`, and 4 bytes for each key and
+    query, more than the atomic one does.
     """
     value_dim = _validate(q, kv, indices, value_dim, sinks, topk_length)
     tiles = choose_tiles(q.shape[-1], value_dim, q.dtype, q.device.type)
     keys = _keys(indices, kv.shape[1], topk_length, causal, tiles.slots)
-    least = least_bytes(-(-q.shape[2] // tiles.heads), keys.shape[1], tiles.key_width)
+    least = least_bytes(tiles.groups(q.shape[2]), keys.shape[1], _layout(tiles, q))
     if deterministic and scratch_bytes < least:
         raise ValueError(f"scratch_bytes={scratch_bytes} cannot hold the slots of one query; use at least {least}")
     scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
@@ -62,28 +65,32 @@ class _SparseMla(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         out = q.new_empty(*q.shape[:3], tiles.value_width)
         lse = q.new_empty(q.shape[:3], dtype=torch.float32)
-        steps = _steps(keys, tiles.slots)
+        starts, ctx.chunks = _starts(keys, tiles.slots), None
+        if budget is not None and lse.numel() and any(ctx.needs_input_grad):
+            ctx.chunks = Chunks(starts, keys.shape[1], tiles.slots, tiles.groups(q.shape[2]), _layout(tiles, q), budget)
         if lse.numel():
             logits = lse.new_full(q.shape[2:3], -math.inf) if sinks is None else dense(sinks)
-            inputs = *_flattened(q, kv, tiles), keys, steps, logits
+            inputs = *_flattened(q, kv, tiles), keys, starts, logits
             forward_program(tiles, q.dtype)(*inputs, out.flatten(0, 1), lse.flatten(0, 1), scale * LOG2_E)
         out = cropped(out, value_dim)
-        ctx.save_for_backward(q, kv, sinks, keys, steps, out, lse)
-        ctx.tiles, ctx.scale, ctx.budget = tiles, scale, budget
+        ctx.save_for_backward(q, kv, sinks, keys, starts, out, lse)
+        ctx.tiles, ctx.scale = tiles, scale
         ctx.mark_non_differentiable(lse)
         return out, lse
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        q, kv, sinks, keys, steps, out, lse = ctx.saved_tensors
+        q, kv, sinks, keys, starts, out, lse = ctx.saved_tensors
         tiles, unused = ctx.tiles, (None,) * 5
         if not lse.numel():
             return *(None if x is None else torch.zeros_like(x) for x in (q, kv, sinks)), *unused
         grad, lse = widened(grad_out, tiles.value_width).flatten(0, 1), lse.flatten(0, 1)
         delta = row_dots(grad, widened(out, tiles.value_width))
-        dq, dkv = _gradients(*_flattened(q, kv, tiles), keys, steps, grad, lse, delta, tiles, ctx.scale, ctx.budget)
-        dkv = dkv[: kv.shape[0] * kv.shape[1], : kv.shape[2]].to(kv.dtype).contiguous()
+        per_row, layout = (keys, starts, grad, lse, delta), _layout(tiles, q)
+        dq, dkv = _gradients(*_flattened(q, kv, tiles), per_row, tiles, layout, ctx.scale, ctx.chunks)
+        dkv = in_channel_order(dkv, layout, kv.dtype)
+        dkv = cropped(dkv[: kv.shape[0] * kv.shape[1]], kv.shape[2])
         d_sinks = None
         if ctx.needs_input_grad[2]:
             d_sinks = -((sinks - lse.masked_fill(lse == -math.inf, 0)).exp_() * delta).sum(0)
@@ -93,29 +100,25 @@ class _SparseMla(torch.autograd.Function):
 def _gradients(
     q: Tensor,
     kv: Tensor,
-    keys: Tensor,
-    steps: Tensor,
-    grad: Tensor,
-    lse: Tensor,
-    delta: Tensor,
+    per_row: tuple[Tensor, ...],
     tiles: Tiles,
+    layout: Layout,
     scale: float,
-    budget: int | None,
+    chunks: Chunks | None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns dq and a float32 dkv: summed in a fixed order within `budget`, or with atomics if that is None."""
-    dq, dkv = torch.empty_like(q), torch.zeros_like(kv, dtype=torch.float32)
+    """Returns dq and the sums for dkv: made in a fixed order, or with atomics if there are no `chunks`."""
+    dq, backward = torch.empty_like(q), backward_program(tiles, q.dtype, layout, chunks is not None)
+    wave = torch.cuda.get_device_properties(q.device).multi_processor_count if q.is_cuda else 1
 
-    def launch(rows: slice, places: Tensor, spill: Tensor) -> None:
-        per_row = (dense(x[rows]) for x in (keys, steps, grad, lse, delta))
-        backward_program(tiles, q.dtype)(q[rows], kv, *per_row, dq[rows], dkv, places, spill, scale, scale * LOG2_E)
+    def fill(totals: Tensor, scratch: Scratch) -> None:
+        backward(q, kv, *per_row, dq, totals, *scratch, wave, scale)
 
-    if budget is None:  # past its end, `places` reads as 0
-        launch(slice(None), keys.new_zeros(1, 1, 1), dkv.new_empty(1, tiles.key_width))
-    else:
-        for chunk in in_order(keys, -(-q.shape[1] // tiles.heads), dkv, budget):
-            launch(*chunk)
-            del chunk  # or it would keep one plan alive while the next is made
-    return dq, dkv
+    return dq, add_atomically(fill, kv, len(q), layout) if chunks is None else chunks.add_in_order(fill, kv)
+
+
+def _layout(tiles: Tiles, q: Tensor) -> Layout:
+    by_lanes = not q.is_cuda or (tiles.heads == 64 and is_hopper(q.device))  # the CPU imitates Hopper's lanes
+    return Layout.of(tiles.key_width, q.dtype, by_lanes)
 
 
 def _flattened(q: Tensor, kv: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor]:
@@ -124,7 +127,10 @@ def _flattened(q: Tensor, kv: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor]:
 
 
 def _keys(indices: Tensor, kv_len: int, topk_length: Tensor | None, causal: bool, tile: int) -> Tensor:
-    """Returns `[B * S, whole tiles]`: each slot's row of the flattened `kv`, or -1 for an empty slot."""
+    """Returns `[B * S, whole tiles]`: each query's rows of the flattened `kv`, falling, and then -1.
+
+    So no tile is spent on empty slots, and blocks that run together meet the same keys while those are in L2.
+    """
     batch, q_len, topk = indices.shape
 
     def count(*bounds: int) -> Tensor:
@@ -134,13 +140,16 @@ def _keys(indices: Tensor, kv_len: int, topk_length: Tensor | None, causal: bool
     if topk_length is not None:
         empty |= count(topk) >= topk_length[..., None]
     keys = (indices + count(batch).view(-1, 1, 1) * kv_len).masked_fill_(empty, -1).flatten(0, 1)
-    return dense(F.pad(keys, (0, -topk % tile if topk else tile), value=-1))
+    del empty
+    for part in keys.chunk(1 if topk <= _SORTED_IN_PLACE else 8):
+        part.copy_(part.sort(descending=True).values)
+    padding = -topk % tile if topk else tile
+    return dense(F.pad(keys, (0, padding), value=-1) if padding else keys)
 
 
-def _steps(keys: Tensor, tile: int) -> Tensor:
-    """Returns for each query the number of tiles of slots up to the last one in use."""
-    in_use = keys.unflatten(1, (-1, tile)).amax(2) >= 0
-    return (in_use * torch.arange(1, in_use.shape[1] + 1, dtype=torch.int32, device=keys.device)).amax(1)
+def _starts(keys: Tensor, tile: int) -> Tensor:
+    """Returns the number of tiles of slots in use before each query, and then in all."""
+    return F.pad((keys[:, ::tile] >= 0).sum(1).cumsum(0, dtype=torch.int32), (1, 0))
 
 
 def _validate(

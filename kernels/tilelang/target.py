@@ -20,10 +20,11 @@
 
 Write for the GPU. On the CPU, shared memory and fragments become arrays and blocks run one after another, so it shows
 no race. All of float32, float16 and bfloat16 run there, rounding where the GPU does; one program cannot mix the last
-two. `T.on_gpu` tells the targets apart. The caller allocates the results and must not launch an empty grid. TileLang
-guards each access to a tensor: out of bounds, a read gives 0 and a write is dropped.
+two. `T.on_gpu` tells the targets apart. The caller allocates the results and must not launch an empty grid. Unless a
+program is `UNGUARDED`, TileLang guards each access to a tensor: out of bounds, a read gives 0 and a write is dropped.
 
-`dialect.py` adds `T.Prefetch`, and keeps float32 products out of TF32. `T.abs` does not compile for the CPU.
+`dialect.py` adds `T.Prefetch`, code for single threads and products that run in the background, and keeps float32
+products out of TF32. `T.abs` does not compile for the CPU.
 
 TileLang evaluates the annotations, so a file of kernels cannot use `from __future__ import annotations`, and needs
 `# mypy: disable-error-code="valid-type, name-defined"`.
@@ -46,9 +47,13 @@ from torch import Tensor
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 SHARED_BYTES = 227 * 1024  # the most that a block may use on Hopper
+_HOPPER = "sm_90a"
 
 # Plain barriers and cp.async: what the compiler then emits can be checked by reading it.
 _GPU_PASSES = {"tl.disable_warp_specialized": True, "tl.disable_tma_lower": True}
+# For a program that places every barrier itself. TileLang's own would stand between the copies of one tile.
+BY_HAND = {"tl.disable_thread_storage_sync": True, "tl.disable_shared_memory_reuse": True}
+UNGUARDED = {"tl.disable_safe_memory_legalize": True}  # for a program that stays within its tensors by itself
 _CPU_PASSES = {"tirx.disable_vectorize": True}  # the C back end has no casts between vectors; g++ vectorises instead
 _CPU_FLAGS = ["-O2", "-ftree-vectorize", "-fno-strict-aliasing", "-ffp-contract=off", "-funswitch-loops"]
 _VECTOR_FLAGS = {"AVX2": ["-mavx2", "-mf16c"], "AVX512": ["-mavx512bw", "-mavx512vl", "-mf16c"]}
@@ -63,8 +68,13 @@ def missing() -> str | None:
 
 def dense(x: Tensor) -> Tensor:
     """Returns `x` as a kernel takes it: contiguous and 16-byte aligned. Copies only if it must."""
-    x = x.detach().contiguous()
-    return x.clone() if x.data_ptr() % 16 else x
+    if x.is_contiguous() and not x.data_ptr() % 16:
+        return x.detach() if x.requires_grad and torch.is_grad_enabled() else x
+    return x.detach().clone(memory_format=torch.contiguous_format)
+
+
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and _architecture(device.index) == _HOPPER
 
 
 @dataclass(frozen=True)
@@ -77,7 +87,7 @@ class Build:
     spilled_bytes: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # `program` makes each once
 class Variant:
     """A program with its static parameters fixed."""
 
@@ -86,18 +96,21 @@ class Variant:
     args: tuple[Hashable, ...]
     keywords: tuple[tuple[str, Hashable], ...]
 
-    def __call__(self, *arguments: Tensor | float) -> None:
+    def __call__(self, first: Tensor, *others: Tensor | float) -> None:
         """Launches the program on the device of its first tensor, and compiles it on first use."""
-        device = next(x.device for x in arguments if isinstance(x, Tensor))
-        if device.type == "cuda":
-            with torch.cuda.device(device.index):
-                _compiled(self, _architecture(device.index))(*arguments)
-        elif device.type == "cpu":
-            _compiled(self, None)(*map(_bfloat16_as_float16, arguments))
+        if first.is_cuda:
+            index = first.get_device()
+            if index == torch.cuda.current_device():
+                _compiled(self, _architecture(index))(first, *others)
+            else:
+                with torch.cuda.device(index):
+                    self(first, *others)
+        elif first.is_cpu:
+            _compiled(self, None)(*map(_bfloat16_as_float16, (first, *others)))
         else:
-            raise ValueError(f"TileLang kernels run on cuda or cpu, not on {device.type}")
+            raise ValueError(f"TileLang kernels run on cuda or cpu, not on {first.device.type}")
 
-    def compile_only(self, arch: str = "sm_90a") -> Build:
+    def compile_only(self, arch: str = _HOPPER) -> Build:
         """Compiles for `arch`, and returns the CUDA source and what it uses. Needs nvcc, but no GPU."""
         with _tilelang() as tilelang, tempfile.TemporaryDirectory() as folder:
             from tilelang.contrib import nvcc
@@ -132,7 +145,7 @@ class Variant:
             x = torch.float16 if x is torch.bfloat16 and not arch else x
             return str(x).removeprefix("torch.") if isinstance(x, torch.dtype) else x
 
-        language = Gpu() if arch else Cpu(torch.bfloat16 in dtypes)
+        language = Gpu(arch == _HOPPER, BY_HAND.items() <= set(self.passes)) if arch else Cpu(torch.bfloat16 in dtypes)
         function = self.write(language, *map(named, self.args), **{key: named(x) for key, x in self.keywords})
         return function.with_attr("global_symbol", self.write.__name__)
 
@@ -142,6 +155,7 @@ def program(passes: Mapping[str, Hashable] | None = None) -> Callable[[Callable[
 
     def decorate(write: Callable[..., Any]) -> Callable[..., Variant]:
         @functools.wraps(write)
+        @functools.cache
         def variant(*args: Hashable, **keywords: Hashable) -> Variant:
             return Variant(write, tuple((passes or {}).items()), args, tuple(keywords.items()))
 
@@ -161,7 +175,11 @@ def _compiled(variant: Variant, arch: str | None) -> Callable[..., None]:
     with _tilelang() as tilelang:
         if arch:
             how = {"target": {"kind": "cuda", "arch": arch}, "pass_configs": _GPU_PASSES | dict(variant.passes)}
-            return tilelang.compile(variant._function(arch), **how)
+            kernel = tilelang.compile(variant._function(arch), **how)
+            # TileLang's wrapper goes over the arguments in Python, to allocate results, which no program here needs.
+            executable = kernel.adapter.get_exportable_executable()
+            kernel.torch_function = (executable.jit() if hasattr(executable, "jit") else executable).main
+            return kernel
         return tilelang.compile(
             variant._function(None),
             target="c",

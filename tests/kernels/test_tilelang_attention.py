@@ -59,6 +59,20 @@ def test_new_lengths_head_counts_and_options_do_not_compile():
     assert target._compiled.cache_info().currsize == compiled
 
 
+def test_a_plan_that_is_used_again_keeps_no_mask():
+    before = results(*inputs())
+    results(*inputs(), mask=torch.rand(40, 50) < 0.5)
+    assert all(map(torch.equal, before, results(*inputs())))
+
+
+def test_a_second_derivative_is_refused():
+    q, k, v = inputs()
+    out, _ = attention(q, k, v)
+    (dq,) = torch.autograd.grad(out, q, out.cos(), create_graph=True)
+    with pytest.raises(RuntimeError, match="once_differentiable"):
+        dq.sum().backward()
+
+
 def test_nan_stays_in_its_document():
     q, k, v = (x.detach()[0] for x in inputs(1, 12, 12))
     for x in (q, k, v):
@@ -141,6 +155,7 @@ def test_a_ring_runs_on_it(op, function):
 @pytest.mark.parametrize("name", ["tilelang_attention", "tilelang_varlen_attention"])
 def test_the_gpus_tiles_are_right_on_the_cpu(name, monkeypatch):
     monkeypatch.setattr(module, "choose_tiles", lambda *a: attention_tiles.choose_tiles(*a[:3], "cuda"))
+    monkeypatch.setattr(module, "_batched", module._batched.__wrapped__)  # or plans with the CPU's tiles would serve
     assert check(name, cases=10, device="cpu", strict=True, isolate=False).verdict == "pass"
 
 

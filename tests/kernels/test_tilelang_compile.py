@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from kernvet.kernels.tilelang import attention_programs, attention_tiles, ordered_sum, softmax, sparse_programs
+from kernvet.kernels.tilelang.slot_gradients import Layout, in_channel_order_program
+from kernvet.kernels.tilelang.slot_lists import add_lists_program
 from kernvet.kernels.tilelang.target import DTYPES, SHARED_BYTES
 
 pytest.importorskip("tilelang")
@@ -27,25 +29,31 @@ def fitting_source(variant, dtype):
     assert 0 < build.shared_bytes <= SHARED_BYTES
     assert bool(re.search(r"wgmma_[sr]s|mma_sync", build.source)) == (dtype != torch.float32)  # never TF32
     # Each wait for copies is followed by a barrier, since a thread reads what the others copied.
-    waits = re.findall(r"cp_async_commit\(\);\s*tl::cp_async_wait<0>\(\);\s*__syncthreads\(\);", build.source)
-    assert len(waits) == build.source.count("cp_async_wait") == 2
+    waits = re.findall(r"cp_async_commit\(\);\s*tl::cp_async_wait<0>\(\);\s*(\w+\(\);\s*)?__syncthreads", build.source)
+    assert len(waits) == build.source.count("cp_async_wait") >= 2
     assert "cp_async_gs" in build.source
     return build.source
 
 
 def addresses_in_64_bits(source, tensor):
     offsets = re.findall(rf"\b{tensor}(?:\[| \+ )(.*)", source)
-    return offsets and all("int64_t" in offset[:40] for offset in offsets)
+    return offsets and all("int64_t" in offset[:60] for offset in offsets)
 
 
-@pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.parametrize("phase", ["forward", "atomic", "ordered"])
 @pytest.mark.parametrize(("key", "value", "dtype"), variants(sparse_programs.GPU_WIDTHS, ((576, 512), torch.bfloat16)))
 @pytest.mark.long
 def test_sparse_mla(key, value, dtype, phase):
     tiles = sparse_programs.choose_tiles(key, value, dtype, "cuda")
-    source = fitting_source(getattr(sparse_programs, f"{phase}_program")(tiles, dtype), dtype)
-    assert all(addresses_in_64_bits(source, x) for x in ("q", "kv", "out" if phase == "forward" else "dkv"))
-    assert set(re.findall(r"Atomic\w*\(\(&\((\w+)", source)) == ({"dkv"} if phase == "backward" else set())
+    if phase == "forward":
+        variant = sparse_programs.forward_program(tiles, dtype)
+    else:
+        layout = Layout.of(key, dtype, tiles.heads == 64)
+        variant = sparse_programs.backward_program(tiles, dtype, layout, phase == "ordered")
+    source = fitting_source(variant, dtype)
+    written = {"forward": "out", "atomic": "dkv", "ordered": "spill"}[phase]
+    assert all(addresses_in_64_bits(source, x) for x in ("q", "kv", written))
+    assert ("dkv[" in source) == (phase == "atomic")
 
 
 @pytest.mark.parametrize("phase", ["forward", "dq", "dkv"])
@@ -62,6 +70,12 @@ def test_attention(key, value, dtype, phase):
 
 @pytest.mark.long
 def test_the_small_kernels():
-    for variant in (softmax.row_dots_program(torch.bfloat16), ordered_sum.add_spilled_program(576)):
+    dtype = torch.bfloat16
+    for variant in (
+        softmax.row_dots_program(dtype),
+        ordered_sum.add_spilled_program(256),
+        in_channel_order_program(dtype),
+        add_lists_program(Layout.of(512, dtype, True), dtype),
+    ):
         build = variant.compile_only()
         assert "__global__" in build.source and "Atomic" not in build.source and not build.spilled_bytes

@@ -9,9 +9,11 @@ import torch
 
 from kernvet.fixtures.sparse.sparse_mla import GLM5_LENGTHS
 from kernvet.kernels.declared import tilelang_sparse
-from kernvet.kernels.tilelang import ordered_sum, sparse_programs
+from kernvet.kernels.tilelang import slot_lists, sparse_programs
 from kernvet.kernels.tilelang import sparse_mla as module
+from kernvet.kernels.tilelang.slot_gradients import Layout
 from kernvet.kernels.tilelang.sparse_mla import sparse_mla
+from kernvet.kernels.tilelang.target import DTYPES
 from kernvet.verify import check
 from kernvet.verify.checks.memory import _measured
 
@@ -42,12 +44,34 @@ def test_the_worked_example():
 
 @pytest.mark.parametrize("queries", [1, 2, 7, 7.9])
 @pytest.mark.parametrize("heads", [3, 17])
-def test_any_budget_gives_the_atomic_result(queries, heads):
+def test_any_budget_gives_the_same_bits_and_the_atomic_result(queries, heads):
     tensors = inputs(batch=3, heads=heads)
-    budget = int(queries * ordered_sum.least_bytes(-(-heads // 8), 32, 128))
+    budget = int(queries * slot_lists.least_bytes(-(-heads // 8), 32, Layout(128)))
     (dq, dkv), atomic = gradients(*tensors, scratch_bytes=budget), gradients(*tensors, deterministic=False)
-    assert torch.equal(dq, atomic[0])
+    assert torch.equal(dq, atomic[0]) and torch.equal(dkv, gradients(*tensors)[1])
     torch.testing.assert_close(dkv, atomic[1])
+
+
+def test_the_order_of_a_rows_indices_changes_no_bit():
+    q, kv, indices = inputs()
+    assert all(map(torch.equal, gradients(q, kv, indices), gradients(q, kv, indices.flip(-1))))
+
+
+def test_a_list_too_long_to_sort_is_added_in_the_same_order():
+    tensors = inputs(batch=1, q_len=200, kv_len=2)  # 1,600 slots for each key
+    short_lists = gradients(*tensors, scratch_bytes=20 * slot_lists.least_bytes(1, 32, Layout(128)))
+    assert all(map(torch.equal, gradients(*tensors), short_lists))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_spilled_gradient_keeps_its_small_channels_and_its_nan(dtype):
+    q, kv, indices = inputs(batch=1, q_len=1, heads=1, kv_len=1, topk=1, width=128, dtype=dtype)
+    lowest = -100 if dtype == torch.bfloat16 else -14
+    grad = (torch.logspace(lowest, 14, 128, base=2) * (-1) ** torch.arange(128)).to(dtype).view(q.shape)
+    out, _ = sparse_mla(q, kv, indices * 0, scale=0)  # so dkv is the incoming gradient
+    assert torch.equal(torch.autograd.grad(out, kv, grad, retain_graph=True)[0].flatten(), grad.flatten())
+    assert torch.autograd.grad(out, kv, grad * math.nan)[0].isnan().all()
 
 
 @pytest.mark.parametrize("batch", [1, 6])
@@ -61,16 +85,15 @@ def test_scratch_memory_stays_within_a_budget_that_counts_the_batch(batch):
     assert 2**19 < peak(scratch_bytes=2**20) - peak(deterministic=False) <= 2**20
 
 
-def test_no_two_slots_of_a_chunk_write_to_one_place():
-    """This is what fixes the order on a GPU. The CPU, which runs blocks in turn, would repeat its bits anyway."""
-    keys = torch.randint(-1, 30, (23, 16), dtype=torch.int32)
-    chunks = 0
-    for rows, places, _ in ordered_sum.in_order(keys, 2, torch.zeros(30, 128), 5 * ordered_sum.least_bytes(2, 16, 128)):
-        named = keys[rows, None].expand(-1, 2, -1)
-        targets = torch.where(places[: len(named)] == 0, named, -places[: len(named)])[named >= 0]
-        assert len(targets.unique()) == len(targets)
-        chunks += 1
-    assert chunks == 5
+def test_chunks_are_sized_by_the_slots_in_use():
+    def chunks(tiles_in_use):
+        starts = torch.arange(24, dtype=torch.int32) * tiles_in_use
+        split = slot_lists.Chunks(starts, 64, 16, 2, Layout(128), 5 * slot_lists.least_bytes(2, 64, Layout(128)))
+        return [(first, queries) for first, queries, _ in split._split()]
+
+    assert chunks(4) == [(0, 5), (5, 5), (10, 5), (15, 5), (20, 3)]
+    assert chunks(1) == [(0, 20), (20, 3)]
+    assert chunks(0) == [(0, 23)]
 
 
 @pytest.mark.parametrize("size", ["batch", "q_len", "heads", "kv_len", "topk"])
@@ -95,7 +118,7 @@ def test_an_empty_axis_gives_zeros(size):
         ({"topk_length": torch.zeros(9).int()}, "topk_length has shape"),
         ({"value_dim": 33}, "value_dim=33"),
         ({"q": torch.zeros(2, 9, 3, 640), "kv": torch.zeros(2, 20, 640)}, "1 to 576"),
-        ({"scratch_bytes": 100}, "use at least 18432"),
+        ({"scratch_bytes": 100}, "use at least 16768"),
     ],
 )
 def test_bad_input_is_named(change, message):
@@ -125,6 +148,20 @@ def test_the_backward_repeats_100_times(heads):
     tensors = inputs(2, 700, heads, 4096, 2051, 576, torch.bfloat16, "cuda")
     first = gradients(*tensors, value_dim=512)
     assert all(all(map(torch.equal, first, gradients(*tensors, value_dim=512))) for _ in range(100))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_budgets_long_lists_and_a_cuda_graph_give_the_same_bits(dtype):
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        q, kv, indices = inputs(1, 1500, 64, 300, 200, 512, dtype, "cuda")
+        indices[..., :3] = 7
+        whole, chunked = gradients(q, kv, indices), gradients(q, kv, indices, scratch_bytes=2**26)
+    with torch.cuda.graph(graph, stream=stream):
+        captured = gradients(q, kv, indices, scratch_bytes=2**27)
+    graph.replay()
+    assert all(map(torch.equal, whole * 2, chunked + captured))
 
 
 @pytest.mark.gpu
