@@ -1,4 +1,4 @@
-"""Summary false alarms: correct kernels, in many rounding styles, judged by the pass rule on freshly drawn cases.
+"""Counts false alarms: correct kernels, in many rounding styles, judged by the pass rule on freshly drawn cases.
 
 Every second case of a kernel is judged with its `rounds` undeclared. Then it may be imprecise, but must never fail.
 

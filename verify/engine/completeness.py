@@ -121,7 +121,7 @@ class Completeness:
     def _not_reached(self, space: Space) -> dict[str, list[str]]:
         report, family = self.report, self.op.family
         cases = self.judged or self.excused
-        on = Counter(name for x in cases for name in family.options if self.op.family.is_on(x, name))
+        on = Counter(name for x in cases for name in family.options if family.is_on(x, name))
         flags = [name for name, option in family.options.items() if not option.default]
         checks = {
             name: x for name, x in checks_of(self.declaration).items() if not x.concerns or name in self.report.not_run

@@ -163,10 +163,10 @@ class Jobs(Generic[R]):
             if task in self._running or not self._is_due(task):
                 continue
             if is_large := self._is_large(task.case):
-                if place == 0 and self._running and self._is_awaited:
-                    return None
                 if place or not self._is_awaited:
                     continue
+                if self._running:
+                    return None
             is_shared = self.shares_variants and task.variant in self._compiled
             if is_shared or self._owners.get(task.variant, job) == job:
                 return task

@@ -230,8 +230,9 @@ class Executor:
 
     def _pool(self, case: Case) -> Pool | Worker:
         key, pauses = self._key(case), list(_PAUSES)
-        for other in (key._replace(thread=thread) for thread in self._idle):
-            if key in self._pools and self._pools[key].closed and other in self._pools:
+        if key in self._pools and self._pools[key].closed:
+            lent = (key._replace(thread=thread) for thread in self._idle)
+            if other := next((x for x in lent if x in self._pools and not self._pools[x].closed), None):
                 self._pools[key] = self._pools.pop(other)
         while self._in_process is None and (key not in self._pools or self._pools[key].closed):
             by_name = self._import_name
