@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..noise.estimate import Estimate
-from ..noise.lookalikes import lookalikes, occurrences, scores_vary, sketch
+from ..noise.lookalikes import CHANNELS, lookalikes, occurrences, scores_vary, sketch
 from ..noise.rounding import FLOOR, Rounding, estimate
 from ..noise.scatter import KeyGradientNoise, scatter
 from ..noise.sums import add_broadcast, finish_broadcast
@@ -15,6 +15,7 @@ from .blocks import BLOCK_ELEMENTS, block_elements
 from .softmax import Scores, Softmax
 
 Slots = Callable[[slice], Tensor]  # for some queries, `[queries, width]` rows of kv, with -1 for none
+_PER_SLOT = 2 * CHANNELS  # elements that any slot takes, also an empty one
 _NARROW_SIGMA = 2**26  # elements from which a result's sigma is held in float32
 
 
@@ -39,8 +40,17 @@ def attend_slots(
     """
     r, (tokens, heads, head_dim) = rounding, q.shape
     budget = block_elements(q.device)
-    step = max(1, 2 * budget // max(1, width * (head_dim + 2 * heads)))
-    blocks = [slice(start, start + step) for start in range(0, tokens if width and q.numel() and len(kv) else 0, step)]
+
+    def split(elements_per_query: int) -> list[slice]:
+        step = max(1, 2 * budget // max(1, elements_per_query))
+        return [
+            slice(start, start + step) for start in range(0, tokens if width and q.numel() and len(kv) else 0, step)
+        ]
+
+    # Under a narrow window most slots are empty, and are left out.
+    in_use = max((int((slots(rows) >= 0).sum(-1).max()) for rows in split(width * _PER_SLOT)), default=0)
+    kept = max(in_use, 1) if 2 * in_use < width else width
+    blocks = split(max(kept * (head_dim + 2 * heads), width * _PER_SLOT))
     sink, key_sketch = None if sinks is None else sinks.double().view(-1, 1), sketch(kv)
     results = {"out": _zero(q, tokens, heads, value_dim), "lse": _zero(q, tokens, heads, 1)}
     results["lse"].value[:] = sink if sink is not None and lse_includes_sink else -math.inf
@@ -60,11 +70,14 @@ def attend_slots(
 
     for rows in blocks:
         index = slots(rows)
+        copies = lookalikes((key_sketch[index.clamp(min=0)] * (index >= 0)[..., None])[:, None])[:, 0]
+        if kept < index.shape[1]:
+            order = (index < 0).byte().argsort(stable=True)[:, :kept]
+            index, copies = index.gather(1, order), copies.gather(1, order[..., None])
         visible, q_rows = (index >= 0)[:, None], q[rows].double()
         has_keys[rows] = (index >= 0).any(-1)
         k = kv[index.clamp(min=0)].masked_fill_(~visible.mT, 0).double()
         v = k[..., :value_dim]
-        copies = lookalikes((key_sketch[index.clamp(min=0)] * visible.mT)[:, None])[:, 0]
         scores = Scores(q_rows, k, scale, None, None, r)
         soft = Softmax(scores, visible, sink, width, r)
         out = soft.p @ v

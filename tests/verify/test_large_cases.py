@@ -11,9 +11,16 @@ from kernvet.fixtures import Space, inputs, pieces
 from kernvet.refs import sparse_mla
 from kernvet.refs.chunked import slots
 from kernvet.verify import check
+from kernvet.verify.casefiles.ahead import Draw, DrawnAhead
+from kernvet.verify.checks.examine import examine
+from kernvet.verify.checks.runner import Runner
+from kernvet.verify.checks.trial import Trial
 from kernvet.verify.ops.catalogue import OPS
 from kernvet.verify.ranks import transport
+from kernvet.verify.ranks.executor import Executor
+from kernvet.verify.settings import Settings
 from kernvet.verify.spec import size_policy
+from kernvet.verify.spec.discovery import resolve_one
 from kernvet.verify.spec.recent import Recent
 
 SPARSE = OPS["sparse_mla"]
@@ -72,3 +79,30 @@ def test_a_narrow_sigma_is_the_same_sigma(monkeypatch):
     for name, narrow in sparse_mla(**inputs(SMALL), scale=0.25).items():
         assert torch.equal(narrow.value, wide[name].value)
         torch.testing.assert_close(narrow.sigma.double(), wide[name].sigma, rtol=1e-6, atol=0)
+
+
+def test_empty_slots_that_the_reference_leaves_out_change_nothing():
+    tensors = inputs(SMALL)
+    spread = torch.full((*tensors["indices"].shape, 5), -1, dtype=torch.int32)
+    spread[..., 3] = tensors["indices"]
+    dense = sparse_mla(**tensors, scale=0.25)
+    for name, sparse in sparse_mla(**tensors | {"indices": spread.flatten(-2)}, scale=0.25).items():
+        torch.testing.assert_close(sparse.value, dense[name].value, rtol=1e-10, atol=1e-12)
+
+
+def test_large_inputs_are_drawn_once_and_sent_to_the_worker(monkeypatch):
+    monkeypatch.setattr(size_policy, "_SLOW_TO_DRAW", 1)
+    monkeypatch.setattr(transport, "_MIN_SHARED_BYTES", 1)
+    ahead, drawn = DrawnAhead(), []
+
+    def other_values(draw):  # which the worker cannot draw by itself
+        drawn.append(draw.case)
+        return inputs(draw.case.replace(seed=99))
+
+    monkeypatch.setattr(Draw, "inputs", other_values)
+    with Executor(resolve_one("torch_sparse_mla"), "cpu", Settings()) as executor:
+        for _ in range(2):
+            ahead.expect([Draw(SPARSE, SMALL, executor.declaration.space())])
+            outcome = examine(Trial(Runner(executor, draw=ahead.inputs), SMALL), ())
+            assert outcome.ran == ["values"] and not outcome.finding
+    assert drawn == [SMALL]

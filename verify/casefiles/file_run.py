@@ -26,8 +26,10 @@ from ..settings import Settings
 from ..spec.declaration import Declaration
 from ..spec.discovery import Target
 from ..spec.slot import GRAD_OUT, Tensors
+from ..worker.call import forget
 from ..worker.device import refusing_if_out_of_memory
 from ..worker.state import Given
+from .ahead import Draw, DrawnAhead
 from .choose import device_for, exclusion, for_kernel
 from .strides import Strides, check_strides, usable_strides
 
@@ -73,6 +75,19 @@ class FileRun(contextlib.ExitStack):
         self.reports: list[KernelReport] = []
         self._faults: list[KernelReport] = []
         self._executors: dict[int, Executor] = {}
+        self._ahead = self.enter_context(contextlib.closing(DrawnAhead()))
+
+    def expect(self, upcoming: Iterable[tuple[Task, Sequence[Target]]]) -> None:
+        """Tells what `run` gets next, so that cores which a GPU leaves idle can draw the inputs meanwhile."""
+        self._ahead.expect([draw for task, kernels in upcoming if (draw := self._draw(task, kernels))])
+
+    def _draw(self, task: Task, kernels: Sequence[Target]) -> Draw | None:
+        for target in kernels:
+            device, declaration = device_for(target, self.settings)[0], target.declaration
+            if device and isinstance(form := self._form(task, declaration), Form):
+                is_wanted = device != "cpu" and not form.inputs
+                return Draw(declaration.op, form.case, declaration.space()) if is_wanted else None
+        return None
 
     def run(self, task: Task, kernels: Sequence[Target]) -> Result:
         reasons = []
@@ -116,7 +131,7 @@ class FileRun(contextlib.ExitStack):
         affordable = CHECKS if policy.affords_more_references else _ON_LARGE_CASES
         checks = [name for name in affordable if not (given and name in _NEED_A_SEED)]
         result = Result(self.report(f"{target.name}[{task.name}]", declaration.op.name, device), target, case)
-        report, runner = result.report, Runner(executor, given)
+        report, runner = result.report, Runner(executor, given, draw=self._ahead.inputs)
         report.skipped_checks, report.notes = dict(declaration.skip), [form.note] if form.note else []
         if given and (reason := _excluded_inputs(runner, case)):
             report.refused[reason] += 1
@@ -127,8 +142,10 @@ class FileRun(contextlib.ExitStack):
         if task.timed and report.cases and all(x.check == "determinism" for x in report.failures):
             result.timing = _time(runner, report, case)
         runner.oracle.clear()
-        if policy.frees_memory:
-            executor.restart()  # its workers remember their inputs
+        if policy.frees_memory and report.cases and not report.failures:
+            executor.ask(forget, case, {})
+        elif policy.frees_memory:
+            executor.restart()
         return result
 
     def tell(self, report: KernelReport, title: str, details: str = "") -> None:

@@ -21,6 +21,7 @@ from .rows import Request, chosen, known_columns, read_rows
 from .unread import unread_columns
 
 _MOST_PROBLEMS = 20  # that are printed
+_ROWS_IN_VIEW = 5  # whose inputs may be drawn at once
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,14 @@ def run_sheet(
     results, interrupted = Results(claim(path, kind, flags.output), table, requests), False
     try:
         results.save()
-        for request in requests:
-            if request.case:
-                result = _run_row(file_run, request, request.case, targets)
-                if not result.report.failures:
-                    result.report.missing += unread_columns(table, request, request.case.op)
-                results.add(request, result)
-                file_run.tell(result.report, request.title, _figures(result))
+        valid = [(request, request.case) for request in requests if request.case]
+        for place, (request, case) in enumerate(valid):
+            file_run.expect(_task(*row, targets) for row in valid[place : place + _ROWS_IN_VIEW])
+            result = _run_row(file_run, request, case, targets)
+            if not result.report.failures:
+                result.report.missing += unread_columns(table, request, case.op)
+            results.add(request, result)
+            file_run.tell(result.report, request.title, _figures(result))
     except KeyboardInterrupt:
         interrupted = True
     finally:
@@ -111,10 +113,14 @@ def _forms(request: Request, case: Case, declaration: Declaration) -> Iterator[F
         yield f"it is a kernel for {declaration.op.name}, not {wanted}"
 
 
-def _run_row(file_run: FileRun, request: Request, case: Case, targets: Sequence[Target]) -> Result:
+def _task(request: Request, case: Case, targets: Sequence[Target]) -> tuple[Task, list[Target]]:
     forms = functools.partial(_forms, request, case)
     task = Task(request.title, case.op, forms, needs_backward=request.cann_op == cann.GRADIENT, timed=True)
-    result = file_run.run(task, _kernels(request, case, targets))
+    return task, _kernels(request, case, targets)
+
+
+def _run_row(file_run: FileRun, request: Request, case: Case, targets: Sequence[Target]) -> Result:
+    result = file_run.run(*_task(request, case, targets))
     if request.deterministic and result.timing and (varying := result.timing.varying) and not result.report.failures:
         symptom = f"the row asks for determinism, but the bits of {', '.join(varying)} differ from call to call"
         fail(result.report, Failure("determinism", "wrong", varying[0], symptom, result.case or case))

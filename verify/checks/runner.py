@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...fixtures import Case
+from ...fixtures import Case, Space
 from ..numerics.oracle import Oracle
 from ..numerics.precision import Precision
 from ..numerics.sharding import Sharding
@@ -16,6 +16,7 @@ from ..ranks.executor import Executor
 from ..ranks.requests import Conditions
 from ..spec.amendment import amended
 from ..spec.declaration import Declaration
+from ..spec.op import Op
 from ..spec.recent import Recent
 from ..spec.slot import GRAD_OUT, Tensors
 from ..worker.call import run_once
@@ -23,16 +24,23 @@ from ..worker.state import Given
 from .memory_states import MemoryStates
 
 _ORACLES_KEPT = 4  # an investigation comes back to the same few cases, and a large one's reference takes seconds
+Drawing = Callable[[Op, Case, Space], Tensors]  # returns what the op's family does
 
 
 class Runner:
     """It is never changed: `under` and `with_unusual_inputs` return copies that share its workers and references.
 
-    `given` tensors are the inputs of their case. Without `has_kernel` only results are at hand, and nothing can run.
+    `given` tensors are the inputs of their case, and `draw` may have those of others ready. Without `has_kernel` only
+    results are at hand, and nothing can run.
     """
 
     def __init__(
-        self, executor: Executor, given: Given | None = None, has_kernel: bool = True, advice: str = ""
+        self,
+        executor: Executor,
+        given: Given | None = None,
+        has_kernel: bool = True,
+        advice: str = "",
+        draw: Drawing | None = None,
     ) -> None:
         declaration = amended(executor.declaration, advice)
         if given and not given.has_gradient:
@@ -42,7 +50,9 @@ class Runner:
         self.unusual = executor.settings.fuzz  # checks may use inputs that many kernels do not promise to handle
         self.precision = Precision()
         # No reference to `self` in the cache: a cycle would keep gigabytes alive until the next collection.
-        self.oracle = Recent(self.op, functools.partial(_oracle, executor, declaration, self.conditions), _ORACLES_KEPT)
+        self.oracle = Recent(
+            self.op, functools.partial(_oracle, executor, declaration, self.conditions, draw), _ORACLES_KEPT
+        )
 
     def under(self, **conditions: Any) -> "Runner":
         """A copy whose requests have other `Conditions`."""
@@ -67,7 +77,7 @@ class Runner:
         other.op = dataclasses.replace(self.op, reference=self.op.loose_reference, rough_reference=None)
         other.declaration = dataclasses.replace(self.declaration, op=other.op)
         other.oracle = Recent(
-            other.op, functools.partial(_oracle, self.executor, other.declaration, self.conditions), 1
+            other.op, functools.partial(_oracle, self.executor, other.declaration, self.conditions, None), 1
         )
         return other
 
@@ -101,12 +111,16 @@ def _results_on(
     return sharding.assemble([seen.results for seen in by_rank])
 
 
-def _oracle(executor: Executor, declaration: Declaration, conditions: Conditions, case: Case) -> Oracle:
+def _oracle(
+    executor: Executor, declaration: Declaration, conditions: Conditions, draw: Drawing | None, case: Case
+) -> Oracle:
     op, given = declaration.op, conditions.given
     inputs = given.inputs if given and given.case == case else None
     if inputs is not None and op.gradients and GRAD_OUT not in inputs:
         # Diagnosis counts on an incoming gradient, though the reference of a forward never reads it.
         shape = [op.extents(case)[axis] for axis in op.slot(GRAD_OUT).axes]
         inputs = inputs | {GRAD_OUT: torch.ones((), dtype=case.torch_dtype).expand(shape)}
+    if inputs is None and draw:
+        inputs = draw(op, case, declaration.space())
     forward = functools.partial(_results_on, executor, conditions, case, backward=False)
     return Oracle(declaration, case, executor.device, inputs, forward)

@@ -6,6 +6,7 @@ from ..errors import CallFailed
 from ..numerics.precision import NONE
 from ..ranks.trace.nccl_rules import misread_by_gloo
 from ..worker.call import forget
+from ..worker.state import Worker
 from . import huge
 from .check import Check
 from .finding import Finding
@@ -17,9 +18,8 @@ def run(trial: Trial) -> Finding | None:
         return huge.run(trial)
     if finding := _flawed_draws(trial):
         return finding
-    if trial.op.policy(trial.case).held_alone:
-        trial.ask(forget)  # making the reference takes the most memory, so the ranks hold none meanwhile
-        trial.oracle.expected(NONE)
+    if trial.op.policy(trial.case).is_slow_to_draw:
+        _prepare_large(trial)
     if trial.opening != trial.memory.zeroed:
         try:
             if not trial.judge("values", trial.open(trial.opening).results):
@@ -35,6 +35,14 @@ def run(trial: Trial) -> Finding | None:
     if finding and (cause := misread_by_gloo(first.journals)):
         return dataclasses.replace(finding, cause=cause)
     return finding
+
+
+def _prepare_large(trial: Trial) -> None:
+    trial.ask(forget)  # making the reference takes the most memory, so the ranks hold none meanwhile
+    if trial.op.policy(trial.case).held_alone:
+        trial.oracle.expected(NONE)
+    if trial.case.ranks == 1 and not trial.runner.conditions.given:
+        trial.ask(Worker.adopt, whole=trial.oracle.inputs)
 
 
 def _flawed_draws(trial: Trial) -> Finding | None:

@@ -24,7 +24,7 @@ from .server import Host, ServerLost, WorkerHandle, ask_hosts, shared_server
 from .shipping import Assignment, Shipment, Unshippable
 from .torchrun.world import current_world
 from .trace.deadlock import Traffic, name_ranks
-from .transport import encode, receive
+from .transport import encode, receive, send_to_each
 
 _POLL = 0.1
 _GRACE = 0.3  # for the other ranks to report, once one has failed
@@ -129,12 +129,9 @@ class Pool:
         return self._ask(self._members, request, timeout)
 
     def _ask(self, workers: list[WorkerHandle], request: Request, timeout: float) -> list[Reply]:
-        message = encode(self._without_held_inputs(request))
         self._requests += 1
         try:
-            for worker in workers:
-                with contextlib.suppress(OSError):
-                    worker.connection.send_bytes(message)
+            send_to_each([worker.connection for worker in workers], self._without_held_inputs(request))
             replies = self._collect(workers, timeout)
         except KeyboardInterrupt:
             self.close()

@@ -1,15 +1,17 @@
 """Messages between the driver and its own workers.
 
-Tensors travel as raw bytes, which is quickest for small ones. Within a machine, a large result travels as a descriptor
+Tensors travel as raw bytes, which is quickest for small ones. Within a machine, a large one travels as a descriptor
 of anonymous shared memory, so nothing is left behind if either side dies.
 """
 
+import contextlib
 import functools
 import io
 import mmap
 import os
 import pickle
 import socket
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
@@ -95,16 +97,37 @@ decode = pickle.loads
 
 def send(connection: Connection, message: Any) -> None:
     """Sends a message. Over a Unix socket, its large tensors go through shared memory."""
+    with _encoded(message, _is_local(connection)) as parts:
+        _deliver(connection, *parts)
+
+
+def send_to_each(connections: Sequence[Connection], message: Any) -> None:
+    """Encodes the message once. A peer that has died is left for the wait on its reply to notice."""
+    with _encoded(message, len(connections) == 1 and _is_local(connections[0])) as parts:
+        for connection in connections:
+            with contextlib.suppress(OSError):
+                _deliver(connection, *parts)
+
+
+def _is_local(connection: Connection) -> bool:
     with socket.socket(fileno=os.dup(connection.fileno())) as sock:
-        local = sock.family == socket.AF_UNIX and hasattr(os, "memfd_create")
+        return sock.family == socket.AF_UNIX and hasattr(os, "memfd_create")
+
+
+@contextlib.contextmanager
+def _encoded(message: Any, shares: bool) -> Iterator[tuple[bytes, list[int]]]:
     descriptors: list[int] = []
     try:
-        connection.send_bytes(encode(message, descriptors if local else None))
-        for descriptor in descriptors:
-            send_handle(connection, descriptor, 0)
+        yield encode(message, descriptors if shares else None), descriptors
     finally:
         for descriptor in descriptors:
             os.close(descriptor)
+
+
+def _deliver(connection: Connection, data: bytes, descriptors: Sequence[int]) -> None:
+    connection.send_bytes(data)
+    for descriptor in descriptors:
+        send_handle(connection, descriptor, 0)
 
 
 def receive(connection: Connection) -> Any:

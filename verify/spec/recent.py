@@ -16,13 +16,14 @@ class Recent(Generic[T]):
         self._op, self._build, self._most = op, build, most
         self._kept: dict[Case, T] = {}  # the one used last comes last
 
-    def __call__(self, case: Case) -> T:
+    def __call__(self, case: Case, build: Callable[[Case], T] | None = None) -> T:
+        """`build` stands in for the usual one."""
         if case in self._kept:
             self._kept[case] = self._kept.pop(case)
             return self._kept[case]
         if self._op.policy(case).held_alone:
             self.clear()
-        self._kept[case] = built = self._build(case)
+        self._kept[case] = built = (build or self._build)(case)
         if len(self._kept) > self._most:
             del self._kept[next(iter(self._kept))]
         return built

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 _QUICK_WORK = 2**28  # multiply-adds; a reference of this much takes about a second on one core
 _GIGABYTES_OF_RESULTS = 2**28  # elements, each with a float64 value and sigma
+_SLOW_TO_DRAW = 2**24  # elements of results, most of which are as large as an input
 _MOST_TIME_FACTOR = 10
 
 
@@ -38,6 +39,11 @@ class SizePolicy:
     def frees_memory(self) -> bool:
         """Whether cached memory is handed back before the case, and the workers' copies of its inputs after it."""
         return self.work > _QUICK_WORK
+
+    @property
+    def is_slow_to_draw(self) -> bool:
+        """Whether the inputs are better sent to a worker than drawn there a second time."""
+        return self.result_elements >= _SLOW_TO_DRAW
 
     @property
     def held_alone(self) -> bool:

@@ -95,6 +95,10 @@ class Worker:
         """This rank's inputs, as the kernel takes them. Callers must not change them."""
         return self._given.inputs if self._given and self._given.case == case else self._built(case)
 
+    def adopt(self, case: Case, whole: Tensors) -> None:
+        """Takes the inputs that it would draw for `case`."""
+        self._built(case, lambda case: self.share(case, whole))
+
     def forget(self) -> None:
         """Frees the tensors of earlier cases."""
         self.first_results = None
