@@ -142,7 +142,7 @@ def sdpa_efficient(
             "strides",
             "an expanded q raises when the values have another size",
         ),
-        (MISALIGNED, "strides", "a view that is not 16-byte aligned ends the CUDA context"),
+        (MISALIGNED, "strides", "a view that is not 16-byte aligned is misread, or ends the CUDA context"),
         (lambda c: "grad_out" in c.strides, "strides", "the backward keeps the first incoming gradient's strides"),
     ],
     **_SDPA,

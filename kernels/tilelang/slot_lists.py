@@ -52,9 +52,15 @@ def add_atomically(fill: Fill, kv: Tensor, queries: int, layout: Layout) -> Tens
 
 
 class Chunks:
-    """Splits the queries by the tiles of slots that they use, which `starts` counts. `budget` holds at least one."""
+    """Splits the queries by the tiles of slots that they use, which `starts` counts. `budget` holds at least one.
 
-    def __init__(self, starts: Tensor, slots: int, tile: int, groups: int, layout: Layout, budget: int) -> None:
+    The device runs a `wave` of blocks at a time.
+    """
+
+    def __init__(
+        self, starts: Tensor, slots: int, tile: int, groups: int, layout: Layout, budget: int, wave: int = 1
+    ) -> None:
+        self._wave = max(1, wave // groups)  # queries
         self._starts, self._groups, self._layout, self._per_tile = starts, groups, layout, groups * tile
         self._room = min(budget // least_bytes(groups, tile, layout), (2**31 - 1) // self._per_tile)
         self._if_full = range(0, len(starts) * (slots // tile), slots // tile)
@@ -84,6 +90,9 @@ class Chunks:
         starts, first = self._known_starts(), 0
         while first < len(starts) - 1:
             queries = bisect.bisect_right(starts, starts[first] + self._room) - 1 - first
+            # A wave that is less than half full costs more than the further chunks do.
+            if first + queries < len(starts) - 1 and queries > self._wave > 2 * (left := queries % self._wave):
+                queries -= left
             yield first, queries, starts[first + queries] - starts[first]
             first += queries
 

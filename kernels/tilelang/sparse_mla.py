@@ -67,7 +67,8 @@ class _SparseMla(torch.autograd.Function):
         lse = q.new_empty(q.shape[:3], dtype=torch.float32)
         starts, ctx.chunks = _starts(keys, tiles.slots), None
         if budget is not None and lse.numel() and any(ctx.needs_input_grad):
-            ctx.chunks = Chunks(starts, keys.shape[1], tiles.slots, tiles.groups(q.shape[2]), _layout(tiles, q), budget)
+            groups, layout = tiles.groups(q.shape[2]), _layout(tiles, q)
+            ctx.chunks = Chunks(starts, keys.shape[1], tiles.slots, groups, layout, budget, _wave(q))
         if lse.numel():
             logits = lse.new_full(q.shape[2:3], -math.inf) if sinks is None else dense(sinks)
             inputs = *_flattened(q, kv, tiles), keys, starts, logits
@@ -108,12 +109,17 @@ def _gradients(
 ) -> tuple[Tensor, Tensor]:
     """Returns dq and the sums for dkv: made in a fixed order, or with atomics if there are no `chunks`."""
     dq, backward = torch.empty_like(q), backward_program(tiles, q.dtype, layout, chunks is not None)
-    wave = torch.cuda.get_device_properties(q.device).multi_processor_count if q.is_cuda else 1
+    wave = _wave(q)
 
     def fill(totals: Tensor, scratch: Scratch) -> None:
         backward(q, kv, *per_row, dq, totals, *scratch, wave, scale)
 
     return dq, add_atomically(fill, kv, len(q), layout) if chunks is None else chunks.add_in_order(fill, kv)
+
+
+def _wave(q: Tensor) -> int:
+    """Returns the blocks that run at once. Each fills a multiprocessor."""
+    return torch.cuda.get_device_properties(q.device).multi_processor_count if q.is_cuda else 1
 
 
 def _layout(tiles: Tiles, q: Tensor) -> Layout:

@@ -86,14 +86,16 @@ def test_scratch_memory_stays_within_a_budget_that_counts_the_batch(batch):
 
 
 def test_chunks_are_sized_by_the_slots_in_use():
-    def chunks(tiles_in_use):
+    def chunks(tiles_in_use, wave=1):
         starts = torch.arange(24, dtype=torch.int32) * tiles_in_use
-        split = slot_lists.Chunks(starts, 64, 16, 2, Layout(128), 5 * slot_lists.least_bytes(2, 64, Layout(128)))
+        split = slot_lists.Chunks(starts, 64, 16, 2, Layout(128), 5 * slot_lists.least_bytes(2, 64, Layout(128)), wave)
         return [(first, queries) for first, queries, _ in split._split()]
 
     assert chunks(4) == [(0, 5), (5, 5), (10, 5), (15, 5), (20, 3)]
     assert chunks(1) == [(0, 20), (20, 3)]
-    assert chunks(0) == [(0, 23)]
+    assert chunks(0) == chunks(0, wave=20) == [(0, 23)]
+    assert chunks(1, wave=18) == [(0, 18), (18, 5)]
+    assert chunks(1, wave=24) == chunks(1, wave=100) == chunks(1)
 
 
 @pytest.mark.parametrize("size", ["batch", "q_len", "heads", "kv_len", "topk"])

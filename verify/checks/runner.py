@@ -13,6 +13,7 @@ from ..numerics.oracle import Oracle
 from ..numerics.precision import Precision
 from ..numerics.sharding import Sharding
 from ..ranks.executor import Executor
+from ..ranks.pool import Meanwhile
 from ..ranks.requests import Conditions
 from ..spec.amendment import amended
 from ..spec.declaration import Declaration
@@ -86,9 +87,16 @@ class Runner:
         other.unusual = True
         return other
 
-    def ask(self, procedure: Callable[..., Any], case: Case, may_compile: bool = False, **arguments: Any) -> list[Any]:
+    def ask(
+        self,
+        procedure: Callable[..., Any],
+        case: Case,
+        may_compile: bool = False,
+        meanwhile: Meanwhile = None,
+        **arguments: Any,
+    ) -> list[Any]:
         """What `procedure(worker, case, **arguments)` returns on each rank. Raises `CallFailed` or `Unsupported`."""
-        return self.executor.ask(procedure, case, arguments, self.conditions, may_compile)
+        return self.executor.ask(procedure, case, arguments, self.conditions, may_compile, meanwhile)
 
     def results_on(
         self, case: Case, sharding: Sharding, inputs: Tensors, backward: bool = True, may_compile: bool = False

@@ -101,8 +101,11 @@ class Trial:
         self.oracle.sharding.validate()
         if self._first:
             self._runs[self.opening] = self.first  # no longer the standard, so it must be judged in full
+        # Ranks spend much of their time waiting for each other. The reference of a random case calls the kernel.
+        is_cheap = self.op.policy(self.case).affords_more_references and not self.op.random_option(self.case)
+        meanwhile = self.oracle.roughly_expected if is_cheap and self.case.ranks > 1 else None
         try:
-            by_rank = self.ask(run_once, setup=setup, first=True, inspect=True)
+            by_rank = self.ask(run_once, setup=setup, first=True, inspect=True, meanwhile=meanwhile)
         finally:
             heard = self.runner.executor.heard.latest
             self.choices = [x for x in heard if isinstance(x, Choice)]

@@ -17,7 +17,6 @@ from .plan import Plan
 from .schedule import Schedule
 
 _FURTHEST, _AT_FIRST = 48, 16  # cases ahead
-_COMPILE_AGAIN = ("strides", "history")  # the checks that need variants of their own
 
 
 class Examined(NamedTuple):
@@ -54,9 +53,8 @@ class Backlog:
     def add(self, case: Case, first: bool = False) -> None:
         tasks, plan = self.jobs.tasks, self._plan
         thorough = self._schedule.is_thorough(case, (x.case for x in tasks if x.thorough))
-        checks = self._schedule.checks(Trial(self._runner, case, thorough), (name for x in tasks for name in x.checks))
-        if plan.configs.is_slow(case):
-            checks = [name for name in checks if name not in _COMPILE_AGAIN]
+        waiting = (name for x in tasks for name in x.checks)
+        checks = self._schedule.checks(Trial(self._runner, case, thorough), waiting, plan.configs.is_slow(case))
         task = Task[Examined](case, thorough, checks, plan.variants.predict(case))
         tasks.insert(0 if first else len(tasks), task)
         plan.variants.expect(case)

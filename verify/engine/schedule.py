@@ -14,6 +14,7 @@ from ..spec.declaration import Known
 _ENOUGH_FOR_LARGE_CASES = 3  # runs of a check, after which slow cases are spared it
 _CHEAP_ON_THE_CPU = ("inputs_intact", "determinism", "strides", "memory", "autotune", "nccl")
 _COSTLY_ON_A_GPU = ("history", "nan")
+_COMPILE_AGAIN = ("strides", "history")  # the checks that need variants of their own
 _CASES_PER_RACE = 4  # the delays of `streams` take as long as all other checks together
 
 
@@ -48,11 +49,13 @@ class Schedule:
         is_new = not self._passed.union(*ahead) >= _features(case)
         return is_new and not is_many(case.ranks) and not self.runner.op.policy(case).held_alone
 
-    def checks(self, trial: Trial, waiting: Iterable[str]) -> list[str]:
+    def checks(self, trial: Trial, waiting: Iterable[str], compiles_slowly: bool) -> list[str]:
         """`waiting` are the checks of the cases that are ahead of this one."""
         case, executor, runs = trial.case, self.runner.executor, self.runs + Counter(waiting)
         self._coming.pop(case, None)
         names = self.without_fatal(case, checks_in_turn(trial))
+        if compiles_slowly:
+            names = [name for name in names if name not in _COMPILE_AGAIN]
         if not trial.thorough and case.seed % _CASES_PER_RACE:
             names = [name for name in names if name != "streams"]
         if is_many(case.ranks) and not executor.settings.fuzz:

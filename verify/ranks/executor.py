@@ -22,7 +22,7 @@ from ..worker.guarded_memory import why_unguarded
 from ..worker.state import Worker
 from .groups import describe_backends
 from .kernel_globals import differing, globals_read
-from .pool import Pool, await_killed_workers
+from .pool import Meanwhile, Pool, await_killed_workers
 from .requests import USUAL, Conditions, Reply, Request, perform
 from .server import ServerLost
 from .shipping import Shipment, Unshippable
@@ -143,6 +143,7 @@ class Executor:
         arguments: Mapping[str, Any],
         conditions: Conditions = USUAL,
         may_compile: bool = False,
+        meanwhile: Meanwhile = None,
     ) -> list[Any]:
         """What `procedure(worker, case, **arguments)` returns on each rank. Raises `CallFailed` or `Unsupported`."""
         policy = self.declaration.op.policy(case)
@@ -152,7 +153,7 @@ class Executor:
             release_gpu_memory()
             await_killed_workers()
         try:
-            replies = self._replies(request, may_compile, sharing * policy.time_factor)
+            replies = self._replies(request, may_compile, sharing * policy.time_factor, meanwhile)
         except ServerLost as error:
             self._note(f"The run stopped because {error}.")
             raise
@@ -180,7 +181,7 @@ class Executor:
         """Another thread may have given them up since these workers started."""
         return (self._in_process or self._pools[self._key(case)]).guard_fronts
 
-    def _replies(self, request: Request, may_compile: bool, allowance: float) -> list[Reply]:
+    def _replies(self, request: Request, may_compile: bool, allowance: float, meanwhile: Meanwhile) -> list[Reply]:
         case, self.heard.latest = request.case, []
         if isinstance(pool := self._set_up_pool(case, allowance), Worker):
             with torch_state.applied(self._torch_state):
@@ -194,7 +195,7 @@ class Executor:
             self.settings.timeout if size in pool.compiled and not may_compile else self.settings.first_call_timeout
         )
         pool.compiled.add(size)
-        replies = pool.ask(request, request.conditions.time_limit or timeout * allowance)
+        replies = pool.ask(request, request.conditions.time_limit or timeout * allowance, meanwhile)
         self.slowest = max(self.slowest, *(reply.seconds for reply in replies))
         return replies
 

@@ -35,6 +35,7 @@ _MOST_STACKS = 8
 _RUNPY = re.compile(r'(<frozen runpy>|/runpy\.py)"')
 # Imported once by the fork server if the driver has them, or each worker would import them again. None touches CUDA.
 _PRELOADED = ("kernvet.verify.declare", BUILT_IN, "kernvet.kernels.planted")
+Meanwhile = Callable[[], object] | None  # fills a cache while the ranks work
 _hosts_of_killed: set[Host] = set()
 os.register_at_fork(after_in_child=_hosts_of_killed.clear)
 
@@ -124,14 +125,19 @@ class Pool:
         self.needs_setup = False
         return replies
 
-    def ask(self, request: Request, timeout: float) -> list[Reply]:
+    def ask(self, request: Request, timeout: float, meanwhile: Meanwhile = None) -> list[Reply]:
         """Every rank's reply. Raises `CallFailed` or `Unsupported` unless all are done."""
-        return self._ask(self._members, request, timeout)
+        return self._ask(self._members, request, timeout, meanwhile)
 
-    def _ask(self, workers: list[WorkerHandle], request: Request, timeout: float) -> list[Reply]:
+    def _ask(
+        self, workers: list[WorkerHandle], request: Request, timeout: float, meanwhile: Meanwhile = None
+    ) -> list[Reply]:
         self._requests += 1
         try:
             send_to_each([worker.connection for worker in workers], self._without_held_inputs(request))
+            if meanwhile:
+                with contextlib.suppress(Exception):  # whoever needs its result meets the error again
+                    meanwhile()
             replies = self._collect(workers, timeout)
         except KeyboardInterrupt:
             self.close()

@@ -17,7 +17,8 @@ class _Collector(logging.Handler):
 @contextlib.contextmanager
 def collected_notes() -> Iterator[set[str]]:
     logger, collector = logging.getLogger("kernvet.notes"), _Collector()
-    logger.setLevel(logging.INFO)
+    if logger.level != logging.INFO:  # setting it clears the cache of every logger
+        logger.setLevel(logging.INFO)
     logger.propagate = logger.disabled = False  # a framework's `dictConfig` disables the loggers that it finds
     logger.addHandler(collector)
     try:

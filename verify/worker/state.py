@@ -106,11 +106,14 @@ class Worker:
 
     @torch_state.applied(torch_state.STANDARD)
     def _build(self, case: Case) -> Tensors:
-        return self.share(case, self.declaration.op.family.inputs(case, self.declaration.space()))
+        return self._share(case, self.declaration.op.family.inputs(case, self.declaration.space()))
 
     @torch_state.applied(torch_state.STANDARD)
     def share(self, case: Case, whole: Tensors) -> Tensors:
         """This rank's part of `whole`, on its device and in the kernel's layout."""
+        return self._share(case, whole)
+
+    def _share(self, case: Case, whole: Tensors) -> Tensors:
         sharding = Sharding(self.declaration, case, whole)
         local = {
             name: conventions.encoded(self.declaration, name, x, sharding.padded_extents)
