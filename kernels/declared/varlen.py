@@ -13,6 +13,11 @@ def _window_exceeds_the_keys(case: Case) -> bool:
     return bool(case.window and not case.causal and not 0 <= case.window[1] < keys and max(case.q_lens) > keys + 1)
 
 
+def _is_taken_for_a_decode_step(case: Case) -> bool:
+    is_unmasked = not case.causal and max(case.window or (-1,)) < 0
+    return is_unmasked and max(case.q_lens) == 1 and case.q_len != case.batch and case.heads > case.kv_heads
+
+
 @kernel(
     "varlen_attention",
     devices=["cuda"],
@@ -25,9 +30,9 @@ def _window_exceeds_the_keys(case: Case) -> bool:
         (_window_exceeds_the_keys, "values", "a window's right side is cut to the longest document's keys"),
         (lambda c: c.q_len > sum(c.q_lens), "poison", "rows after the last document get uninitialised gradients"),
         (
-            lambda c: max(c.q_lens) == 1 and c.q_len != c.batch and c.heads > c.kv_heads,
+            _is_taken_for_a_decode_step,
             "values",
-            "under GQA, if no document has more than one query, it raises unless q has exactly one row for each",
+            "under GQA without a mask, if no document has two queries, it raises unless q has one row for each",
         ),
         NOT_POSITIVE,
         OVERFLOWS,

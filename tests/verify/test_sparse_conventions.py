@@ -1,5 +1,6 @@
 """`slots_read` and `empty_lse`: the rules by which CANN's sparse kernels differ from the default."""
 
+import itertools
 import math
 
 import pytest
@@ -8,7 +9,9 @@ import torch
 from kernvet import refs
 from kernvet.fixtures import Space, cases, inputs
 from kernvet.fixtures.sampling import examples
+from kernvet.fixtures.space import TensorLimits
 from kernvet.verify import UsageError, assert_close, check, kernel
+from kernvet.verify.ops.catalogue import OPS
 
 # Three queries at the positions 1, 2 and 3 of four keys.
 INDICES = torch.tensor([[3, 2, 0, 1], [0, -1, 1, 2], [-1, 3, 3, 0]], dtype=torch.int32)
@@ -91,3 +94,15 @@ def test_a_kernel_with_canns_rules_passes_once_they_are_declared():
 )
 def test_the_rule_that_is_not_declared_is_advised(rules, advice):
     assert checked(**rules).failures[0].declaration == advice
+
+
+@pytest.mark.parametrize("op", ["sparse_mla", "compressed_mla"])
+@pytest.mark.parametrize("rows", [{}, {"empty_rows": False, "slots_read": "until_empty"}])
+def test_without_duplicates_no_row_lists_a_key_twice(op, rows):
+    family, names = OPS[op].family, ("indices", "cmp_indices")
+    space = Space(tensors=dict.fromkeys(names, TensorLimits(without=["duplicates"])), work=2**20, **rows)
+    drawn = [*family.directed(space, "cpu"), *itertools.islice(examples(family.cases(space), 0), 60)]
+    assert any("hot_key" in (*case.values, *case.options.values()) for case in drawn)
+    for case in drawn:
+        for keys in (x.sort().values for name, x in family.inputs(case, space).items() if name in names):
+            assert not ((keys.diff() == 0) & (keys[..., 1:] >= 0)).any(), case

@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -24,6 +24,7 @@ NAN = -1
 FINITE = 0x47474747
 SUBNORMAL = 0x00010001  # an atomic add of zero flushes it, and changes no other value
 
+_EMPTY = "empty.memory_format"
 _PAGE = 4096
 _WIDEST_BAND = 2**19
 # A kernel written in PyTorch allocates thousands of tensors. All are poisoned; the first ones are guarded, and so,
@@ -33,8 +34,7 @@ _GUARDED_IN_ALL = 256
 _GUARDED_BYTES = 2**30
 
 
-@dataclass(frozen=True)
-class _Guarded:
+class _Guarded(NamedTuple):
     name: str | None  # of an input
     origin: str  # of an allocation, such as "from empty()"
     tensor: Tensor
@@ -104,10 +104,17 @@ class GuardedMemory:
         self._guarded.append(_Guarded(name, "", tensor, raw, start, stop, self.bands))
         return tensor
 
-    def _raw(self, nbytes: int, band: int, word: int, fill: int | None, front: bool = True) -> tuple[Tensor, int, int]:
+    def _raw(
+        self, nbytes: int, band: int, word: int, fill: int | None, front: bool = True, keys: Any = None
+    ) -> tuple[Tensor, int, int]:
+        """Within the override, its dispatch `keys` let this allocate without passing through it again."""
         start = band if front else 0
-        words = torch.empty((start + nbytes + band + 3) // 4, dtype=torch.int32, device=self.device).fill_(word)
-        raw = words.view(torch.uint8)
+        empty = torch.empty if keys is None else functools.partial(self._originals[_EMPTY], keys)
+        raw = (
+            empty([(start + nbytes + band + 3) // 4], dtype=torch.int32, device=self.device)
+            .fill_(word)
+            .view(torch.uint8)
+        )
         if fill is not None and fill != word:
             raw.narrow(0, start, nbytes).fill_(fill & 0xFF)
         return raw, start, start + nbytes
@@ -120,16 +127,13 @@ class GuardedMemory:
             return
         if self.device.type == "cuda":
             poison_cuda_cache(self.device, self.fresh)
-        self._phase, self._count, self._room = phase, 0, _GUARDED_BYTES
+        self._origin, self._count, self._room = f"allocated in the {phase}", 0, _GUARDED_BYTES
         library, key = torch.library.Library("aten", "IMPL"), torch._C._dispatch_key_for_device(self.device.type)
         try:
-            wrappers = {
-                "empty.memory_format": self._allocating,
-                "empty_strided": self._allocating,
-                "resize_": self._resizing,
-            }
+            wrappers = {_EMPTY: self._allocating, "empty_strided": self._allocating, "resize_": self._resizing}
+            self._originals = originals(wrappers, self.device)
             with _first_override():
-                for name, original in originals(wrappers, self.device).items():
+                for name, original in self._originals.items():
                     override = wrappers[name](original)
                     if "torch._dynamo" in sys.modules:
                         override = torch.compiler.disable(override)
@@ -147,7 +151,7 @@ class GuardedMemory:
                 if not kwargs.get("pin_memory") and tensor.device == self.device:
                     self._busy = True
                     try:
-                        self._poison_and_guard(tensor)
+                        self._poison_and_guard(tensor, keys)
                     finally:
                         self._busy = False
                 return tensor
@@ -162,7 +166,7 @@ class GuardedMemory:
 
         return resize
 
-    def _poison_and_guard(self, tensor: Tensor) -> None:
+    def _poison_and_guard(self, tensor: Tensor, keys: Any) -> None:
         storage: Any = tensor.untyped_storage()
         nbytes, fresh = storage.nbytes(), self.fresh or ZERO
         # Operators make an empty or one-element result and resize it, which guarded storage cannot do.
@@ -172,11 +176,10 @@ class GuardedMemory:
                 storage.fill_(fresh & 0xFF)
             return
         self._count, self._room = self._count + 1, self._room - nbytes
-        raw, start, stop = self._raw(nbytes, _band(nbytes), self._allocation_bands, fresh, self.guard_fronts)
+        raw, start, stop = self._raw(nbytes, _band(nbytes), self._allocation_bands, fresh, self.guard_fronts, keys)
         # The data must start its storage: autograd's formulas take a new tensor's offset to be zero.
         tensor.set_(raw.untyped_storage()[start:] if start else raw.untyped_storage(), 0, tensor.shape, tensor.stride())
-        origin = f"allocated in the {self._phase}"
-        self._guarded.append(_Guarded(None, origin, tensor, raw, start, stop, self._allocation_bands))
+        self._guarded.append(_Guarded(None, self._origin, tensor, raw, start, stop, self._allocation_bands))
 
     def stray_writes(self, results: dict[str, Tensor]) -> list[StrayWrite]:
         """Where the bands have changed. `results` lend their names to the allocations that they are."""
