@@ -111,3 +111,10 @@ def test_the_backwards_rate_counts_what_the_forward_saved(bench, kernel_file):
 def test_on_a_gpu(bench):
     ran, (flash, math) = bench("sdpa_flash_cuda", "sdpa_math", "--case", "gqa-1k", "--device", "cuda")
     assert ran.status == 0 and flash["backward_ms"] > 0 and math["peak_bytes"] > flash["peak_bytes"]
+
+
+def test_a_forked_worker_can_use_several_threads(cli, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")  # with one, the fork server could start none
+    shape = "bf16 tokens=256 hidden=1024"
+    result = cli("bench", "fused_swiglu", "--device", "cpu", "--threads", 2, "--shape", shape, "--timeout", 10)
+    assert result.returncode == 0 and "on 2 CPU threads" in result.stdout, result.stdout

@@ -45,8 +45,11 @@ class Supervisor:
 
     def __init__(self, to_parent: Connection, connect: Callable[[], Connection] | None) -> None:
         # Nothing imported here may touch CUDA, or no forked worker could use it.
+        import torch
+
         from .worker_loop import main
 
+        torch.set_num_threads(1)  # once an import has started OpenMP's threads, a forked worker would wait for them
         gc.freeze()  # or each worker's first collection would copy every page of torch's objects
         self._main, self._to_parent, self._connect = main, to_parent, connect
         self._control = connect() if connect else to_parent
