@@ -1,8 +1,10 @@
 """What keeps a case of gigabytes within time and memory, tried on small ones."""
 
+import gc
 import multiprocessing
 import os
 import threading
+import weakref
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from kernvet.verify.casefiles.ahead import Draw, DrawnAhead
 from kernvet.verify.checks.examine import examine
 from kernvet.verify.checks.runner import Runner
 from kernvet.verify.checks.trial import Trial
+from kernvet.verify.numerics.oracle import Oracle
 from kernvet.verify.ops.catalogue import OPS
 from kernvet.verify.ranks import transport
 from kernvet.verify.ranks.executor import Executor
@@ -106,3 +109,22 @@ def test_large_inputs_are_drawn_once_and_sent_to_the_worker(monkeypatch):
             outcome = examine(Trial(Runner(executor, draw=ahead.inputs), SMALL), ())
             assert outcome.ran == ["values"] and not outcome.finding
     assert drawn == [SMALL]
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_the_reference_of_a_case_of_gigabytes_is_freed_before_the_next(jobs, monkeypatch):
+    monkeypatch.setattr(size_policy, "_GIGABYTES_OF_RESULTS", 1)
+    alive, held, compute = weakref.WeakSet(), [], Oracle.compute
+
+    def counted(oracle, *args, **keywords):
+        alive.add(oracle)
+        held.append(len({x.case for x in alive}))
+        return compute(oracle, *args, **keywords)
+
+    monkeypatch.setattr(Oracle, "compute", counted)
+    gc.disable()  # a cycle would keep gigabytes until the next collection
+    try:
+        report = check("torch_sparse_mla", cases=0, device="cpu", jobs=jobs)
+    finally:
+        gc.enable()
+    assert report.cases > 2 and set(held) == {1}

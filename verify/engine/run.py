@@ -192,6 +192,7 @@ class _Run:
                     and self.op.family.admits(self.space, again)
                 ):
                     backlog.add(again, first=True)
+                del examined  # or its reference would last through the next case
         if left_out:
             self.report.notes.append(
                 f"Left out {left_out} more of the cases, of a class that had failed again and again."
