@@ -9,7 +9,7 @@ import pytest
 from kernvet.kernels.tilelang.target import missing
 from kernvet.verify import UsageError, check
 
-pytest.importorskip("triton")
+pytest.importorskip("triton", "3.3")  # before, its interpreter runs no autotuned kernel
 
 SOURCE = """
 import triton
