@@ -85,6 +85,11 @@ def test_a_configuration_that_is_slow_to_compile_comes_last(tuned):
     assert "rows[BLOCK=1024," in str(report.failures[0].case) and report.cases > 100
 
 
+def test_the_interpreter_overflows_as_silently_as_a_gpu(tuned, cli):
+    ran = cli("check", tuned(), "--interpret", "--cases", 30)
+    assert ran.returncode == 0 and "Warning" not in ran.stderr
+
+
 def test_the_interpreter_refuses_what_it_cannot_do(tuned):
     with pytest.raises(UsageError, match="leave out --huge and --device"):
         check(tuned(), interpret=True, device="cuda")

@@ -1,10 +1,12 @@
-"""Triton's compiler and autotuner."""
+"""Triton's compiler, autotuner and interpreter."""
 
 import math
 import statistics
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+import numpy
 
 from .events import Variant
 from .watch import Watch, config_name, hook
@@ -37,6 +39,12 @@ def _launch(watch: Watch, original: Callable[..., Any], function: Any, args: Any
             _variants[kernel.hash] = _variant(function, kernel)
         watch.tell(_variants[kernel.hash])
     return kernel
+
+
+@hook("triton.runtime.interpreter", "GridExecutor.__call__")
+def _interpret(watch: Watch, original: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    with numpy.errstate(all="ignore"):  # right kernels overflow on purpose, and a GPU does not warn of it
+        return original(*args, **kwargs)
 
 
 def _variant(function: Any, kernel: Any) -> Variant:
