@@ -70,6 +70,8 @@ class Scores:
         penalty = slopes * distance
         self.value = self.value - penalty
         self.variance += bias_variance(self.value, penalty, rounding) + alibi_variance(slopes, length, rounding)
+        if self.offset is not None:
+            self.variance += absorbed_variance(penalty, self.offset)
 
     def through_cap(self, ds: Tensor, var_ds: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the gradient of the scores before the cap, and its variance."""
@@ -96,6 +98,8 @@ class Softmax:
         self.noise = SoftmaxNoise(
             scores.value, scores.variance, masked, visible, sink, lse, self._lse_of_keys, self.p, length, rounding
         )
+        if scores.offset is not None:
+            self.noise.allow_for_absorbed(masked - lse, scores.variance, scores.offset)
 
     def lse(self, includes_sink: bool) -> tuple[Tensor, Tensor]:
         """Returns each row's log-sum-exp, and its variance."""

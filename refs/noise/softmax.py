@@ -1,5 +1,7 @@
 """The rounding noise of attention's scores, of their softmax, and of its gradient. Blocks are `[..., rows, keys]`."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -159,6 +161,10 @@ class SoftmaxNoise:
         if not (slope * slope * spread * self.terms > 4 * self.common).any():
             return None
         return (centred * slope).clamp_(-1, 1)
+
+    def allow_for_absorbed(self, log_p: Tensor, var_s: Tensor, offset: Tensor) -> None:
+        """Lets a key have any weight if its score is lost beside `offset`, however small that score made its `p`."""
+        self.var_p.masked_fill_((offset != 0) & (log_p + _SECANT * var_s.sqrt() > math.log(_SECANT)), 1)
 
     def of_offset(self, offset: Tensor) -> Tensor:
         """Returns what an offset of the whole row adds to the variance of lse. The weights must not depend on it."""

@@ -168,6 +168,23 @@ def test_weights_rebuilt_from_an_lse_that_the_bias_absorbed_fail(axes, causal):
     assert any(x.bias == case.bias for x in plan.directed)
 
 
+# In the longer rows, ALiBi leaves far keys no weight at all.
+@pytest.mark.parametrize(("dtype", "kv_len"), [("bfloat16", 70), ("float32", 6000)])
+@pytest.mark.parametrize(("form", "is_right"), [("absorbed", True), ("kept", True), ("slopes too steep", False)])
+def test_the_alibi_of_a_hidden_row_may_be_absorbed_or_kept(dtype, kv_len, form, is_right):
+    @kernel("attention", layout="bhsd")
+    def plain(q, k, v, *, scale, bias, alibi_slopes):
+        distance = (torch.arange(q.shape[2])[:, None] + kv_len - q.shape[2] - torch.arange(kv_len)).abs()
+        penalty = alibi_slopes.view(-1, 1, 1) * distance * (1 if is_right else 1.1)
+        if form == "kept":
+            bias = bias.float() - bias.detach().amax(-1, keepdim=True)
+        return ((q.float() @ k.float().mT * scale - penalty + bias).softmax(-1) @ v.float()).to(q.dtype)
+
+    case = padded_case(dtype, "rows_lowest_finite", "b1qk", alibi_slopes=True)
+    trial = trial_of(plain, case.replace(q_len=12, kv_len=kv_len))
+    assert (examine(trial, ()).finding is None and not trial.pass_rule.terms) == is_right
+
+
 def test_a_kernel_without_empty_rows_gets_hidden_ones_only_with_no_other_mask():
     cases = [padded_case("float32", "rows_lowest_finite", "b1qk", causal=causal) for causal in (False, True)]
     assert [ATTENTION.admits(Space(empty_rows=False), case) for case in cases] == [True, False]
