@@ -11,6 +11,11 @@ _DUMPED_FRAME = re.compile(r' +File "(?P<file>.*)", line (?P<line>\d+) in (?P<fu
 _PACKAGES = re.compile("/(?:site|dist)-packages/")
 
 
+def in_packages(file: str) -> bool:
+    """Whether the file lies in a folder of installed packages, of this Python or of one that it builds on."""
+    return bool(_PACKAGES.search(file))
+
+
 @dataclass(frozen=True)
 class Frame:
     """One entry of a stack. Only a traceback has the `source`."""
@@ -24,12 +29,12 @@ class Frame:
     def standard(self) -> bool:
         """Whether it belongs to Python's own library."""
         in_python = self.file.startswith((sysconfig.get_path("stdlib") + os.sep, "<frozen "))
-        return in_python and not _PACKAGES.search(self.file)
+        return in_python and not in_packages(self.file)
 
     @property
     def installed(self) -> bool:
         """Whether it belongs to Python or to an installed package, rather than to the user."""
-        return self.standard or bool(_PACKAGES.search(self.file))
+        return self.standard or in_packages(self.file)
 
     def __str__(self) -> str:
         """Names the file from its package on if it is installed, and otherwise from the working directory."""

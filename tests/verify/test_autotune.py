@@ -2,14 +2,15 @@
 
 import json
 import re
+import subprocess
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
 from kernvet.kernels.tilelang.target import missing
 from kernvet.verify import UsageError, check
-
-pytest.importorskip("triton", "3.3")  # before, its interpreter runs no autotuned kernel
 
 SOURCE = """
 import triton
@@ -45,6 +46,8 @@ def tuned(x, *, clamp):
 
 @pytest.fixture
 def tuned(kernel_file, request):
+    pytest.importorskip("triton", "3.3")  # before, its interpreter runs no autotuned kernel
+
     def write(forgets=0, prunes=False, key=("hidden",), blocks=(16, 32, 64, 128)):
         name = re.sub(r"\W", "_", request.node.name) + ".py"
         return kernel_file(SOURCE.format(forgets=forgets, prunes=prunes, key=list(key), blocks=blocks), name)
@@ -88,6 +91,14 @@ def test_a_configuration_that_is_slow_to_compile_comes_last(tuned):
 def test_the_interpreter_overflows_as_silently_as_a_gpu(tuned, cli):
     ran = cli("check", tuned(), "--interpret", "--cases", 30)
     assert ran.returncode == 0 and "Warning" not in ran.stderr
+
+
+def test_triton_may_run_from_a_checkout(tuned, tmp_path):
+    (tmp_path / "triton").symlink_to(Path(find_spec("triton").origin).parent)
+    call = f"check({tuned()!r}, interpret=True, cases=8)"
+    script = f"import triton; from kernvet.verify import check; print(triton.__file__, {call}.verdict)"
+    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert ran.stdout.split()[-2:] == [str(tmp_path / "triton" / "__init__.py"), "pass"], ran.stderr
 
 
 def test_the_interpreter_refuses_what_it_cannot_do(tuned):

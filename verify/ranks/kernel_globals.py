@@ -17,10 +17,12 @@ import torch
 
 from ..spec.code import assigned_in, names_in
 from ..spec.declaration import Declaration
+from ..stacks import in_packages
 
 Globals = Mapping[str, str]  # each value in words, by an expression for it
 INSTALLED = tuple(sysconfig.get_paths()[part] for part in ("stdlib", "purelib", "platlib"))
 
+_LIBRARIES = ("kernvet", "torch", "triton", "tilelang")  # also where they run from a checkout
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, enum.Enum)
 _CALLED_IMPLICITLY = {"__call__", "__enter__", "__wrapped__", "forward", "backward", "setup_context", "fn"}
 _MOST_ITEMS = 256  # of one container
@@ -107,7 +109,7 @@ def _is(value: Any, kind: Any) -> bool:
 def _is_own(scope: Mapping[str, Any]) -> bool:
     """Whether these are the globals of a module of the user's, and not of a library."""
     package, file = str(scope.get("__name__")).partition(".")[0], scope.get("__file__") or ""
-    is_library = package == "kernvet" or file.startswith(INSTALLED) or "site-packages" in file
+    is_library = package in _LIBRARIES or file.startswith(INSTALLED) or in_packages(file)
     return not is_library and (bool(file) or package == "__main__")
 
 
