@@ -19,12 +19,13 @@ from kernvet.verify.ranks.trace.journal import Entry, Journal
 from kernvet.verify.settings import Settings
 from kernvet.verify.spec.discovery import Target
 from kernvet.verify.worker.call import Setup, run_once
+from kernvet.verify.worker.streams import Timing
 
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu), pytest.param("cuda", marks=pytest.mark.gpu)]
 OPS = torch.ops._c10d_functional
 
 
-def on_ranks(body, ranks, subgroup=False, device="cpu", timeout=600, **declared):
+def on_ranks(body, ranks, subgroup=False, device="cpu", timeout=600, transport=None, timing=Timing.USUAL, **declared):
     """Calls `body(group, mesh, device)` once on each rank, from inside a kernel."""
 
     @kernel("attention", partition="contiguous", backward=False, **declared)
@@ -34,8 +35,9 @@ def on_ranks(body, ranks, subgroup=False, device="cpu", timeout=600, **declared)
 
     declaration = Target.of(calls).declaration
     case = declaration.op.family.directed(declaration.space([ranks]), "cpu")[0].replace(subgroup=subgroup)
-    with Executor(Target.of(calls), device, Settings(timeout=timeout, compile_timeout=timeout)) as executor:
-        executor.ask(run_once, case, {"setup": Setup()})
+    settings = Settings(timeout=timeout, compile_timeout=timeout, transport=transport)
+    with Executor(Target.of(calls), device, settings) as executor:
+        executor.ask(run_once, case, {"setup": Setup(timing=timing)})
     return executor
 
 
@@ -125,14 +127,25 @@ def test_users_calls_work_unchanged(body, subgroup, device):
 
 
 @pytest.mark.parametrize("device", DEVICES[:2])
-def test_a_functional_result_is_held_back_until_its_wait(device):
+def test_on_gloo_a_functional_result_is_held_back_until_its_wait(device):
     def body(group, mesh, device):
         ops = torch.ops._c10d_functional
         gathered = ops.all_gather_into_tensor(torch.ones(1, device=device), 2, group.group_name)
         dist.barrier(group)
         assert gathered.isnan().all() and ops.wait_tensor(gathered).tolist() == [1, 1]
 
-    on_ranks(body, 2, device=device)
+    on_ranks(body, 2, device=device, transport="gloo")
+
+
+@pytest.mark.gpu
+def test_on_nccl_a_functional_result_is_late_when_communication_is_delayed():
+    def body(group, mesh, device):
+        for _ in range(2):  # the first time, loading the code may wait for the device
+            summed = OPS.all_reduce(torch.ones(1, device=device), "sum", group.group_name)
+            early, waited = summed.clone(), OPS.wait_tensor(summed).item()
+        assert (early.item(), waited) == (1, 2)
+
+    on_ranks(body, 2, device="cuda:0", transport="nccl", timing=Timing.LATE_COMMUNICATION | Timing.LONG)
 
 
 def one_scatters_alone(group, mesh, device):
