@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:  # the pytest plugin imports this module in every run
     from .stacks import Place
 
+COMPILING = "compiling"  # the `error_type` of a call whose time ran out in a compiler
+
 
 class Unsupported(Exception):
     """Raised by a kernel, on every rank, to refuse a case. Refusals are counted and shown."""

@@ -60,11 +60,33 @@ def places_of_exception(traceback: Sequence[FrameSummary]) -> list[Place]:
     return [Place(own, None if own is frames[0] else frames[0])]
 
 
+def kernels_frames(dump: str) -> list[str]:
+    """The lines of `faulthandler`'s dump that concern the kernel, innermost frame first.
+
+    It writes the newest thread first. One that `threading` started comes last here, or is left out if it runs none of
+    the user's code, as a library's idle pool does. The thread that crashed stays first.
+    """
+    first, last = [line for line in dump.splitlines() if line.startswith("Fatal")], []
+    has_crashed, threads = bool(first), re.split(r"^(?=Thread |Current thread )", dump, flags=re.MULTILINE)
+    for thread in sorted(threads, key=lambda x: not (has_crashed and x.startswith("Current"))):
+        lines, frames = [x for x in thread.splitlines() if _DUMPED_FRAME.fullmatch(x)], _frames_in(thread)
+        is_helper = bool(frames) and frames[-1].standard and frames[-1].function == "_bootstrap"
+        if not is_helper or (has_crashed and thread.startswith("Current")):
+            first += lines
+        elif not all(frame.installed for frame in frames):
+            last += lines
+    return first + last
+
+
 def places_in_dump(dump: str, ranks: str = "") -> list[Place]:
     """The place in a stack that `faulthandler` wrote, or none if it has no frames. It can write only text."""
-    found = filter(None, map(_DUMPED_FRAME.fullmatch, dump.splitlines()))
-    frames = [Frame(x["file"], int(x["line"]), x["function"]) for x in found]
+    frames = _frames_in(dump)
     return [Place(_innermost_own(frames), ranks=ranks)] if frames else []
+
+
+def _frames_in(dump: str) -> list[Frame]:
+    found = filter(None, map(_DUMPED_FRAME.fullmatch, dump.splitlines()))
+    return [Frame(x["file"], int(x["line"]), x["function"]) for x in found]
 
 
 def _innermost_own(frames: list[Frame]) -> Frame:

@@ -33,7 +33,7 @@ def signature(finding: Finding) -> tuple[str, ...]:
         # The kernel's own text tells its errors apart, once the sizes and other numbers are left out.
         letters = "".join(filter(str.isalpha, error.detail))[:_LETTERS_COMPARED]
         return finding.check, error.kind, error.error_type, letters
-    if error and error.kind == "contract":
+    if error and error.kind in ("contract", "hang"):
         return finding.check, error.kind, error.error_type, error.output or ""
     return finding.check, finding.kind
 

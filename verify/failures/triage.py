@@ -9,6 +9,7 @@ from pathlib import Path
 from ...fixtures import Case
 from ..checks.catalogue import CHECKS
 from ..checks.finding import Finding, WrongValues
+from ..errors import COMPILING
 from ..numerics.oracle import Oracle
 from ..numerics.precision import NONE
 from ..report.error_map import ErrorMap, error_map
@@ -153,6 +154,8 @@ class Failures:
     def _investigate(
         self, finding: Finding, earlier: Sequence[Case], larger: Case | None, seconds: float
     ) -> tuple[Finding, Failure]:
+        if finding.failed_call and finding.failed_call.error_type == COMPILING:  # each attempt would take as long
+            return finding, self.describe(finding, seconds=seconds)
         shrinker = dataclasses.replace(self.shrinker, is_new=lambda x: self.repeats.of(x) is None)
         again = shrinker.reproduce(finding, earlier)
         if again.after or not again.steady:

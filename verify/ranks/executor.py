@@ -20,6 +20,7 @@ from ..worker.compilers.watch import Watch
 from ..worker.device import release_gpu_memory
 from ..worker.guarded_memory import why_unguarded
 from ..worker.state import Worker
+from .deadline import Deadline
 from .groups import describe_backends
 from .kernel_globals import differing, globals_read
 from .pool import Meanwhile, Pool, await_killed_workers
@@ -195,7 +196,8 @@ class Executor:
             self.settings.timeout if size in pool.compiled and not may_compile else self.settings.first_call_timeout
         )
         pool.compiled.add(size)
-        replies = pool.ask(request, request.conditions.time_limit or timeout * allowance, meanwhile)
+        limits = request.conditions.time_limit or timeout * allowance, self.settings.first_call_timeout * allowance
+        replies = pool.ask(request, Deadline(*limits), meanwhile)
         self.slowest = max(self.slowest, *(reply.seconds for reply in replies))
         return replies
 

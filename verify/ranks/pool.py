@@ -13,11 +13,12 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, Protocol, cast
 
 from ...fixtures import Case
-from ..errors import BrokenContract, CallFailed, NoDevice, TorchError, Unsupported
+from ..errors import COMPILING, BrokenContract, CallFailed, NoDevice, TorchError, Unsupported
 from ..spec.declaration import Declaration
 from ..spec.discovery import BUILT_IN
-from ..stacks import places_in_dump
-from ..worker.compilers.events import Event
+from ..stacks import kernels_frames, places_in_dump
+from ..worker.compilers.events import Compiling, Event
+from .deadline import Deadline
 from .kernel_globals import Globals
 from .requests import HARNESS, Reply, Request, only_set_up
 from .server import Host, ServerLost, WorkerHandle, ask_hosts, shared_server
@@ -105,7 +106,7 @@ class Pool:
     def await_start(self) -> None:
         """Waits until the workers have loaded the kernel, which they do meanwhile."""
         try:
-            replies = self._collect(self._everyone, _START)
+            replies = self._collect(self._everyone, Deadline(_START))
         except BaseException as error:
             self.close()
             if isinstance(error, CallFailed) and error.kind == "no_device":
@@ -118,19 +119,19 @@ class Pool:
     def set_up(self, case: Case, timeout: float) -> list[Reply]:
         """Has every rank of the world run the declaration's set-up. One that does not finish closes the pool."""
         try:
-            replies = self._ask(self._everyone, Request(only_set_up, case), timeout)
+            replies = self._ask(self._everyone, Request(only_set_up, case), Deadline(timeout))
         except (CallFailed, Unsupported):
             self.close()
             raise
         self.needs_setup = False
         return replies
 
-    def ask(self, request: Request, timeout: float, meanwhile: Meanwhile = None) -> list[Reply]:
+    def ask(self, request: Request, deadline: Deadline, meanwhile: Meanwhile = None) -> list[Reply]:
         """Every rank's reply. Raises `CallFailed` or `Unsupported` unless all are done."""
-        return self._ask(self._members, request, timeout, meanwhile)
+        return self._ask(self._members, request, deadline, meanwhile)
 
     def _ask(
-        self, workers: list[WorkerHandle], request: Request, timeout: float, meanwhile: Meanwhile = None
+        self, workers: list[WorkerHandle], request: Request, deadline: Deadline, meanwhile: Meanwhile = None
     ) -> list[Reply]:
         self._requests += 1
         try:
@@ -138,7 +139,7 @@ class Pool:
             if meanwhile:
                 with contextlib.suppress(Exception):  # whoever needs its result meets the error again
                     meanwhile()
-            replies = self._collect(workers, timeout)
+            replies = self._collect(workers, deadline)
         except KeyboardInterrupt:
             self.close()
             raise
@@ -166,8 +167,8 @@ class Pool:
             with contextlib.suppress(OSError):
                 os.remove(self._file)
 
-    def _collect(self, workers: list[WorkerHandle], timeout: float) -> list[Reply]:
-        replies, stuck = self._await(workers, timeout)
+    def _collect(self, workers: list[WorkerHandle], deadline: Deadline) -> list[Reply]:
+        replies, stuck = self._await(workers, deadline)
         failures = {rank: reply.failure for rank, reply in replies.items() if reply.failure}
         refusals = {rank: reply.refusal for rank, reply in replies.items() if reply.refusal}
         if failures:
@@ -182,7 +183,7 @@ class Pool:
             failure = BrokenContract("refusal", detail)
             failure.ranks = _named(list(refusals), workers)
         elif len(replies) < len(workers):
-            failure = self._hang(workers, replies, None if stuck else timeout)
+            failure = self._hang(workers, replies, None if stuck else deadline)
         elif mismatch := self._traffic(workers, replies).mismatch():
             failure = CallFailed("hang", mismatch)  # gloo let it pass, but the next call may not, nor NCCL
         elif refusals:
@@ -201,11 +202,12 @@ class Pool:
             return False
         return not any(x.in_flight or (x.failure and x.failure.context_lost) for x in replies.values())
 
-    def _await(self, workers: list[WorkerHandle], timeout: float) -> tuple[dict[int, Reply], bool]:
+    def _await(self, workers: list[WorkerHandle], deadline: Deadline) -> tuple[dict[int, Reply], bool]:
         """The replies that came in time, and whether it is proved that the others never will."""
         pending = {worker.connection: rank for rank, worker in enumerate(workers)}
         replies: dict[int, Reply] = {}
-        deadline, before, still = time.monotonic() + timeout, None, 0
+        before, still = None, 0
+        deadline.start()
         while pending:
             with self._client.waiting():
                 ready = wait(list(pending), _POLL * (1 + len(workers) // 32))
@@ -215,13 +217,14 @@ class Pool:
                     reply = receive(line)
                 except (EOFError, OSError):
                     raise self._crash(workers, replies, pending[line]) from None
+                if isinstance(reply, Compiling):
+                    deadline.hear(pending[line], reply)
                 if not isinstance(reply, Reply):
                     self._client.hear(reply)
                     continue
                 replies[pending.pop(line)] = reply
                 if reply.failure:
-                    grace = _GRACE_FOR_A_DEATH if _lost_a_peer(reply.failure) else _GRACE
-                    deadline = min(deadline, time.monotonic() + grace)
+                    deadline.cut_to(_GRACE_FOR_A_DEATH if _lost_a_peer(reply.failure) else _GRACE)
             if ready:
                 continue
             statuses = ask_hosts("statuses", [workers[rank] for rank in pending.values()])
@@ -236,7 +239,7 @@ class Pool:
                 if traffic.mismatch() or (unchanged and traffic.deadlocked()):
                     return replies, True
                 before = statuses if unchanged else None
-            if time.monotonic() > deadline and None not in statuses:
+            if deadline.has_passed() and None not in statuses:
                 break
         return replies, False
 
@@ -262,14 +265,18 @@ class Pool:
         self.close()
         return failure
 
-    def _hang(self, workers: list[WorkerHandle], replies: dict[int, Reply], timeout: float | None) -> CallFailed:
+    def _hang(self, workers: list[WorkerHandle], replies: dict[int, Reply], deadline: Deadline | None) -> CallFailed:
         traffic = self._traffic(workers, replies)
         silent = {rank: worker for rank, worker in enumerate(workers) if rank not in replies}
         stacks = _stacks(list(silent.values()))
+        if deadline and (compiling := [rank for rank in silent if rank in deadline.compiling]):
+            message = f"the kernel was still compiling after {deadline.seconds:.3g} s; --compile-timeout allows more"
+            stack, ranks = stacks[list(silent).index(compiling[0])], _named(compiling, workers)
+            return CallFailed("hang", message, stack, places=places_in_dump(stack), error_type=COMPILING, ranks=ranks)
         message = (
-            "the ranks are deadlocked"
-            if timeout is None
-            else f"the kernel hung: it did not return within {timeout:.3g} s"
+            f"the kernel hung: it did not return within {deadline.seconds:.3g} s"
+            if deadline
+            else "the ranks are deadlocked"
         )
         if len(workers) == 1:
             return CallFailed("hang", message, stacks[0], places=places_in_dump(stacks[0]))
@@ -301,9 +308,8 @@ def _stacks(workers: list[WorkerHandle]) -> list[str]:
 
 
 def _own_frames(text: str) -> str:
-    """What faulthandler wrote, innermost frame first, without the harness's own frames."""
-    lines = [line.rstrip() for line in text.splitlines() if HARNESS not in line and not _RUNPY.search(line)]
-    return "\n".join(line for line in lines if re.match(r"\s+File |Fatal", line))
+    """What faulthandler wrote of the kernel, without the harness's own frames."""
+    return "\n".join(line for line in kernels_frames(text) if HARNESS not in line and not _RUNPY.search(line))
 
 
 def _ending(code: int) -> str:

@@ -22,7 +22,8 @@ def _trace(watch: Watch, original: Callable[..., Any], _: None, args: Any, kwarg
 def _compile(watch: Watch, original: Callable[..., Any], output: Any, args: Any, kwargs: Any) -> Any:
     graph, errors = args[0], torch._dynamo.exc
     identity, variant = graph.print_readable(False, include_stride=True), _variant(output, graph)
-    compiled = watch.compile(identity, lambda: original(*args, **kwargs), errors.ShortenTraceback)
+    # Equal graphs may be compiled for different guards, so a worker that waited for another would gain nothing.
+    compiled = watch.compile(identity, lambda: original(*args, **kwargs), errors.ShortenTraceback, in_turn=False)
 
     def told(*inputs: Any) -> Any:
         if Watch.active:

@@ -81,16 +81,19 @@ class Watch:
             self._is_compiling = False
             self._send(Compiling(time.monotonic() - start))
 
-    def compile(self, identity: str, run: Callable[[], T], lasting: type[Exception] = Exception) -> T:
+    def compile(
+        self, identity: str, run: Callable[[], T], lasting: type[Exception] = Exception, in_turn: bool = True
+    ) -> T:
         """Returns `run()`, or raises the `lasting` error that it raised before for this identity.
 
-        Workers that need the same identity take turns, so that all but the first find it in the compiler's cache.
+        `in_turn`, workers with the same identity wait for each other, and all but one find it in the compiler's cache.
         """
         name = hashlib.sha256(identity.encode()).hexdigest()
         if name in self._failed:
             raise self._failed[name]
-        with self.compiling(), open(os.path.join(self._locks, name) if self._locks else os.devnull, "a") as lock:
-            if self._locks:
+        locks = self._locks if in_turn else None
+        with self.compiling(), open(os.path.join(locks, name) if locks else os.devnull, "a") as lock:
+            if locks:
                 fcntl.flock(lock, fcntl.LOCK_EX)
             try:
                 return run()
