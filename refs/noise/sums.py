@@ -31,6 +31,9 @@ class ProductNoise:
         self.terms, self.steps, self.rounding, self.over_heads = terms, steps, rounding, over_heads
         self.partials = float("partials" in rounding)
         self.independent, self.one_signed, self.tilted = terms.new_zeros(3, *shape)
+        # A rank adds up the heads of its own tokens first. Where those share `b`, that far exceeds any head's result.
+        is_split = over_heads and self.partials and rounding.ranks > 1 and self.independent.shape[-3] > 1
+        self.by_token = self._heads(self.independent) if is_split else None
         in_float32 = (rounding.accumulator * terms).clamp(min=rounding.split)
         self.per_product = in_float32 + rounding.storage * (self.partials + steps)
 
@@ -45,6 +48,8 @@ class ProductNoise:
         self.one_signed[..., rows, :] += variance.sqrt() @ b
         if tilt is not None:
             self.tilted[..., rows, :] += (a * tilt) @ b
+        if self.by_token is not None:
+            self.by_token[..., rows, :] += self._heads(a) ** 2 @ b.mean(-3, keepdim=True) ** 2
 
     def add_narrowed(self, rows: slice, a: Tensor, b: Tensor, operand: str, copies: Tensor) -> None:
         """Records the error of `b` in that product, if the kernel narrows that `operand`."""
@@ -60,6 +65,7 @@ class ProductNoise:
         variance += (r.storage + r.accumulator * drift(self.terms) + SHARED * common) * square + r.underflow
         if self.partials or "running" in r:
             largest_partial = square.maximum(self._heads(per_head**2))
+            largest_partial = largest_partial if self.by_token is None else largest_partial.maximum(self.by_token)
             variance += r.storage * (self.partials + drift(self.steps)) * largest_partial
             partials = self.partials * self.terms.clamp(max=_PARTIALS_PER_RANK * r.ranks)
             variance += r.underflow * drift(partials + self.steps)

@@ -78,3 +78,18 @@ def test_results_drowned_in_noise_cannot_be_told_from_zero():
 def test_heads_that_share_a_gradient_under_nearly_flat_scores():
     q, k, v, grad = randn((1, 17, 64, 32), (1, 25, 1, 32), (1, 25, 1, 32), (1, 17, 1, 32))
     assert not rejected(Tiled(), q * 1e-4, k, v, grad.expand_as(q), causal=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_partial_results_that_cancel_between_ranks_whose_heads_share_a_gradient(dtype):
+    q, k, v, grad = randn((64, 4, 128, 32), (64, 4, 1, 32), (64, 4, 1, 32), (64, 4, 1, 32), dtype=dtype)
+    grad = grad.expand_as(q)
+    parts = (refs.attention(q[:, [n]], k, v, grad_out=grad[:, [n]])["dv"].value for n in range(4))
+    dv = sum(part.to(dtype).float() for part in parts).to(dtype)
+    assert not compare_values("dv", dv, refs.attention(q, k, v, grad_out=grad, rounds=["partials"], ranks=4)["dv"])
+
+
+def test_heads_with_gradients_of_their_own_leave_the_limit_of_partial_results_as_on_one_rank():
+    q, k, v, grad = randn((1, 64, 16, 32), (1, 64, 1, 32), (1, 64, 1, 32), (1, 64, 16, 32))
+    one, four = (refs.attention(q, k, v, grad_out=grad, rounds=["partials"], ranks=n) for n in (1, 4))
+    assert all((four[name].sigma / one[name].sigma).max() < 1.15 for name in ("dk", "dv"))
