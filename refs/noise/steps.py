@@ -21,7 +21,7 @@ def _names(text: str) -> frozenset[str]:
 # Any step that is not listed here is taken apart into listed ones, so that the cancellation inside it shows.
 # These only move or choose values, or make new tensors.
 _EXACT = _names("""
-    _unsafe_index _unsafe_view abs amax amin cat clamp clamp_max clamp_min clone constant_pad_nd copy diag_embed
+    _unsafe_index abs amax amin cat clamp clamp_max clamp_min clone constant_pad_nd copy diag_embed
     diagonal_backward embedding empty_like fill flip full_like gather index index_copy index_select isinf isnan
     masked_fill max maximum min minimum neg new_empty new_empty_strided new_full new_ones new_zeros ones_like relu
     repeat roll scatter select_backward select_scatter slice_backward slice_scatter stack tril triu where zero
@@ -69,7 +69,7 @@ class Steps(TorchDispatchMode):
             raise UnfitFunction("it reads a tensor's bits as another dtype, but runs in float64; use arithmetic")
         if name == "lift_fresh":
             return _widened(args[0])
-        if op.is_view or torch.Tag.inplace_view in op.tags:
+        if op.is_view or torch.Tag.inplace_view in op.tags or name == "_unsafe_view":
             return op(*args, **kwargs)
         if torch.Tag.nondeterministic_seeded in op.tags:
             raise UnfitFunction(f"it draws random numbers ({name}); pass them in as an input")

@@ -5,10 +5,12 @@ import torch
 import torch.nn.functional as F
 
 from kernvet.fixtures import Space
+from kernvet.kernels import planted
 from kernvet.refs import plain
 from kernvet.verify import KernelFault, assert_close, check, define_op, kernel
 from kernvet.verify.defined.try_out import tried_out
 from kernvet.verify.errors import UsageError
+from kernvet.verify.numerics.compare import compare_values
 from kernvet.verify.ops.catalogue import OPS
 from kernvet.verify.ops.cross_entropy import cross_entropy, token_cross_entropy
 from kernvet.verify.ops.gated_delta_rule import gated_delta_rule
@@ -78,6 +80,17 @@ def test_the_delta_rule_is_its_recurrence():
         state = state + k.outer(beta * (v - k @ state))
         torch.testing.assert_close(out[0, token, 0], 0.2 * q @ state)
     torch.testing.assert_close(final[0, 0], state)
+
+
+def test_the_delta_rule_allows_for_a_rounded_inverse_when_the_state_outweighs_the_values():
+    op, sizes = OPS["gated_delta_rule"], {"batch": 4, "tokens": 48, "heads": 8, "key_dim": 1, "value_dim": 1}
+    given = op.family.build(
+        op.family.make("bfloat16", sizes, {"initial_state": True}).replace(values=("tiny",)), Space()
+    )
+    expected, grad_out = op.reference(**given, rounds=["intermediates"]), given.pop("grad_out")
+    leaves = {name: x.requires_grad_() for name, x in given.items()}
+    planted.CORRECT["correct_delta_rule_narrow"](**leaves, scale=None)[0].backward(grad_out)
+    assert not [name for name, x in leaves.items() if compare_values(name, x.grad, expected[f"d{name}"])]
 
 
 def test_the_sparse_indexer_loss_is_indexer_loss_with_the_attentions_target():

@@ -55,7 +55,8 @@ def gated_delta_rule(
     """Linear attention whose state decays, and is corrected towards each new value.
 
     For each token: S *= exp(g); u = beta (v - k S); S += outer(k, u); out = scale q S.
-    All the `u` come from one triangular system, as in chunked kernels. `scale` is key_dim ** -0.5 if None.
+    All the `u` come from one triangular matrix's inverse, as in chunked kernels, which round it and its gradient.
+    `scale` is key_dim ** -0.5 if None.
     """
     q, k, v, g, beta = (x.transpose(1, 2) for x in (q, k, v, g[..., None], beta[..., None]))
     q, elapsed = q * (scale or q.shape[-1] ** -0.5), g.cumsum(-2)
@@ -63,6 +64,7 @@ def gated_delta_rule(
     decay = (elapsed - elapsed.mT).masked_fill(future, -math.inf).exp()
     state = k.new_zeros(*k.shape[:2], k.shape[-1], v.shape[-1]) if initial_state is None else initial_state
     overlap, news = (beta * k) @ k.mT * decay, beta * v - (beta * elapsed.exp() * k) @ state
-    u = torch.linalg.solve_triangular(overlap, news, upper=False, unitriangular=True)
+    identity = torch.eye(q.shape[-2], dtype=q.dtype, device=q.device)
+    u = torch.linalg.solve_triangular(overlap, identity, upper=False, unitriangular=True) @ news
     out = (elapsed.exp() * q) @ state + (q @ k.mT * decay) @ u
     return out.transpose(1, 2), elapsed[..., -1:, :].exp() * state + (decay[..., -1:, :] * k.mT) @ u
