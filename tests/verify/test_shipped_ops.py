@@ -82,11 +82,17 @@ def test_the_delta_rule_is_its_recurrence():
     torch.testing.assert_close(final[0, 0], state)
 
 
-def test_the_delta_rule_allows_for_a_rounded_inverse_when_the_state_outweighs_the_values():
-    op, sizes = OPS["gated_delta_rule"], {"batch": 4, "tokens": 48, "heads": 8, "key_dim": 1, "value_dim": 1}
-    given = op.family.build(
-        op.family.make("bfloat16", sizes, {"initial_state": True}).replace(values=("tiny",)), Space()
-    )
+@pytest.mark.parametrize(
+    ("dtype", "batch", "tokens", "changes"),
+    [
+        # The state outweighs the values; and a value nearly cancels what the state predicts.
+        ("bfloat16", 32, 48, {"values": ("tiny",)}),
+        ("float16", 96, 6, {"values": ("zero_rows",), "strides": {"beta": "expanded"}, "seed": 1856697921}),
+    ],
+)
+def test_the_delta_rule_allows_for_the_roundings_of_a_chunked_kernel(dtype, batch, tokens, changes):
+    op, sizes = OPS["gated_delta_rule"], {"batch": batch, "tokens": tokens, "heads": 1, "key_dim": 1, "value_dim": 1}
+    given = op.family.build(op.family.make(dtype, sizes, {"initial_state": True}).replace(**changes), Space())
     expected, grad_out = op.reference(**given, rounds=["intermediates"]), given.pop("grad_out")
     leaves = {name: x.requires_grad_() for name, x in given.items()}
     planted.CORRECT["correct_delta_rule_narrow"](**leaves, scale=None)[0].backward(grad_out)

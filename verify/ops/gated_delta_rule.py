@@ -55,7 +55,7 @@ def gated_delta_rule(
     """Linear attention whose state decays, and is corrected towards each new value.
 
     For each token: S *= exp(g); u = beta (v - k S); S += outer(k, u); out = scale q S.
-    All the `u` come from one triangular matrix's inverse, as in chunked kernels, which round it and its gradient.
+    All the `u` come from one triangular matrix's inverse, in the steps that chunked kernels take and round.
     `scale` is key_dim ** -0.5 if None.
     """
     q, k, v, g, beta = (x.transpose(1, 2) for x in (q, k, v, g[..., None], beta[..., None]))
@@ -63,8 +63,8 @@ def gated_delta_rule(
     future = torch.ones(q.shape[-2], q.shape[-2], dtype=torch.bool, device=q.device).triu(1)
     decay = (elapsed - elapsed.mT).masked_fill(future, -math.inf).exp()
     state = k.new_zeros(*k.shape[:2], k.shape[-1], v.shape[-1]) if initial_state is None else initial_state
-    overlap, news = (beta * k) @ k.mT * decay, beta * v - (beta * elapsed.exp() * k) @ state
-    identity = torch.eye(q.shape[-2], dtype=q.dtype, device=q.device)
-    u = torch.linalg.solve_triangular(overlap, identity, upper=False, unitriangular=True) @ news
+    overlap, identity = (beta * k) @ k.mT * decay, torch.eye(q.shape[-2], dtype=q.dtype, device=q.device)
+    inverse = torch.linalg.solve_triangular(overlap, identity, upper=False, unitriangular=True)
+    u = inverse @ (beta * v) - (inverse @ (beta * elapsed.exp() * k)) @ state
     out = (elapsed.exp() * q) @ state + (q @ k.mT * decay) @ u
     return out.transpose(1, 2), elapsed[..., -1:, :].exp() * state + (decay[..., -1:, :] * k.mT) @ u
