@@ -116,6 +116,9 @@ class SoftmaxNoise:
         if sink is not None:
             var_sink = self._exp_variance(sink, lse, lse) + (r.storage * sink * sink if "scores" in r else 0)
             self.var_lse = var_lse + (sink - lse).exp() * var_sink
+            if r.narrowed:  # scores are then so far off that a key of no weight may come to rival the sink
+                raised = (masked + _SECANT * var_s.sqrt()).logsumexp(-1, keepdim=True).logaddexp(sink)
+                self.var_lse = self.var_lse.fmax(((raised - lse) / _SECANT) ** 2)
             self.relative_sink = self._relative(var_sink + self.var_lse)
             of_keys = lse_of_keys.nan_to_num(neginf=0)
             per_square = r.accumulator * (OFFSET_ROUNDINGS + drift(steps)) + r.storage * r.count("lse")

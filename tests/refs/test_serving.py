@@ -128,6 +128,15 @@ def test_it_fails_without_them_and_with_a_wrong_scale(quantises):
     assert compare_values("out", out, refs.attention(**arguments | {"scale": 0.16}, rounds=terms)["out"])
 
 
+def test_narrowed_scores_may_lift_a_key_of_no_weight_up_to_the_sink():
+    sizes = {"batch": 1, "q_len": 130, "heads": 2, "kv_heads": 2, "head_dim": 192, "value_dim": 128}
+    options = {"scale": 0.2, "causal": True, "mask": ("holes", "b11k"), "bias": ("normal", "11qk"), "sinks": True}
+    case = FAMILIES["attention"].make("float32", sizes, options, values=("offset_q", "sharp", "low"), seed=465536464)
+    arguments = {name: x for name, x in inputs(case).items() if name != "grad_out"} | {"scale": 0.2, "causal": True}
+    _, lse = Quantised({"q": "int8", "k": "int8"})(Problem(**arguments))
+    assert compare_values("lse", lse, refs.attention(**arguments, rounds=["q_as_int8", "k_as_int8"])["lse"]) is None
+
+
 @pytest.mark.parametrize(("offset", "least"), [(0, 0), (3, 0.3)])
 def test_a_sum_that_keeps_13_bits_is_within_its_term(offset, least):
     """The term is tight for terms of one sign, which are the worst case."""

@@ -116,6 +116,17 @@ def test_real_rounding_that_sparse_results_show_in_few_rows_is_no_fault():
         assert examine(trial, ()).finding is None and trial.pass_rule.terms
 
 
+def test_a_sink_that_is_rounded_in_rows_without_keys_is_no_fault():
+    options = {"scale": 1 / 256, "causal": True, "window": (64, 0), "mask": ("middle", "b11k"), "sinks": True}
+    sizes = {"batch": 1, "q_len": 255, "kv_len": 255, "heads": 1, "kv_heads": 1, "head_dim": 256, "value_dim": 256}
+    case = ATTENTION.make(
+        "float16", sizes, options | {"softcap": 50.0}, values=("flat", "zero_blocks"), seed=2007904516
+    )
+    with Executor(Target.of(declare(styles.Eager())), "cpu", Settings()) as executor:
+        trial = Trial(Runner(executor), case)
+        assert examine(trial, ()).finding is None and trial.pass_rule.terms
+
+
 def test_the_heavy_tail_of_many_short_rows_is_no_fault():
     declared = declare(styles.Eager())
     options = {"causal": True, "scale": 1.0, "window": (32, 64), "softcap": 30.0}

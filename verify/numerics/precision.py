@@ -112,8 +112,8 @@ def standing_out(oracle: Oracle, results: Tensors, terms: frozenset[str]) -> dic
         z, loosening = z_scores(got, base).abs(), (loose.sigma / base.sigma).nan_to_num(1.0)
         if z.numel() < _FEWEST_PEERS or z.max() <= (limit := z_limit(z.numel())):
             continue
-        if base.or_infinite is not None:  # a row that sees no key rounds nothing, so it is nobody's peer
-            loosening = loosening.masked_fill(base.or_infinite, 0)
+        if base.or_infinite is not None:  # a row that sees no key is nobody's peer, unless it has rounded its sink
+            loosening = loosening.masked_fill(base.or_infinite & (z <= limit), 0)
         worst_loosening = loosening.flatten()[z.argmax()]
         loosening = loosening.masked_fill((base.value == 0) & (z == 0), 0)  # zero is exact in any precision
         if oracle.op.slot(name).axes[-1] not in oracle.op.token_axes:
