@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import sysconfig
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,11 +10,23 @@ from traceback import FrameSummary
 
 _DUMPED_FRAME = re.compile(r' +File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*)')
 _PACKAGES = re.compile("/(?:site|dist)-packages/")
+_LIBRARIES = ("torch", "triton", "tilelang")  # also where they run from a checkout
 
 
 def in_packages(file: str) -> bool:
     """Whether the file lies in a folder of installed packages, of this Python or of one that it builds on."""
     return bool(_PACKAGES.search(file))
+
+
+def is_standard(file: str) -> bool:
+    """Whether the file belongs to Python's own library."""
+    return file.startswith((sysconfig.get_path("stdlib") + os.sep, "<frozen ")) and not in_packages(file)
+
+
+def is_installed(file: str) -> bool:
+    """Whether the file belongs to Python or to a library, rather than to the user."""
+    folders = (folder for name in _LIBRARIES for folder in getattr(sys.modules.get(name), "__path__", ()))
+    return is_standard(file) or in_packages(file) or any(file.startswith(folder + os.sep) for folder in folders)
 
 
 @dataclass(frozen=True)
@@ -24,17 +37,6 @@ class Frame:
     line: int
     function: str
     source: str = ""
-
-    @property
-    def standard(self) -> bool:
-        """Whether it belongs to Python's own library."""
-        in_python = self.file.startswith((sysconfig.get_path("stdlib") + os.sep, "<frozen "))
-        return in_python and not in_packages(self.file)
-
-    @property
-    def installed(self) -> bool:
-        """Whether it belongs to Python or to an installed package, rather than to the user."""
-        return self.standard or in_packages(self.file)
 
     def __str__(self) -> str:
         """Names the file from its package on if it is installed, and otherwise from the working directory."""
@@ -66,28 +68,27 @@ def kernels_frames(dump: str) -> list[str]:
     It writes the newest thread first. One that `threading` started comes last here, or is left out if it runs none of
     the user's code, as a library's idle pool does. The thread that crashed stays first.
     """
-    first, last = [line for line in dump.splitlines() if line.startswith("Fatal")], []
-    has_crashed, threads = bool(first), re.split(r"^(?=Thread |Current thread )", dump, flags=re.MULTILINE)
-    for thread in sorted(threads, key=lambda x: not (has_crashed and x.startswith("Current"))):
-        lines, frames = [x for x in thread.splitlines() if _DUMPED_FRAME.fullmatch(x)], _frames_in(thread)
-        is_helper = bool(frames) and frames[-1].standard and frames[-1].function == "_bootstrap"
-        if not is_helper or (has_crashed and thread.startswith("Current")):
+    fatal = [line for line in dump.splitlines() if line.startswith("Fatal")]
+    first: list[str] = []
+    last: list[str] = []
+    for thread in re.split(r"^(?=Thread |Current thread )", dump, flags=re.MULTILINE):
+        frames = list(filter(None, map(_DUMPED_FRAME.fullmatch, thread.splitlines())))
+        lines = [frame[0] for frame in frames]
+        if fatal and thread.startswith("Current"):
+            first[:0] = lines
+        elif not (frames and is_standard(frames[-1]["file"]) and frames[-1]["function"] == "_bootstrap"):
             first += lines
-        elif not all(frame.installed for frame in frames):
+        elif not all(is_installed(frame["file"]) for frame in frames):
             last += lines
-    return first + last
+    return fatal + first + last
 
 
 def places_in_dump(dump: str, ranks: str = "") -> list[Place]:
     """The place in a stack that `faulthandler` wrote, or none if it has no frames. It can write only text."""
-    frames = _frames_in(dump)
+    found = filter(None, map(_DUMPED_FRAME.fullmatch, dump.splitlines()))
+    frames = [Frame(x["file"], int(x["line"]), x["function"]) for x in found]
     return [Place(_innermost_own(frames), ranks=ranks)] if frames else []
 
 
-def _frames_in(dump: str) -> list[Frame]:
-    found = filter(None, map(_DUMPED_FRAME.fullmatch, dump.splitlines()))
-    return [Frame(x["file"], int(x["line"]), x["function"]) for x in found]
-
-
 def _innermost_own(frames: list[Frame]) -> Frame:
-    return next((frame for frame in frames if not frame.installed), frames[0])
+    return next((frame for frame in frames if not is_installed(frame.file)), frames[0])

@@ -15,6 +15,7 @@ from kernvet.verify.errors import CallFailed
 from kernvet.verify.ranks.executor import Executor
 from kernvet.verify.settings import Settings
 from kernvet.verify.spec.discovery import Target
+from kernvet.verify.stacks import places_in_dump
 from kernvet.verify.worker.call import Setup, run_once
 from kernvet.verify.worker.compilers.watch import Watch
 
@@ -110,3 +111,9 @@ def test_workers_wait_for_each_other_only_where_they_share_the_result(tmp_path, 
             return Watch(locks=str(tmp_path)).compile("rows", both.wait, in_turn=in_turn)
 
     assert set(ThreadPoolExecutor(2).map(worker, range(2))) == ({None} if in_turn else {0, 1})
+
+
+def test_a_checkout_of_a_library_is_not_the_users_code(monkeypatch):
+    monkeypatch.setattr(torch, "__path__", ["/src/pytorch/torch"])
+    dump = '  File "/src/pytorch/torch/_ops.py", line 7 in __call__\n  File "/src/pytorch/torchy.py", line 3 in mine'
+    assert [place.frame.function for place in places_in_dump(dump)] == ["mine"]

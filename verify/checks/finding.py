@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...fixtures import Case
-from ..errors import CallFailed
+from ..errors import COMPILING, CallFailed
 from ..numerics.locations import describe
 from ..numerics.sharding import Sharding
 from ..spec.mismatch import Mismatch
@@ -63,6 +63,11 @@ class Finding:
     def ends_workers(self) -> bool:
         """Whether new processes must be started after it."""
         return self.kind in ("crash", "hang") or bool(self.failed_call and self.failed_call.context_lost)
+
+    @property
+    def is_slow_to_repeat(self) -> bool:
+        """Whether each further attempt would take minutes: on a huge case, or in a compiler that ran out of time."""
+        return bool(self.case.period or (self.failed_call and self.failed_call.error_type == COMPILING))
 
     def sentence(self) -> str:
         return f"{self.when}, {self.symptom}" if self.when else str(self.symptom)

@@ -97,7 +97,7 @@ class Shrinker:
 
     def shrink(self, finding: Finding) -> Finding:
         """The finding on the smallest case that still shows it in new processes."""
-        if finding.case.period:
+        if finding.is_slow_to_repeat:
             return finding
         # New processes are cheap on the CPU, and keep a kernel's caches from one attempt out of the next.
         fresh = finding.check == "history" and self.runner.executor.device == "cpu"

@@ -9,7 +9,6 @@ from pathlib import Path
 from ...fixtures import Case
 from ..checks.catalogue import CHECKS
 from ..checks.finding import Finding, WrongValues
-from ..errors import COMPILING
 from ..numerics.oracle import Oracle
 from ..numerics.precision import NONE
 from ..report.error_map import ErrorMap, error_map
@@ -154,8 +153,6 @@ class Failures:
     def _investigate(
         self, finding: Finding, earlier: Sequence[Case], larger: Case | None, seconds: float
     ) -> tuple[Finding, Failure]:
-        if finding.failed_call and finding.failed_call.error_type == COMPILING:  # each attempt would take as long
-            return finding, self.describe(finding, seconds=seconds)
         shrinker = dataclasses.replace(self.shrinker, is_new=lambda x: self.repeats.of(x) is None)
         again = shrinker.reproduce(finding, earlier)
         if again.after or not again.steady:
@@ -169,7 +166,7 @@ class Failures:
         smallest = diagnose(self.shrinker, smallest, original, self.repeats.mix_ups)
         smallest = with_config_that_passes(self.shrinker, with_tried_advice(self.shrinker, smallest, original.case))
         found = patterns(self.shrinker, [smallest, original])
-        shrunk = not smallest.case.period
+        shrunk = not smallest.is_slow_to_repeat
         failure = self.describe(smallest, shrunk, patterns=found, first_case=original.case, seconds=seconds)
         failure.maps[:0] = self._maps(original) if failure.shrunk else []
         return smallest, failure

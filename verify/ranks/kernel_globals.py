@@ -8,7 +8,6 @@ import enum
 import functools
 import inspect
 import sys
-import sysconfig
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -17,12 +16,10 @@ import torch
 
 from ..spec.code import assigned_in, names_in
 from ..spec.declaration import Declaration
-from ..stacks import in_packages
+from ..stacks import is_installed
 
 Globals = Mapping[str, str]  # each value in words, by an expression for it
-INSTALLED = tuple(sysconfig.get_paths()[part] for part in ("stdlib", "purelib", "platlib"))
 
-_LIBRARIES = ("kernvet", "torch", "triton", "tilelang")  # also where they run from a checkout
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, enum.Enum)
 _CALLED_IMPLICITLY = {"__call__", "__enter__", "__wrapped__", "forward", "backward", "setup_context", "fn"}
 _MOST_ITEMS = 256  # of one container
@@ -109,8 +106,7 @@ def _is(value: Any, kind: Any) -> bool:
 def _is_own(scope: Mapping[str, Any]) -> bool:
     """Whether these are the globals of a module of the user's, and not of a library."""
     package, file = str(scope.get("__name__")).partition(".")[0], scope.get("__file__") or ""
-    is_library = package in _LIBRARIES or file.startswith(INSTALLED) or in_packages(file)
-    return not is_library and (bool(file) or package == "__main__")
+    return package != "kernvet" and not is_installed(file) and (bool(file) or package == "__main__")
 
 
 def _named_items(table: dict[Any, Any]) -> list[tuple[str, Any]]:

@@ -7,6 +7,7 @@ import marshal
 import os
 import pickle
 import sys
+import sysconfig
 import types
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,9 +23,10 @@ from ..spec.discovery import Target
 from ..spec.marker import MARKER
 from ..spec.quiet_import import import_quietly, running_line
 from ..worker import torch_state
-from .kernel_globals import INSTALLED
 from .torchrun.launch import Launch
 from .torchrun.world import current_world
+
+_ON_EVERY_PATH = tuple(sysconfig.get_paths()[part] for part in ("stdlib", "purelib", "platlib"))
 
 
 class Unshippable(Exception):
@@ -61,7 +63,9 @@ class Shipment:
         except Exception as error:
             raise Unshippable(f"{type(error).__name__}: {error}") from error
         files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
-        local = {name: file for name, file in files.items() if isinstance(file, str) and not file.startswith(INSTALLED)}
+        local = {
+            name: file for name, file in files.items() if isinstance(file, str) and not file.startswith(_ON_EVERY_PATH)
+        }
         at_launch = world.environment if (world := current_world()) else None
         last_line = running_line(by_name[0]) if by_name else None
         return cls(

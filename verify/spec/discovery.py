@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from ..errors import UsageError, unknown
+from ..stacks import in_packages
 from .marker import MARKER, is_kernel
 from .quiet_import import import_quietly
 
@@ -61,7 +62,7 @@ class Target:
         file = getattr(self.module, "__file__", None)
         if self.module is None or not file or not os.path.isfile(file):
             return None
-        if self.module.__name__.startswith("kernvet.") or "site-packages" in Path(file).parts:
+        if self.module.__name__.startswith("kernvet.") or in_packages(file):
             return self.name if self.module.__name__ == BUILT_IN else f"{self.module.__name__}:{self.name}"
         return f"{shortest_path(file)}:{self.name}"
 

@@ -15,7 +15,7 @@ from torch.autograd import set_multithreading_enabled
 from ... import fixtures, refs
 from ...fixtures import Case
 from ...fixtures.search.constants import constants_by_line
-from ..stacks import Frame
+from ..stacks import is_standard
 from .call import Call, Setup
 from .state import Worker
 
@@ -86,4 +86,4 @@ def _lines(path: Path) -> Iterator[None]:
 
 @functools.cache
 def _is_the_kernels(file: str) -> bool:
-    return not file.startswith(_NOT_THE_KERNELS) and not Frame(file, 0, "").standard
+    return not file.startswith(_NOT_THE_KERNELS) and not is_standard(file)

@@ -20,7 +20,7 @@ def diagnose(shrinker: Shrinker, smallest: Finding, original: Finding, besides: 
 
     `besides` are the mix-ups that the kernel is known to make as well.
     """
-    if smallest.case.period:
+    if smallest.is_slow_to_repeat:
         return smallest
     with contextlib.suppress(CallFailed, Unsupported):  # a probe that fails says nothing
         smallest = among_ranks(shrinker, call_order(shrinker, smallest), original)
