@@ -14,6 +14,13 @@ def strided(kind: str, *tensors: str) -> Callable[[Case], bool]:
     return lambda case: any(case.strides.get(name) == kind for name in tensors)
 
 
+def expanded_along_tokens(case: Case) -> bool:
+    """Whether an expanded input has equal tokens, so that a rank's shard of it may have a stride of 0 along them."""
+    names = [name for name in "qkv" if case.strides.get(name) == "expanded"]
+    inputs = attention_inputs(case.one_period()) if names else {}
+    return any(inputs[name].float().unique(dim=1).shape != inputs[name].shape for name in names)
+
+
 def scale_not_positive(case: Case) -> bool:
     return bool(case.scale <= 0)
 

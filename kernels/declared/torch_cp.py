@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...verify import Unsupported, kernel
 from ..stand_ins import aten
-from .known import FLASH_BUGS, strided
+from .known import FLASH_BUGS, expanded_along_tokens
 
 
 @contextlib.contextmanager
@@ -57,7 +57,7 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Tensor
     return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
 
 
-_EXPANDED = (strided("expanded", "q", "k", "v"), "strides", "an input that is expanded along its tokens raises")
+_EXPANDED = (expanded_along_tokens, "strides", "an input that is expanded along its tokens raises")
 # The limits are those of CUDA's flash kernel.
 _FLASH: dict[str, Any] = {
     "layout": "bhsd",
