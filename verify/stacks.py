@@ -2,11 +2,14 @@
 
 import os
 import re
+import signal
 import sys
 import sysconfig
 from collections.abc import Sequence
 from dataclasses import dataclass
 from traceback import FrameSummary
+
+STACK_SIGNAL = signal.SIGURG  # asks a worker for its stack; LLVM takes over SIGUSR1 and SIGUSR2 once Triton compiles
 
 _DUMPED_FRAME = re.compile(r' +File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*)')
 _PACKAGES = re.compile("/(?:site|dist)-packages/")

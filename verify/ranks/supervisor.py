@@ -17,6 +17,7 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import recv_handle
 
 from ..errors import UsageError
+from ..stacks import STACK_SIGNAL
 from .build_locks import BuildLocks
 from .server import ExitInfo, signal_when_orphaned
 from .torchrun.launch import Launch
@@ -129,7 +130,7 @@ class Supervisor:
         """Signals each live worker to dump its stack, and returns what has been written so far."""
         for pid in pids:
             if self._children[pid].code is None:
-                os.kill(pid, signal.SIGUSR1)
+                os.kill(pid, STACK_SIGNAL)
         return self.stacks(pids)
 
     def stacks(self, pids: list[int]) -> list[str]:

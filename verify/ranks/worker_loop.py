@@ -20,6 +20,7 @@ from ...fixtures import Case
 from ..accelerator import module_of, open_device
 from ..errors import CallFailed, NoDevice
 from ..settings import cores
+from ..stacks import STACK_SIGNAL
 from ..worker.compilers.watch import Watch
 from ..worker.device import release_gpu_memory
 from ..worker.state import Worker
@@ -39,7 +40,7 @@ from .transport import receive, send
 def main(connection: Connection, journal: Journal, stacks: int) -> None:
     """Answers the driver's requests until the process is ended. Crashes write their stack to the file `stacks`."""
     faulthandler.enable(stacks)
-    faulthandler.register(signal.SIGUSR1, stacks)
+    faulthandler.register(STACK_SIGNAL, stacks)
     job: Assignment = receive(connection)
     torch.set_num_threads(1)
     torch.seed()  # or every forked worker would draw the same "random" numbers
