@@ -28,6 +28,10 @@ class UsageError(ValueError):
     """A declaration, an argument or a file is wrong, or too little could be checked."""
 
 
+class DeviceFull(UsageError):
+    """Other processes have left a worker too little of its device's memory."""
+
+
 class NoDevice(Exception):
     """A worker could not open its GPU."""
 
@@ -45,7 +49,7 @@ class TorchError(enum.Enum):
 class CallFailed(Exception):
     """A call gave no results."""
 
-    kind: str  # exception, contract, crash or hang; or no_device, from a worker that is starting
+    kind: str  # exception, contract, crash or hang; or no_device or device_full, which are not the kernel's
     detail: str  # the first line of the kernel's exception, or else what happened
     stack: str = ""
     output: str | None = None

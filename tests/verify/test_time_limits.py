@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import importlib
 import queue
 import threading
 import time
@@ -24,7 +25,7 @@ def compile_for(seconds):
     Watch.active.compile("rows", lambda: time.sleep(seconds))
 
 
-def second_call(body, **limits):
+def second_call(body, on_compiling=bool, **limits):
     """Runs `body` in a call at a size that the worker has seen, which has only `timeout`."""
     calls = []
 
@@ -36,6 +37,7 @@ def second_call(body, **limits):
     declaration = Target.of(twice).declaration
     case = declaration.op.family.directed(declaration.space(), "cpu")[0]
     with Executor(Target.of(twice), "cpu", Settings(**limits)) as executor:
+        executor.on_compiling = on_compiling
         return [executor.ask(run_once, case, {"setup": Setup()}) for _ in range(2)]
 
 
@@ -117,3 +119,23 @@ def test_a_checkout_of_a_library_is_not_the_users_code(monkeypatch):
     monkeypatch.setattr(torch, "__path__", ["/src/pytorch/torch"])
     dump = '  File "/src/pytorch/torch/_ops.py", line 7 in __call__\n  File "/src/pytorch/torchy.py", line 3 in mine'
     assert [place.frame.function for place in places_in_dump(dump)] == ["mine"]
+
+
+def test_a_hang_has_its_stack_after_triton_has_compiled(tmp_path, monkeypatch):
+    triton = pytest.importorskip("triton")
+    (tmp_path / "empty_kernel.py").write_text("import triton\n\n\n@triton.jit\ndef empty(x):\n    pass\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))  # LLVM must run, as it then installs its signal handlers
+
+    def compile_it():
+        source = triton.compiler.ASTSource(importlib.import_module("empty_kernel").empty, {"x": "*fp32"})
+        triton.compile(source, target=triton.backends.compiler.GPUTarget("cuda", 90, 32))
+
+    failure = hang_of(lambda: (Watch.active.compile("empty", compile_it), hangs()), timeout=1, compile_timeout=600)
+    assert [place.frame.function for place in failure.places] == ["hangs"]
+
+
+def test_progress_is_told_throughout_a_long_compile():
+    heard = []
+    second_call(lambda: compile_for(1), heard.append)
+    assert sum(event.seconds is None for event in heard) > 1

@@ -13,7 +13,7 @@ from ..checks.runner import Runner
 from ..engine.cost import cpu_seconds, too_large
 from ..engine.devices import choose_device, why_not_here
 from ..engine.timing import ROUNDS, Timer, Timing
-from ..errors import CallFailed, Unsupported, UsageError, unknown
+from ..errors import CallFailed, DeviceFull, Unsupported, UsageError, unknown
 from ..ranks.executor import Executor
 from ..report.exit_status import FAILED, INTERRUPTED, NOT_CHECKED, OK
 from ..report.model import Measurement
@@ -132,7 +132,7 @@ def _measure(executors: Sequence[Executor], case: Case, flags: BenchFlags) -> li
                     states[place] = Timer(Runner(executor), own, flags.seconds, flags.threads)
                 if isinstance(timer := states[place], Timer):
                     timer.round()
-            except (Unsupported, CallFailed) as error:
+            except (Unsupported, CallFailed, DeviceFull) as error:
                 states[place] = error
     policy = op.policy(case)
     if policy.frees_memory and not policy.held_alone:  # workers keep the inputs of any other case

@@ -14,7 +14,7 @@ from ..checks.trial import Trial
 from ..engine.cost import too_large
 from ..engine.run import verify_case
 from ..engine.timing import ROUNDS, Timer, Timing
-from ..errors import CallFailed, Unsupported
+from ..errors import CallFailed, DeviceFull, Unsupported
 from ..failures.triage import failure_of
 from ..numerics.precision import NONE
 from ..ranks.executor import Executor
@@ -216,6 +216,8 @@ def _time(runner: Runner, report: KernelReport, case: Case) -> Timing | None:
             timer.round()
     except Unsupported as refusal:
         report.notes.append(f"Not timed: the kernel refused ({refusal}).")
+    except DeviceFull as error:
+        report.notes.append(f"Not timed: {error}.")
     except CallFailed as error:
         fail(report, failure_of(Finding.of_failed_call("history", case, error, when="while it was timed")))
     else:

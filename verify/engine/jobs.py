@@ -14,7 +14,7 @@ from ..ranks.executor import Executor
 from ..ranks.many_ranks import is_many
 from ..ranks.torchrun.world import current_world
 from ..settings import cores
-from ..worker.device import memory_free
+from ..worker.device import is_out_of_memory, memory_free
 
 R = TypeVar("R")
 
@@ -52,6 +52,10 @@ class Task(Generic[R]):
     result: R | BaseException | None = None
 
 
+def _lacked_memory(task: Task[R]) -> bool:
+    return isinstance(task.result, BaseException) and is_out_of_memory(task.result)
+
+
 class Jobs(Generic[R]):
     """Each job is a thread with workers of its own. One thread runs at a time, and gives way while it waits for those.
 
@@ -70,7 +74,7 @@ class Jobs(Generic[R]):
         self._owners: dict[Hashable, int] = {}  # the job that had each variant first
         self._compiled: set[Hashable] = set()
         self._running: list[Task[R]] = []
-        self._is_awaited = self._is_closed = self._took_large = False
+        self._is_awaited = self._is_closed = self._took_large = self._is_paused = False
 
     def __enter__(self) -> "Jobs[R]":
         self._turn.acquire()
@@ -93,20 +97,44 @@ class Jobs(Generic[R]):
         first = self.tasks[0]
         if not self._threads and self._count > 1 and len(self.tasks) > 1:
             self._start(first.case)
-        if not self._threads:
-            first.result = self._run(first)
-        self._is_awaited, self._took_large = True, self._is_large(first.case)
+        self._took_large, is_alone = self._is_large(first.case), False
+        self._finish(first)
+        while _lacked_memory(first) and not is_alone:
+            self._halve()
+            is_alone = self._count == 1
+            self._finish(first)
+        if isinstance(result := self.tasks.popleft().result, BaseException):
+            raise result
+        return result  # type: ignore[return-value]
+
+    def _finish(self, task: Task[R]) -> None:
+        if self._threads:
+            return self._wait_while(lambda: task in self._running or self._is_due(task))
+        try:
+            task.result = self._run(task)
+        except Exception as error:
+            task.result = error
+
+    def _wait_while(self, is_pending: Callable[[], bool]) -> None:
+        self._is_awaited = True
         try:
             self._turn.notify_all()
-            while self._threads and (first in self._running or self._is_due(first)):
+            while is_pending():
                 self._finished.clear()
                 with self._giving_way():  # not the condition's wait, which ignores Ctrl-C until it has the turn again
                     self._finished.wait(_POLL)
         finally:
             self._is_awaited = False
-        if isinstance(result := self.tasks.popleft().result, BaseException):
-            raise result
-        return result  # type: ignore[return-value]
+
+    def _halve(self) -> None:
+        """Goes on with half of the jobs, on new workers. The tasks that lacked memory are due again."""
+        self._is_paused = True
+        self._wait_while(lambda: bool(self._running))
+        for task in filter(_lacked_memory, self.tasks):
+            task.result = None
+        self._count, self._is_paused = max(1, self._count // 2), False
+        self._owners.clear()
+        self._executor.make_room(self._count)
 
     def _start(self, case: Case) -> None:
         if not self._executor.has_workers(case):
@@ -157,7 +185,7 @@ class Jobs(Generic[R]):
 
     def _choose(self, job: int) -> Task[R] | None:
         """The first task that is due and whose variant is not another job's. A large one waits until it is alone."""
-        if any(self._is_large(task.case) for task in self._running):
+        if self._is_paused or job >= self._count or any(self._is_large(task.case) for task in self._running):
             return None
         for place, task in enumerate(self.tasks):
             if task in self._running or not self._is_due(task):

@@ -21,7 +21,7 @@ from ..report.model import KernelReport, Observer
 from ..settings import Settings
 from ..spec.discovery import Target
 from ..worker.compilers.events import Compiling
-from ..worker.device import OUT_OF_MEMORY, is_out_of_memory
+from ..worker.device import is_out_of_memory, why_out_of_memory
 from . import interpreter
 from .backlog import Backlog, Examined
 from .coverage import Coverage
@@ -71,16 +71,18 @@ def verify_case(
 
 @contextlib.contextmanager
 def _ending_if_out_of_memory(report: KernelReport) -> Iterator[None]:
-    """Ends the run if an allocation of kernvet's own fails. The failures so far stand; without one it is skipped."""
+    """Ends the run if memory runs out through no fault of the kernel's. Without a failure so far it is skipped."""
+    start = time.monotonic()
     try:
         yield
     except Exception as error:
         if not is_out_of_memory(error):
             raise
+        report.seconds, reason = time.monotonic() - start, why_out_of_memory(error)
         if report.failures:
-            report.notes.append("Stopped early: kernvet itself ran out of memory.")
+            report.notes.append(f"Stopped early ({reason}).")
         else:
-            report.skipped = OUT_OF_MEMORY
+            report.skipped = reason
 
 
 class _Run:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...fixtures import Case
-from ..errors import CallFailed, NoDevice, TorchError, Unsupported, UsageError
+from ..errors import CallFailed, DeviceFull, NoDevice, TorchError, Unsupported, UsageError
 from ..settings import INTERPRETER, Settings, cores
 from ..spec.discovery import Target
 from ..worker import torch_state
@@ -20,6 +20,7 @@ from ..worker.compilers.watch import Watch
 from ..worker.device import release_gpu_memory
 from ..worker.guarded_memory import why_unguarded
 from ..worker.state import Worker
+from ..worker.torch_errors import recognise
 from .deadline import Deadline
 from .groups import describe_backends
 from .kernel_globals import differing, globals_read
@@ -115,6 +116,13 @@ class Executor:
         if every_job:
             await_killed_workers()
 
+    def make_room(self, jobs: int) -> None:
+        """Ends all workers, after memory has run out. The run goes on with this many `jobs`."""
+        self.spares = 0
+        self.restart(every_job=True)
+        release_gpu_memory()
+        self._note(f"Memory ran out, so the run went on with new workers and {jobs} {'jobs' if jobs > 1 else 'job'}.")
+
     @contextlib.contextmanager
     def lending(self) -> Iterator[None]:
         """Meanwhile a thread whose workers have failed may take this one's, which have loaded all that a call needs."""
@@ -188,6 +196,8 @@ class Executor:
             with torch_state.applied(self._torch_state):
                 reply = perform(pool, request)
                 self._torch_state = torch_state.current()
+            if reply.failure and reply.failure.kind == "device_full":
+                raise DeviceFull(reply.failure.detail)
             if reply.failure or reply.refusal:
                 raise reply.failure or Unsupported(reply.refusal)
             return [decode(encode(reply))]  # on the CPU, as from a worker
@@ -251,7 +261,7 @@ class Executor:
                     self._compare_globals(self._pools[key], self._shipment)
             except NoDevice as error:
                 if not pauses:
-                    raise UsageError(
+                    raise (DeviceFull if recognise(error) is TorchError.OUT_OF_MEMORY else UsageError)(
                         f"the workers of {self.target.name} could not open the GPU: {error}. Each rank is a process, "
                         "so the GPU must have memory to spare and must not be in exclusive mode"
                     ) from error

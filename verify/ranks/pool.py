@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, Protocol, cast
 
 from ...fixtures import Case
-from ..errors import COMPILING, BrokenContract, CallFailed, NoDevice, TorchError, Unsupported
+from ..errors import COMPILING, BrokenContract, CallFailed, DeviceFull, NoDevice, TorchError, Unsupported
 from ..spec.declaration import Declaration
 from ..spec.discovery import BUILT_IN
 from ..stacks import kernels_frames, places_in_dump
@@ -171,6 +171,9 @@ class Pool:
         replies, stuck = self._await(workers, deadline)
         failures = {rank: reply.failure for rank, reply in replies.items() if reply.failure}
         refusals = {rank: reply.refusal for rank, reply in replies.items() if reply.refusal}
+        if full := next((x for x in failures.values() if x.kind == "device_full"), None):
+            self.close()
+            raise DeviceFull(full.detail)
         if failures:
             failure = min(failures.values(), key=_lost_a_peer)  # a rank that only lost its peer is not the cause
             alike = [
@@ -227,6 +230,8 @@ class Pool:
                     deadline.cut_to(_GRACE_FOR_A_DEATH if _lost_a_peer(reply.failure) else _GRACE)
             if ready:
                 continue
+            if deadline.compiling:  # or a log would be silent for as long as a compile takes
+                self._client.hear(Compiling())
             statuses = ask_hosts("statuses", [workers[rank] for rank in pending.values()])
             for (line, rank), status in zip(pending.items(), statuses):
                 if status is None and not line.poll():

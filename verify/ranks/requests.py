@@ -13,6 +13,7 @@ from ...fixtures import Case
 from ..accelerator import synchronize
 from ..errors import BrokenContract, CallFailed, TorchError, Unsupported
 from ..stacks import places_of_exception
+from ..worker.device import why_full
 from ..worker.notes import collected_notes
 from ..worker.state import Given, Worker
 from ..worker.torch_errors import recognise
@@ -83,6 +84,8 @@ def perform(worker: Worker, request: Request) -> Reply:
         if torch_error is TorchError.REENTRANT_CHECKPOINT and not worker.accumulates:
             worker.accumulates = True
             return perform(worker, request)
+        if torch_error is TorchError.OUT_OF_MEMORY and (reason := why_full(worker.device)):
+            return Reply(failure=CallFailed("device_full", reason))
         frames = _kernels_frames(error)
         if frames and torch_error is not TorchError.LOST_PEER and worker.declaration.is_refusal(error):
             return Reply(refusal=_first_line(error) or type(error).__name__)

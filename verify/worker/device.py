@@ -11,10 +11,10 @@ from pathlib import Path
 import torch
 
 from ..accelerator import module_of
-from ..errors import TorchError, UsageError
+from ..errors import DeviceFull, TorchError, UsageError
 from .torch_errors import recognise
 
-OUT_OF_MEMORY = "too large: kernvet itself ran out of memory, which says nothing about the kernel"
+_OUT_OF_MEMORY = "too large: kernvet itself ran out of memory, which says nothing about the kernel"
 _MOST_CACHED = 2**30
 _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 _RLIMITS = {resource.RLIMIT_AS: "VmSize", resource.RLIMIT_DATA: "VmData"}  # each with the figure that it bounds
@@ -38,6 +38,22 @@ def memory_free(device: str) -> int:
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     available = _figures(_PROC / "meminfo").get("MemAvailable", physical)
     return max(0, min(physical, available, *_left_by_rlimits(), *_left_by_cgroups()))
+
+
+def why_full(device: torch.device) -> str | None:
+    """Says so if most of the device's memory is held outside this process's allocator, as by other workers."""
+    if not hasattr(module := module_of(device), "mem_get_info"):
+        return None
+    try:
+        free, total = module.mem_get_info(device)
+    except RuntimeError:  # the context is lost
+        return None
+    if (others := total - free - module.memory_reserved(device)) <= total / 2:
+        return None
+    return (
+        f"the GPU is full: a call ran out of memory while {others / 2**30:.0f} of its {total / 2**30:.0f} GiB were "
+        "held outside that worker's tensors, by other ranks or other programs"
+    )
 
 
 def _left_by_rlimits() -> Iterator[int]:
@@ -73,10 +89,16 @@ def _text(path: Path) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether `error` says that an allocation failed in this process."""
+    """Whether `error` says that memory ran out, and not by the kernel's fault."""
+    if isinstance(error, DeviceFull):
+        return True
     if isinstance(error, OSError):
         return error.errno == errno.ENOMEM
     return isinstance(error, RuntimeError | MemoryError) and recognise(error) is TorchError.OUT_OF_MEMORY
+
+
+def why_out_of_memory(error: BaseException) -> str:
+    return str(error) if isinstance(error, DeviceFull) else _OUT_OF_MEMORY
 
 
 @contextlib.contextmanager
@@ -87,4 +109,4 @@ def refusing_if_out_of_memory() -> Iterator[None]:
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        raise UsageError(OUT_OF_MEMORY) from error
+        raise UsageError(why_out_of_memory(error)) from error

@@ -10,7 +10,9 @@ _TEXTS = {
     TorchError.LOST_PEER: re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited"),
     TorchError.FIXED_STORAGE: re.compile("not resizable"),
     TorchError.REENTRANT_CHECKPOINT: re.compile("use_reentrant=True"),
-    TorchError.OUT_OF_MEMORY: re.compile("can't allocate memory|std::bad_alloc"),
+    TorchError.OUT_OF_MEMORY: re.compile(
+        "can't allocate memory|std::bad_alloc|_ALLOC_FAILED|(?i:cuda.*out.of.memory)|Failed to CUDA calloc"
+    ),
 }
 
 

@@ -14,7 +14,7 @@ class Variant:
 
 @dataclass(frozen=True)
 class Compiling:
-    """A compiler has started; or, with `seconds`, has finished."""
+    """A compiler is at work; or, with `seconds`, has finished."""
 
     seconds: float | None = None
 
