@@ -60,6 +60,9 @@ def flex_attention(
         visible = visible.tril(kv_len - q_len + (0 if causal else right)).triu(kv_len - q_len - left)
         visible = visible if mask is None else visible & mask
         block_mask = create_block_mask(lambda b, h, i, j: visible[b, h, i, j], batch, heads, q_len, kv_len, q.device)
-    options = {"enable_gqa": heads != k.shape[1], "return_aux": AuxRequest(lse=True)}
+    options: dict[str, Any] = {"enable_gqa": heads != k.shape[1], "return_aux": AuxRequest(lse=True)}
+    if q.dtype == torch.float32 and 16 < q_len < 128:
+        # The decoding kernel takes all queries as one tile, which for its own two warps takes minutes to compile.
+        options["kernel_options"] = {"fwd_num_warps": 8}
     out, aux = _compiled()(q, k, v, _capped if softcap else None, block_mask, **options)
     return out, aux.lse
