@@ -103,6 +103,12 @@ def test_a_reentrant_checkpoint_is_no_false_alarm(small, attend):
     assert check(kernel("attention", **small)(checkpointed), cases=3).verdict == "pass"
 
 
+def passes_by_its_rounding(declared, case):
+    with Executor(Target.of(declared), "cpu", Settings()) as executor:
+        trial = Trial(Runner(executor), case)
+        return examine(trial, ()).finding is None and trial.pass_rule.terms
+
+
 def test_real_rounding_that_sparse_results_show_in_few_rows_is_no_fault():
     class OutputOnly(styles.NarrowLse):
         def __call__(self, problem):
@@ -111,9 +117,7 @@ def test_real_rounding_that_sparse_results_show_in_few_rows_is_no_fault():
     sizes = {"q_len": [3200], "kv_len": [3200], "heads": [1], "head_dim": [128], "value_dim": [128]}
     declared = declare(OutputOnly(), dtypes=["bfloat16"], sizes=sizes, options={"causal": [True]})
     case = ATTENTION.make("bfloat16", {"q_len": 3200, "head_dim": 128}, {"causal": True}, values=("coded",))
-    with Executor(Target.of(declared), "cpu", Settings()) as executor:
-        trial = Trial(Runner(executor), case)
-        assert examine(trial, ()).finding is None and trial.pass_rule.terms
+    assert passes_by_its_rounding(declared, case)
 
 
 def test_a_sink_that_is_rounded_in_rows_without_keys_is_no_fault():
@@ -122,9 +126,7 @@ def test_a_sink_that_is_rounded_in_rows_without_keys_is_no_fault():
     case = ATTENTION.make(
         "float16", sizes, options | {"softcap": 50.0}, values=("flat", "zero_blocks"), seed=2007904516
     )
-    with Executor(Target.of(declare(styles.Eager())), "cpu", Settings()) as executor:
-        trial = Trial(Runner(executor), case)
-        assert examine(trial, ()).finding is None and trial.pass_rule.terms
+    assert passes_by_its_rounding(declare(styles.Eager()), case)
 
 
 def test_the_heavy_tail_of_many_short_rows_is_no_fault():
@@ -132,9 +134,7 @@ def test_the_heavy_tail_of_many_short_rows_is_no_fault():
     options = {"causal": True, "scale": 1.0, "window": (32, 64), "softcap": 30.0}
     sizes = {"batch": 17, "q_len": 9, "kv_len": 4, "heads": 65, "head_dim": 3}
     case = ATTENTION.make("float16", sizes, options, seed=2129692658)
-    with Executor(Target.of(declared), "cpu", Settings()) as executor:
-        trial = Trial(Runner(executor), case)
-        assert examine(trial, ()).finding is None and trial.pass_rule.terms
+    assert passes_by_its_rounding(declared, case)
 
 
 @pytest.mark.long

@@ -52,7 +52,7 @@ def print_closing(out: Console, reports: Sequence[KernelReport], planned: int, v
     counts = wording.verdict_counts(reports)
     if planned > len(reports):
         counts += f", {planned - len(reports)} not run"
-    nothing_checked = all(report.verdict == "skipped" for report in reports)
+    nothing_checked = all(report.verdict == "skipped" and not report.cases for report in reports)
     out.print(wording.closing_line(counts, nothing_checked, verbose), soft_wrap=True)
 
 
