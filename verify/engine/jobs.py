@@ -74,7 +74,7 @@ class Jobs(Generic[R]):
         self._owners: dict[Hashable, int] = {}  # the job that had each variant first
         self._compiled: set[Hashable] = set()
         self._running: list[Task[R]] = []
-        self._is_awaited = self._is_closed = self._took_large = self._is_paused = False
+        self._is_awaited = self._is_closed = self._took_large = False
 
     def __enter__(self) -> "Jobs[R]":
         self._turn.acquire()
@@ -128,11 +128,11 @@ class Jobs(Generic[R]):
 
     def _halve(self) -> None:
         """Goes on with half of the jobs, on new workers. The tasks that lacked memory are due again."""
-        self._is_paused = True
+        half, self._count = max(1, self._count // 2), 0  # so no job takes another task meanwhile
         self._wait_while(lambda: bool(self._running))
         for task in filter(_lacked_memory, self.tasks):
             task.result = None
-        self._count, self._is_paused = max(1, self._count // 2), False
+        self._count = half
         self._owners.clear()
         self._executor.make_room(self._count)
 
@@ -185,7 +185,7 @@ class Jobs(Generic[R]):
 
     def _choose(self, job: int) -> Task[R] | None:
         """The first task that is due and whose variant is not another job's. A large one waits until it is alone."""
-        if self._is_paused or job >= self._count or any(self._is_large(task.case) for task in self._running):
+        if job >= self._count or any(self._is_large(task.case) for task in self._running):
             return None
         for place, task in enumerate(self.tasks):
             if task in self._running or not self._is_due(task):
