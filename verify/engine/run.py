@@ -51,7 +51,7 @@ def verify(target: Target, settings: Settings, observer: Observer, replayed: Seq
         report.notes += [interpreter.NOTE] if settings.interpret else []
         if reference_device(device) != device:
             report.notes.append(f"The reference ran on the CPU, and on its sizes, since {device} has no float64.")
-        with Executor(target, device, settings) as executor, _ending_if_out_of_memory(report):
+        with Executor(target, device, settings) as executor, _running(report):
             report.skipped_checks = dict(executor.declaration.skip)
             _Run(Runner(executor), report, observer).go(replayed)
     observer.finished(report)
@@ -62,27 +62,27 @@ def verify_case(
     runner: Runner, report: KernelReport, observer: Observer, case: Case, checks: Collection[str], shrink: bool
 ) -> None:
     """Puts one case through `checks`. Without `shrink` a failure is diagnosed as it is, and not saved."""
-    run, start = _Run(runner, report, observer), time.monotonic()
-    with _ending_if_out_of_memory(report):
+    run = _Run(runner, report, observer)
+    with _running(report):
         run.one(case, checks, shrink)
         run.summary.conclude()
-    report.seconds = time.monotonic() - start
 
 
 @contextlib.contextmanager
-def _ending_if_out_of_memory(report: KernelReport) -> Iterator[None]:
-    """Ends the run if memory runs out through no fault of the kernel's. Without a failure so far it is skipped."""
+def _running(report: KernelReport) -> Iterator[None]:
+    """Times a run. If memory runs out through no fault of the kernel's, it ends: as skipped, unless it has failed."""
     start = time.monotonic()
     try:
         yield
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        report.seconds, reason = time.monotonic() - start, why_out_of_memory(error)
+        reason = why_out_of_memory(error)
         if report.failures:
             report.notes.append(f"Stopped early ({reason}).")
         else:
             report.skipped = reason
+    report.seconds = time.monotonic() - start
 
 
 class _Run:
@@ -98,7 +98,7 @@ class _Run:
         self.executor.on_compiling = self._on_compiling
 
     def go(self, replayed: Sequence[Case]) -> None:
-        start, plan = time.monotonic(), None
+        plan = None
         try:
             if replayed:
                 self._replay(replayed)
@@ -116,7 +116,6 @@ class _Run:
         except KeyboardInterrupt:
             self.report.interrupted = True
         self.summary.conclude(plan)
-        self.report.seconds = time.monotonic() - start
 
     def _replay(self, cases: Sequence[Case]) -> None:
         self.observer.started(self.report, 1)
