@@ -130,6 +130,23 @@ def test_no_process_or_file_outlives_the_command(kernel_file, tmp_path, how):
         assert process.returncode == 130 and json.loads(Path("report.json").read_text())["kernels"][0]["interrupted"]
 
 
+def test_an_interrupted_check_names_the_case_that_held_it_up(kernel_file):
+    name = kernel_file("""
+        @kernel("attention", **SMALL)
+        def stalls(q, k, v):
+            if q.shape[1] < k.shape[1]:
+                print("stalling with", q.shape[1], k.shape[1], flush=True)
+                time.sleep(1000)
+            return attend(q, k, v)
+    """)
+    command = [sys.executable, "-m", "kernvet.verify", "check", name, "--jobs", "1"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        *_, q_len, kv_len = next(line for line in process.stdout if "stalling" in line).split()
+        process.send_signal(signal.SIGTERM)
+        _, case = process.stdout.read().split("The run was waiting for the case")
+    assert f" q_len={q_len} kv_len={kv_len} " in case
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
