@@ -38,7 +38,6 @@ class Backlog:
         self.jobs = Jobs(runner.executor, job_count(runner.executor, plan.space), self._examine, self._is_stale)
         self._ahead = _AT_FIRST
         self._due: Task[Examined] | None = None
-        self.awaited: Case | None = None  # whose outcome the run is waiting for
 
     def __iter__(self) -> Iterator[Examined | None]:
         """Yields each case's outcome in the plan's order, or None for one that is left out as foregone."""
@@ -73,9 +72,12 @@ class Backlog:
             self.jobs.tasks.popleft()
             yield from () if is_late else [None]
             return
-        self.awaited = task.case
-        examined = self.jobs.take()
-        self.awaited = None
+        try:
+            examined = self.jobs.take()
+        except KeyboardInterrupt:
+            if not self._plan.settings.fuzz:  # Ctrl-C is how fuzzing ends
+                self._plan.notes.append(f"The run was waiting for the case {task.case}.")
+            raise
         if self._has_learnt(examined):
             self._runner.precision.adopt(examined.trial.runner.precision)
         self.jobs.shares_variants = all(x.on_disk for x in self._plan.variants.used | examined.variants)

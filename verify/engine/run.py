@@ -175,7 +175,7 @@ class _Run:
         backlog = Backlog(
             self.runner, plan, self.schedule, (lambda case: ()) if self.settings.fuzz else repeats.foregone
         )
-        with self._naming_awaited_case(backlog), backlog.jobs:
+        with backlog.jobs:
             for examined in backlog:
                 if examined is None:
                     if (left_out := left_out + 1) == _MOST_LEFT_OUT:
@@ -198,16 +198,6 @@ class _Run:
             self.report.notes.append(
                 f"Left out {left_out} more of the cases, of a class that had failed again and again."
             )
-
-    @contextlib.contextmanager
-    def _naming_awaited_case(self, backlog: Backlog) -> Iterator[None]:
-        """A check that CI ends for its time should say which case held it up."""
-        try:
-            yield
-        except KeyboardInterrupt:
-            if backlog.awaited and not self.settings.fuzz:
-                self.report.notes.append(f"The run was waiting for the case {backlog.awaited}.")
-            raise
 
     def _count(self, plan: Plan, examined: Examined) -> None:
         trial, outcome, case = examined.trial, examined.outcome, examined.trial.case
