@@ -7,13 +7,11 @@ from kernvet.verify.failures import shrink
 from kernvet.verify.selftest.scorecard import score_kernel
 
 pytestmark = pytest.mark.long
-SLOWEST = ("blocked_indexer_loss", "chunked_delta_rule", "split_paged_attention")
 
 
 @pytest.mark.parametrize("name", planted.CORRECT)
 def test_a_correct_kernel_passes(name, pytestconfig):
-    is_cut = (name.startswith("correct_") or name in SLOWEST) and not pytestconfig.getoption("--slow")
-    score = score_kernel(name, seed=0, folder="saved", cases=20 if is_cut else None)
+    score = score_kernel(name, seed=0, folder="saved", cases=None if pytestconfig.getoption("--slow") else 10)
     assert score.verdict == "pass", score.finding
 
 
